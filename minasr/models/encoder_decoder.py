@@ -16,6 +16,7 @@ from minasr.models.transformer import Cache, DecoderLayer, LayerConfig, LayerSta
 class TextDecoder(nn.Module):
     def __init__(self, config: LayerConfig, key_bias: bool) -> None:
         super().__init__()
+        self.heads = config.decoder_attention_heads
         self.embed_tokens = nn.Embedding(config.vocab_size, config.d_model)
         self.dropout = nn.Dropout(config.dropout)
         layers = (DecoderLayer(config, index, key_bias) for index in range(config.decoder_layers))
@@ -27,15 +28,17 @@ class TextDecoder(nn.Module):
 
     def start(self, memory: Tensor, frames: Tensor, beam: int = 1, capacity: int = 0) -> Cache:
         """Project the (B, T, D) encoder output once. `capacity` reserves room to decode token by token."""
-        cache = Cache([], attention_mask(frames, memory), [])
+        audio = []
         for layer in self.layers:
             assert isinstance(layer, DecoderLayer)
             keys, values = layer.encoder_attn.keys_values(memory)
-            cache.audio.append((keys.contiguous(), values.contiguous()))
-            if capacity:
-                shape = len(keys) * beam, keys.shape[1], capacity, keys.shape[3]
-                cache.text.append((keys.new_empty(shape), keys.new_empty(shape)))
-        return cache
+            audio.append((keys.contiguous(), values.contiguous()))
+        text = self.room_for_text(audio[0][0], len(memory) * beam, capacity) if capacity else []
+        return Cache(audio, attention_mask(frames, memory), text)
+
+    def room_for_text(self, like: Tensor, rows: int, capacity: int) -> list[tuple[Tensor, Tensor]]:
+        shape = rows, self.heads, capacity, self.embed_tokens.embedding_dim // self.heads
+        return [(like.new_empty(shape), like.new_empty(shape)) for _ in self.layers]
 
     def forward(self, tokens: Tensor, cache: Cache) -> Tensor:
         """(rows, L) tokens that follow those in the cache -> (rows, L, D)."""

@@ -140,9 +140,10 @@ def _keep(pairs: list[tuple[Tensor, Tensor]], order: list[int], filled: slice) -
     # In place, and only the rows that move: one clip's keys can be many megabytes.
     if moves := [(new, old) for new, old in enumerate(order) if new != old]:
         new, old = torch.tensor(moves).to(pairs[0][0].device, non_blocking=True).unbind(1)
-        for pair in pairs:
-            for stored in pair:
-                stored[:, :, filled].index_copy_(0, new, stored[:, :, filled].index_select(0, old))
+        for keys, values in pairs:
+            moved = [stored[:, :, filled].index_select(0, old) for stored in (keys, values)]
+            keys[:, :, filled].index_copy_(0, new, moved[0])
+            values[:, :, filled].index_copy_(0, new, moved[1])
     return [(keys[: len(order)], values[: len(order)]) for keys, values in pairs]
 
 

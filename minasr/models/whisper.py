@@ -60,12 +60,15 @@ class Encoder(nn.Module):
         self.layers = encoder_layers(config, key_bias=False)
         self.layer_norm = nn.LayerNorm(config.d_model)
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, 2T, bins) -> (B, T, D) and (B,) frame counts. With the usual padding, T is always 1,500."""
+    def convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
         x = features
         for conv in (self.conv1, self.conv2):
             x = self.activation(conv(zero_padding(x, lengths).transpose(1, 2))).transpose(1, 2)
-        lengths = lengths // 2
+        return x
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, 2T, bins) -> (B, T, D) and (B,) frame counts. With the usual padding, T is always 1,500."""
+        x, lengths = self.convolve(features, lengths), lengths // 2
         x = self.dropout(self.embed_positions.weight[: x.shape[1]] + x)
         return self.layer_norm(self.layers(x, attention_mask(lengths, x))), lengths
 

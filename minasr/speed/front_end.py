@@ -10,19 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minasr.models.wav2vec2 import ConvLayer, FrontEnd
+from minasr.speed.convolutions import PairedConv, WindowProduct, as_matrix, windows
 from minasr.speed.kernels import PackedLinear
 
 TILE_FRAMES = 64
 
 
-def as_matrix(conv: nn.Conv1d) -> Tensor:
-    """The weight for rows that each hold a window of (T, C) input: (out, C, K) -> (out, K * C)."""
-    return conv.weight.detach().transpose(1, 2).flatten(1)
-
-
-def windows(x: Tensor, kernel: int, stride: int) -> Tensor:
-    """(..., T, C) -> (..., windows, kernel * C), which turns a convolution into a matrix product."""
-    return x.flatten(-2).unfold(-1, kernel * x.shape[-1], stride * x.shape[-1])
+def _packed_layer(layer: ConvLayer, precision: str) -> nn.Module:
+    """(T, C) -> (fewer frames, C), without any group norm."""
+    conv, norm = layer.conv, layer.layer_norm if isinstance(layer.layer_norm, nn.LayerNorm) else None
+    fused = nn.Identity() if norm else layer.activation  # a norm comes between the product and the activation
+    product: nn.Module
+    if (layer.kernel, layer.stride, precision) == (3, 2, "fp32"):
+        product = PairedConv(conv, fused)
+    else:
+        product = WindowProduct(conv, PackedLinear(as_matrix(conv), conv.bias, precision, fused))
+    return nn.Sequential(product, norm, layer.activation) if norm else product
 
 
 def _fold_group_norm(layer: ConvLayer, wave: Tensor) -> nn.Module:
@@ -39,7 +42,8 @@ def _fold_group_norm(layer: ConvLayer, wave: Tensor) -> nn.Module:
     variance = ((weight @ (centred.T @ centred / len(rows))) * weight).sum(dim=1)
     gain = norm.weight * torch.rsqrt(variance + norm.eps)
     bias = norm.bias - gain * (weight @ mean)  # the convolution's own bias cancels
-    return PackedLinear((weight * gain[:, None]).float(), bias.float(), "fp32", layer.activation)
+    folded = PackedLinear((weight * gain[:, None]).float(), bias.float(), "fp32", layer.activation)
+    return WindowProduct(layer.conv, folded)
 
 
 class TiledFrontEnd(nn.Module):
@@ -51,11 +55,14 @@ class TiledFrontEnd(nn.Module):
         self.steps = nn.ModuleList()
         for index, layer in enumerate(plain.conv_layers):
             assert isinstance(layer, ConvLayer)
-            product = as_matrix(layer.conv), layer.conv.bias, precision if index else "fp32"
-            if isinstance(layer.layer_norm, nn.LayerNorm):
-                self.steps.append(nn.Sequential(PackedLinear(*product), layer.layer_norm, layer.activation))
-            else:
-                self.steps.append(PackedLinear(*product, layer.activation))
+            self.steps.append(_packed_layer(layer, precision if index else "fp32"))
+
+    def samples_for(self, frames: int) -> int:
+        """The input from which each layer writes whole pairs, and the last one at least so many frames."""
+        config = self.plain.config
+        for kernel, stride in zip(reversed(config.conv_kernel), reversed(config.conv_stride), strict=True):
+            frames = (frames + frames % 2 - 1) * stride + kernel
+        return frames
 
     @torch.no_grad()
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,10 +79,10 @@ class TiledFrontEnd(nn.Module):
             for first in range(0, count, TILE_FRAMES):
                 last = min(first + TILE_FRAMES, count)
                 # The last tile is rounded up to 4 frames, since oneDNN compiles a kernel for each new shape.
-                size = (math.ceil((last - first) / 4) * 4 - 1) * hop + window
+                size = self.samples_for(math.ceil((last - first) / 4) * 4)
                 x = wave[first * hop : first * hop + size]
                 x = F.pad(x, (0, 0, 0, size - len(x)))
-                for step, kernel, stride in zip(steps, config.conv_kernel, config.conv_stride, strict=True):
-                    x = step(windows(x, kernel, stride))
+                for step in steps:
+                    x = step(x)
                 row[first:last] = x[: last - first]
         return features, frames

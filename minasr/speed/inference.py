@@ -1,48 +1,26 @@
 """A copy of a model that computes the same thing faster, for inference. `--no-fast` turns this off."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minasr.corpus.plan import fill_batches
 from minasr.interfaces import SAMPLE_RATE
 from minasr.models import speech2text, wav2vec2, whisper
 from minasr.models.transformer import Attention, EncoderLayer
-from minasr.speed.front_end import TiledFrontEnd, as_matrix, windows
-from minasr.speed.kernels import PackedLinear, conv1d_channels_last, cpu_supports, mkl_is_slow, onednn_linear
+from minasr.speed.convolutions import FourierConv, PackedConv
+from minasr.speed.front_end import TiledFrontEnd
+from minasr.speed.kernels import PackedLinear, cpu_supports, mkl_is_slow, onednn_linear
 from minasr.speed.twin import swap, twin
+from minasr.speed.whisper import DirectAttention, DirectDecoder, QuietEncoder
 
 M = TypeVar("M", bound=nn.Module)
 
 QUERY_TILE = 512  # queries at a time, so that their scores stay in the cache
 # How much input an encoder takes at once, in its own unit: samples or feature frames.
 PIECE_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
-
-
-class PackedConv(nn.Module):
-    def __init__(self, conv: nn.Conv1d, precision: str) -> None:
-        super().__init__()
-        self.kernel, self.stride, self.padding = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
-        self.product = PackedLinear(as_matrix(conv), conv.bias, precision)
-
-    def forward(self, x: Tensor) -> Tensor:
-        padded = F.pad(x.transpose(1, 2), (0, 0, self.padding, self.padding))
-        return self.product(windows(padded, self.kernel, self.stride)).transpose(1, 2)
-
-
-class FoldedConv(nn.Module):
-    """The positional convolution, with its weight norm worked out once."""
-
-    def __init__(self, conv: wav2vec2.WeightNormConv) -> None:
-        super().__init__()
-        self.weight = conv.weight().transpose(1, 2).contiguous().transpose(1, 2)
-        self.bias, self.groups = conv.bias, conv.groups
-
-    def forward(self, x: Tensor) -> Tensor:
-        return conv1d_channels_last(x, self.weight, self.bias, 1, self.weight.shape[2] // 2, self.groups)
 
 
 class FusedAttention(Attention):
@@ -77,19 +55,6 @@ class FusedAttention(Attention):
         return mixed.view(1, count, -1)
 
 
-class CrossAttention(Attention):
-    """Projects the audio a clip at a time, straight into the cache's layout, with no batch-sized temporary."""
-
-    def keys_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        clips, frames, width = x.shape
-        keys, values = (x.new_empty(clips, self.heads, frames, width // self.heads) for _ in range(2))
-        step = max(1500 // frames, 1)
-        for first in range(0, clips, step):
-            some = slice(first, first + step)
-            keys[some], values[some] = super().keys_values(x[some])
-        return keys, values
-
-
 class InPieces(nn.Module):
     """Runs an encoder on one long clip at a time, or a few short ones: no padding, and small temporaries."""
 
@@ -98,17 +63,22 @@ class InPieces(nn.Module):
         self.encoder, self.size = encoder, size
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, frames = [], []
-        for rows in fill_batches(np.arange(len(x)), lengths.numpy(), self.size):
-            piece = slice(rows[0], rows[-1] + 1)
-            output, counts = self.encoder(x[piece, : max(int(lengths[piece].max()), 1)], lengths[piece])
-            outputs += list(output)
-            frames.append(counts)
-        return nn.utils.rnn.pad_sequence(outputs, batch_first=True), torch.cat(frames)
+        outputs: Tensor | None = None
+        frames = torch.zeros_like(lengths)
+        # The longest piece goes first, since its output tells how much room all of them need.
+        batches = fill_batches(np.arange(len(x)), lengths.numpy(), self.size)
+        for piece in sorted((slice(*ends) for ends in batches.bounds), key=lambda rows: -int(lengths[rows].max())):
+            output, frames[piece] = self.encoder(x[piece, : max(int(lengths[piece].max()), 1)], lengths[piece])
+            if outputs is None:
+                outputs = output.new_zeros(len(x), *output.shape[1:])
+            outputs[piece, : output.shape[1]] = output
+        assert outputs is not None
+        return outputs, frames
 
 
 @torch.no_grad()
-def optimise_in_place(model: nn.Module, precision: str) -> None:
+def optimised(part: nn.Module, precision: str) -> nn.Module:
+    """What to call in place of a twin, or of a part of one. It is taken apart for the purpose."""
     # int8 costs accuracy in the convolutions, and after a feed-forward's activation, whose outliers are large.
     gentle = precision if precision != "int8" else "bf16" if cpu_supports("bf16") else "fp32"
 
@@ -121,11 +91,13 @@ def optimise_in_place(model: nn.Module, precision: str) -> None:
     def faster(module: nn.Module) -> nn.Module | None:
         if size := PIECE_SIZES.get(type(module)):
             swap(module, faster)
+            if isinstance(module, whisper.Encoder):
+                module.__class__ = QuietEncoder
             return InPieces(module, size)
         if isinstance(module, wav2vec2.FrontEnd):
             return TiledFrontEnd(module, gentle)
         if isinstance(module, wav2vec2.WeightNormConv):
-            return FoldedConv(module)
+            return FourierConv(module)
         if isinstance(module, wav2vec2.FeedForward):
             fuse_feed_forward(module, "intermediate_dense", "output_dense")
         elif isinstance(module, wav2vec2.Layer):
@@ -134,15 +106,18 @@ def optimise_in_place(model: nn.Module, precision: str) -> None:
             module.self_attn = FusedAttention(module.self_attn, precision)
             fuse_feed_forward(module, "fc1", "fc2")
         elif type(module) is Attention:  # what is left once self-attention has been replaced
-            module.__class__ = CrossAttention
+            return DirectAttention(module, gentle)
+        elif isinstance(module, whisper.Decoder):
+            module.__class__ = DirectDecoder
         elif isinstance(module, nn.Conv1d):
             return PackedConv(module, gentle)
         elif isinstance(module, nn.Linear):
             return PackedLinear(module.weight, module.bias, gentle)
         return None
 
-    swap(model, faster)
-    model.eval()  # new modules start out in training mode
+    holder = nn.ModuleList([part])
+    swap(holder, faster)
+    return holder[0].eval()  # new modules start out in training mode
 
 
 def for_inference(model: M, device: torch.device, precision: str, fast: bool = True, compiled: bool = False) -> M:
@@ -153,7 +128,7 @@ def for_inference(model: M, device: torch.device, precision: str, fast: bool = T
     if compiled:
         compile_layers(model)
     elif device.type == "cpu" and (fast or precision != "fp32"):
-        optimise_in_place(model, precision)
+        model = cast(M, optimised(model, precision))
     return model
 
 

@@ -1,10 +1,11 @@
 """Matrix products on this CPU's fastest back end.
 
-`F.linear` goes to MKL, which runs at less than half speed on AMD's processors. torch also ships oneDNN, which
-does not, and which can pack a weight once and fuse an activation. Its operators are private, so they are tried
-before they are trusted.
+`F.linear` goes to MKL, which leaves AVX-512 unused on AMD's processors, and is slow on a few rows everywhere.
+torch also ships oneDNN, which can pack a weight once and fuse an activation. Its operators are private, so they
+are tried before they are trusted.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -42,13 +43,21 @@ def has_onednn() -> bool:
     return correct and cpu_features().get("architecture") == "x86_64"
 
 
+def has_avx512() -> bool:
+    return bool(cpu_features().get("avx512_f"))
+
+
 def mkl_is_slow() -> bool:
-    """Decided by the maker's name and not by timing, so that a resumed run takes the same path."""
-    return has_onednn() and "intel" not in cpu_features().get("cpu_name", "").lower()
+    """Decided by the kind of CPU and not by timing, so that a resumed run takes the same path."""
+    return has_onednn() and has_avx512() and "intel" not in cpu_features().get("cpu_name", "").lower()
 
 
 def is_plain_gelu(activation: nn.Module | None) -> bool:
     return isinstance(activation, nn.GELU) and activation.approximate == "none"
+
+
+def in_place(activation: nn.Module) -> Callable[[Tensor], Tensor]:
+    return torch.ops.aten.gelu_ if is_plain_gelu(activation) else activation
 
 
 class PackedLinear(nn.Module):
@@ -57,8 +66,9 @@ class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: str, activation: nn.Module | None = None):
         super().__init__()
         self.precision = precision if has_onednn() else "plain"
-        self.fused = is_plain_gelu(activation) and self.precision in ("fp32", "bf16")
-        self.activation = nn.Identity() if self.fused or activation is None else activation
+        # With only AVX2, a fused GELU makes the whole product a third slower.
+        self.fused = is_plain_gelu(activation) and self.precision in ("fp32", "bf16") and has_avx512()
+        self.activation = nn.Identity() if self.fused or activation is None else in_place(activation)
         weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         if self.precision == "int8":
             self.scales = weight.abs().amax(dim=1).clamp(min=1e-12) / 127  # one for each output
@@ -81,13 +91,3 @@ class PackedLinear(nn.Module):
         row_scales = x.abs().amax(dim=1, keepdim=True).clamp_(min=1e-12) / 127
         y = torch._int_mm((x / row_scales).round_().to(torch.int8), self.weight).float().mul_(row_scales)
         return y.mul_(self.scales) if self.bias is None else torch.addcmul(self.bias, y, self.scales, out=y)
-
-
-def conv1d_channels_last(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, groups: int
-) -> Tensor:
-    """`F.conv1d` for a (B, C, T) view of memory laid out as (B, T, C), without copying it to and fro."""
-    weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-    x = x.transpose(1, 2)
-    x = F.pad(x, (0, 0, padding, padding)) if padding else x  # oneDNN compiles a kernel for each padded position
-    return F.conv2d(x.contiguous()[:, None].permute(0, 3, 1, 2), weight, bias, (1, stride), groups=groups)[:, :, 0]

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from minasr.models import wav2vec2, whisper
 from minasr.models.transformer import Attention
+from minasr.speed.convolutions import conv1d_channels_last
 from minasr.speed.front_end import TiledFrontEnd
-from minasr.speed.inference import PIECE_SIZES, InPieces, compile_layers, optimise_in_place
-from minasr.speed.kernels import conv1d_channels_last, mkl_is_slow, onednn_linear
+from minasr.speed.inference import compile_layers, optimised
+from minasr.speed.kernels import mkl_is_slow, onednn_linear
 from minasr.speed.twin import swap, twin
 
 M = TypeVar("M", bound=nn.Module)
@@ -104,8 +105,7 @@ def for_training(model: M, device: torch.device, precision: str, fast: bool, com
         if isinstance(module, wav2vec2.FrontEnd) and _is_frozen(module):
             return TiledFrontEnd(module, "fp32")
         if isinstance(module, whisper.Encoder) and _is_frozen(module) and _is_deterministic(module):
-            optimise_in_place(module, "fp32")
-            return InPieces(module, PIECE_SIZES[whisper.Encoder])
+            return optimised(module, "fp32")
         module.__class__ = faster_kinds.get(type(module), type(module))
         return None
 
