@@ -50,12 +50,12 @@ class PairedConv(nn.Module):
         a x2 + b x3 + c x4  =  (a + c) x2 + b x3 + c (x4 - x2)
     """
 
-    def __init__(self, conv: nn.Conv1d, activation: nn.Module) -> None:
+    def __init__(self, conv: nn.Conv1d, precision: str, activation: nn.Module) -> None:
         super().__init__()
         a, b, c = conv.weight.detach().unbind(2)
-        self.shared = PackedLinear(a + c, conv.bias, "fp32")
-        self.first = PackedLinear(torch.cat([a, b], dim=1), None, "fp32")
-        self.second = PackedLinear(torch.cat([b, c], dim=1), None, "fp32")
+        self.shared = PackedLinear(a + c, conv.bias, precision)
+        self.first = PackedLinear(torch.cat([a, b], dim=1), None, precision)
+        self.second = PackedLinear(torch.cat([b, c], dim=1), None, precision)
         self.activation = in_place(activation)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from minasr.models.wav2vec2 import ConvLayer, FrontEnd
 from minasr.speed.convolutions import PairedConv, WindowProduct, as_matrix, windows
-from minasr.speed.kernels import PackedLinear
+from minasr.speed.kernels import PackedLinear, has_avx512
 
 TILE_FRAMES = 64
 
@@ -21,8 +21,8 @@ def _packed_layer(layer: ConvLayer, precision: str) -> nn.Module:
     conv, norm = layer.conv, layer.layer_norm if isinstance(layer.layer_norm, nn.LayerNorm) else None
     fused = nn.Identity() if norm else layer.activation  # a norm comes between the product and the activation
     product: nn.Module
-    if (layer.kernel, layer.stride, precision) == (3, 2, "fp32"):
-        product = PairedConv(conv, fused)
+    if (layer.kernel, layer.stride) == (3, 2) and precision != "bf16":  # whose differences would lose digits
+        product = PairedConv(conv, precision, fused)
     else:
         product = WindowProduct(conv, PackedLinear(as_matrix(conv), conv.bias, precision, fused))
     return nn.Sequential(product, norm, layer.activation) if norm else product
@@ -52,6 +52,8 @@ class TiledFrontEnd(nn.Module):
     def __init__(self, plain: FrontEnd, precision: str) -> None:
         super().__init__()
         self.plain = plain
+        if precision == "fp32" and not has_avx512():
+            precision = "plain"  # with only AVX2, MKL is the faster on these tall products
         self.steps = nn.ModuleList()
         for index, layer in enumerate(plain.conv_layers):
             assert isinstance(layer, ConvLayer)

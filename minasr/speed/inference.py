@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from minasr.corpus.plan import fill_batches
 from minasr.interfaces import SAMPLE_RATE
 from minasr.models import speech2text, wav2vec2, whisper
-from minasr.models.transformer import Attention, EncoderLayer
+from minasr.models.transformer import Attention, EncoderLayer, LayerStack
 from minasr.speed.convolutions import FourierConv, PackedConv
 from minasr.speed.front_end import TiledFrontEnd
 from minasr.speed.kernels import PackedLinear, cpu_supports, mkl_is_slow, onednn_linear
 from minasr.speed.twin import swap, twin
+from minasr.speed.unpadded import ClipByClip, skip_padding
 from minasr.speed.whisper import DirectAttention, DirectDecoder, QuietEncoder
 
 M = TypeVar("M", bound=nn.Module)
@@ -23,7 +24,7 @@ QUERY_TILE = 512  # queries at a time, so that their scores stay in the cache
 PIECE_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
 
 
-class FusedAttention(Attention):
+class FusedAttention(ClipByClip):
     """Self-attention with one product for queries, keys and values."""
 
     def __init__(self, plain: Attention, precision: str) -> None:
@@ -40,10 +41,10 @@ class FusedAttention(Attention):
         queries, keys, values = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         return queries, keys, values
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    def mix(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         _, heads, count, width = queries.shape
         if not self.by_head or mask is not None or len(queries) > 1 or count < 250:
-            return super().attend(queries, keys, values, mask)
+            return super().mix(queries, keys, values, mask)
         # torch's fused attention calls MKL. For a long clip, oneDNN is faster even with a separate softmax.
         mixed = queries.new_empty(count, heads, width)
         for head in range(heads):
@@ -107,6 +108,8 @@ def optimised(part: nn.Module, precision: str) -> nn.Module:
             fuse_feed_forward(module, "fc1", "fc2")
         elif type(module) is Attention:  # what is left once self-attention has been replaced
             return DirectAttention(module, gentle)
+        elif isinstance(module, LayerStack):
+            skip_padding(module)
         elif isinstance(module, whisper.Decoder):
             module.__class__ = DirectDecoder
         elif isinstance(module, nn.Conv1d):

@@ -61,7 +61,10 @@ def in_place(activation: nn.Module) -> Callable[[Tensor], Tensor]:
 
 
 class PackedLinear(nn.Module):
-    """A linear layer and its activation, for inference. Float32 in and out, whatever the precision inside."""
+    """A linear layer and its activation, for inference. Float32 in and out, whatever the precision inside.
+
+    `precision` is "fp32", "bf16", "int8", or "plain" for `F.linear`.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: str, activation: nn.Module | None = None):
         super().__init__()

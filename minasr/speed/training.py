@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from minasr.models import wav2vec2, whisper
-from minasr.models.transformer import Attention
+from minasr.models.transformer import Attention, LayerStack
 from minasr.speed.convolutions import conv1d_channels_last
 from minasr.speed.front_end import TiledFrontEnd
 from minasr.speed.inference import compile_layers, optimised
 from minasr.speed.kernels import mkl_is_slow, onednn_linear
 from minasr.speed.twin import swap, twin
+from minasr.speed.unpadded import ClipByClip, skip_padding
 
 M = TypeVar("M", bound=nn.Module)
 
 SMALL_PRODUCT = 3e7  # multiplications: too few to repay compiling a kernel for their shape
+CACHED_SCORES = 1 << 19
+MASK_STARTS = 1 << 22  # the places where a dropout mask can start
 
 
 class _OneDnnProduct(torch.autograd.Function):
@@ -54,27 +57,44 @@ class FastWeightNormConv(wav2vec2.WeightNormConv):
         return conv1d_channels_last(x, self.weight(), self.bias, 1, self.weight_v.shape[2] // 2, self.groups)
 
 
+_dropout_scales: dict[float, Tensor] = {}
+
+
+def dropout_scales(p: float, count: int) -> Tensor:
+    """At least `count` values of one endless random sequence: 0 with chance p, and otherwise 1 / (1 - p)."""
+    if len(_dropout_scales.get(p, ())) < count:
+        kept = np.random.default_rng(0).random(count + count // 4, dtype=np.float32) >= p
+        _dropout_scales[p] = torch.from_numpy(np.multiply(kept, np.float32(1 / (1 - p))))
+    return _dropout_scales[p]
+
+
 class FastDropout(nn.Dropout):
-    """torch's dropout takes longer on a CPU than the product before it. 16 random bits a value are enough."""
+    """On a CPU, drawing a mask takes longer than the product before it, and keeping it takes as much memory as x.
+
+    So each mask is a view of one random sequence, from a random start.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training or self.p == 0:
-            return x
-        seed = int(torch.randint(2**62, ()))  # from torch, so that seeding and checkpointing still hold
-        bits = np.random.SFC64(seed).random_raw(x.numel() // 4 + 1).view(np.uint16)[: x.numel()]
-        scale = np.multiply(bits >= int(self.p * 65536), np.float32(1 / (1 - self.p)), dtype=np.float32)
-        return x * torch.from_numpy(scale).view(x.shape)
+        if not self.training or self.p in (0, 1):
+            return super().forward(x)
+        start = int(torch.randint(MASK_STARTS, ()))  # from torch, so that seeding and checkpointing still hold
+        return x * dropout_scales(self.p, MASK_STARTS + x.numel())[start : start + x.numel()].view(x.shape)
 
 
-class FastAttention(Attention):
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+class FastAttention(ClipByClip):
+    def mix(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         if not self.training or self.dropout.p == 0:
-            return super().attend(queries, keys, values, mask)
-        # With dropout the fused kernel is not used anyway, so this spells it out to use the fast dropout.
-        scores = (queries * queries.shape[3] ** -0.5) @ keys.transpose(2, 3)
-        if mask is not None:
-            scores += torch.where(mask, 0.0, -torch.inf)
-        return (self.dropout(scores.softmax(dim=-1)) @ values).transpose(1, 2).flatten(2)
+            return super().mix(queries, keys, values, mask)
+        # With dropout the fused kernel is not used anyway. A few heads at a time, the scores stay in the cache.
+        clips, _, count, width = queries.shape
+        step = max(CACHED_SCORES // (clips * count * keys.shape[2]), 1)
+        mixed = []
+        for q, k, v in zip(*(x.split(step, dim=1) for x in (queries * width**-0.5, keys, values)), strict=True):
+            scores = q @ k.transpose(2, 3)
+            if mask is not None:
+                scores += torch.where(mask, 0.0, -torch.inf)
+            mixed.append((self.dropout(scores.softmax(dim=-1)) @ v).transpose(1, 2))
+        return torch.cat(mixed, dim=2).flatten(2)
 
 
 def _is_frozen(module: nn.Module) -> bool:
@@ -106,6 +126,8 @@ def for_training(model: M, device: torch.device, precision: str, fast: bool, com
             return TiledFrontEnd(module, "fp32")
         if isinstance(module, whisper.Encoder) and _is_frozen(module) and _is_deterministic(module):
             return optimised(module, "fp32")
+        if isinstance(module, LayerStack):
+            skip_padding(module)
         module.__class__ = faster_kinds.get(type(module), type(module))
         return None
 
