@@ -40,7 +40,7 @@ def load(
 
 
 class Recognizer:
-    """Made by `minasr.load`."""
+    """Made by `minasr.load`. Names with an underscore are for the rest of the package, and are not public."""
 
     def __init__(
         self, bundle: Bundle, device: torch.device, precision: str = "fp32", fast: bool = True, compile: bool = False

@@ -15,6 +15,7 @@ from minasr.training import loop
 
 from helpers import edit_json, flags_of, read_jsonl, run_python, run_training, same_weights
 
+SIGKILL = 9  # Windows has no name for it, and must still be able to import this file
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
 
@@ -69,10 +70,10 @@ main(["train", *sys.argv[5:]])
 @pytest.mark.parametrize(
     ("module", "function", "call", "number", "status"),
     [
-        ("minasr.training.loop", "train_step", 5, signal.SIGKILL, -9),
-        ("torch", "save", 3, signal.SIGKILL, -9),  # in the middle of a save
-        ("os", "rename", 5, signal.SIGKILL, -9),  # the new last/ is whole, and the old one still in place
-        ("os", "rename", 7, signal.SIGKILL, -9),  # between the two renames, when there is no last/
+        ("minasr.training.loop", "train_step", 5, SIGKILL, -9),
+        ("torch", "save", 3, SIGKILL, -9),  # in the middle of a save
+        ("os", "rename", 5, SIGKILL, -9),  # the new last/ is whole, and the old one still in place
+        ("os", "rename", 7, SIGKILL, -9),  # between the two renames, when there is no last/
         ("minasr.training.loop", "train_step", 5, signal.SIGTERM, 143),
         ("minasr.training.validation", "score_corpus", 2, signal.SIGINT, 130),
     ],

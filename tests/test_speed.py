@@ -1,13 +1,21 @@
 """The faster paths compute what the plain models do. How much faster is for benchmarks/ to say."""
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
 
 import minasr
 from minasr.corpus.loader import pad
+from minasr.decoding.token_search import token_search
 from minasr.hf.families import load_bundle
 from minasr.interfaces import Clip
-from minasr.speed import kernels
+from minasr.models.wav2vec2 import WeightNormConv
+from minasr.speed import kernels, training
+from minasr.speed.convolutions import FourierConv, PairedConv
 from minasr.speed.inference import for_inference
 from minasr.speed.training import FastDropout, for_training
 
@@ -28,12 +36,20 @@ def outputs(model):
     return model.head(model.decoder(tokens, model.decoder.start(*model.encode(*pad(WAVES)))))
 
 
-@pytest.fixture(params=["oneDNN throughout", "MKL where it is fast", "no oneDNN"])
+CPUS = {
+    "AMD with AVX-512": {"cpu_name": "AMD EPYC", "avx512_f": True},
+    "Intel with AVX-512": {"cpu_name": "Intel Xeon", "avx512_f": True},
+    "AVX2": {"avx512_f": False},
+    "no oneDNN": {},
+}
+
+
+@pytest.fixture(params=CPUS)
 def back_end(request, monkeypatch):
+    """Each kind of CPU takes its own path, and any CPU can run them all."""
     if request.param == "no oneDNN":
         monkeypatch.setattr(kernels, "_packed", lambda weight: torch.ops.mkldnn.no_such_operator(weight))
-    name = "AMD EPYC" if request.param == "oneDNN throughout" else "Intel Xeon"
-    features = kernels.cpu_features() | {"cpu_name": name}
+    features = kernels.cpu_features() | CPUS[request.param]
     monkeypatch.setattr(kernels, "cpu_features", lambda: features)
     kernels.has_onednn.cache_clear()
     yield
@@ -48,11 +64,89 @@ def test_fast_inference_equals_plain(folders, name, back_end):
     assert list(map(type, model.modules())) == modules and torch.equal(outputs(model), plain)
 
 
+@given(kernel=st.integers(1, 17), groups=st.sampled_from([1, 2, 6]), frames=st.integers(1, 60), clips=st.integers(1, 3))
+@torch.no_grad()
+def test_the_convolution_by_fourier_transform_equals_plain(kernel, groups, frames, clips):
+    conv, x = WeightNormConv(6, kernel, groups), torch.randn(clips, 6, frames)
+    conv.bias.normal_()
+    torch.testing.assert_close(FourierConv(conv)(x)[..., :frames], conv(x)[..., :frames], atol=1e-4, rtol=1e-4)
+
+
+@given(frames=st.integers(5, 40), bias=st.booleans())
+@torch.no_grad()
+def test_the_convolution_in_pairs_equals_plain(frames, bias):
+    conv, x = nn.Conv1d(4, 6, kernel_size=3, stride=2, bias=bias), torch.randn(frames, 4)
+    plain = F.gelu(conv(x.T).T)
+    torch.testing.assert_close(PairedConv(conv, "fp32", nn.GELU())(x), plain[: len(plain) // 2 * 2])
+
+
+@pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.parametrize("samples", [400, 16_000, 16_160, 477_700, 477_860, 478_020, 478_180, 480_000])
+@torch.no_grad()
+def test_skipping_whispers_silence_changes_no_frame(folders, samples, padded):
+    model = load_bundle(folders["whisper"]).model
+    model.padded = padded
+    for waves in ([noise(samples)], [np.zeros(samples)], [noise(samples), noise(800, 1)]):
+        (fast, counts), (plain, frames) = (
+            each.encode(*pad(waves)) for each in (for_inference(model, CPU, "fp32"), model)
+        )
+        real = torch.arange(plain.shape[1]) < frames[:, None]
+        assert torch.equal(counts, frames)
+        torch.testing.assert_close(fast[real], plain[real], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.parametrize("prompt_length", [1, 30])
+@torch.no_grad()
+def test_attending_straight_to_the_frames_gives_the_same_search(folders, padded, prompt_length):
+    plain = load_bundle(folders["whisper-448"]).model
+    plain.padded, end = padded, 0
+    memory, frames = plain.encode(*pad(WAVES))
+    untouched, prompts = memory.clone(), torch.arange(5, 5 + prompt_length).expand(len(WAVES), -1)
+
+    def first_row_ends(log_probs, histories):  # at every other step, so that the other clips keep moving
+        log_probs[:, end] = -torch.inf
+        log_probs[0, end] = 0 if len(histories[0]) % 2 else -torch.inf
+
+    def search(model):
+        cache = model.decoder.start(memory, frames, 1, 50)
+        stored = sum({each.data_ptr(): each.numel() for pair in cache.audio for each in pair}.values())
+
+        def next_logits(tokens, cache):
+            return model.head(model.decoder(tokens, cache)[:, -1])
+
+        return stored, [
+            found[0] for found in token_search(next_logits, cache, prompts, end, 9, filters=[first_row_ends])
+        ]
+
+    (stored, fast), (_, expected) = search(for_inference(plain, CPU, "fp32")), search(plain)
+    assert stored == memory.numel() and torch.equal(memory, untouched)
+    assert [each.tokens for each in fast] == [each.tokens for each in expected]
+    assert sorted(len(each.tokens) for each in fast) == [1, 3, 5, 7]
+    assert [each.log_prob for each in fast] == pytest.approx([each.log_prob for each in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("train", [False, True])
+@torch.no_grad()
+def test_the_encoders_layers_get_no_padding(folders, train):
+    model, seen = load_bundle(folders["layer"]).model, []
+    model.wav2vec2.encoder.layers.layerdrop = 0
+    model.wav2vec2.encoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2]))
+    fast = for_training(model, CPU, "fp32", True, False).train() if train else for_inference(model, CPU, "fp32")
+    _, frames = fast.logits(*pad([noise(40_000), noise(9000, 1), noise(500, 2)]))
+    assert seen == [(1, int(frames.sum()))]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("frozen", [None, "front-end", "encoder"])
 def test_fast_training_gives_the_same_gradients(folders, name, frozen, monkeypatch):
     monkeypatch.setattr("minasr.speed.training.SMALL_PRODUCT", 0)
+    monkeypatch.setattr("minasr.speed.training.CACHED_SCORES", 50_000)  # one head at a time, but for short clips
     monkeypatch.setattr("minasr.speed.training.mkl_is_slow", kernels.has_onednn)
+    # In float32, CTC's own rounding over hundreds of frames would be far larger than the difference between the paths.
+    monkeypatch.setattr(
+        F, "ctc_loss", lambda log_probs, *rest, real=F.ctc_loss, **named: real(log_probs.double(), *rest, **named)
+    )
     bundle, gradients = load_bundle(folders[name]), []
     bundle.model.config.apply_spec_augment = False
     for module in bundle.model.modules():
@@ -77,11 +171,23 @@ def test_fast_dropout_drops_its_share_and_keeps_the_mean():
     )
 
 
+def test_fast_dropout_follows_the_seed_and_nothing_else(monkeypatch):
+    def mask(seed):
+        torch.manual_seed(seed)
+        return FastDropout(0.5)(torch.ones(100, 200)) > 0
+
+    monkeypatch.setattr(training, "_dropout_scales", {})
+    first = mask(1)
+    FastDropout(0.5)(torch.ones(2 * training.MASK_STARTS))  # a resumed run has not seen the same sizes before
+    assert torch.equal(mask(1), first)
+    assert all((mask(seed) == first).float().mean() == pytest.approx(0.5, abs=0.02) for seed in range(2, 12))
+
+
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 @pytest.mark.parametrize("name", ["group", "whisper"])
 def test_lower_precisions_stay_close(folders, name, precision):
-    if not kernels.cpu_supports(precision):
-        pytest.skip(f"this CPU has no {precision} instructions")
+    if precision == "bf16" and not kernels.cpu_supports(precision):  # int8 runs anywhere, if slowly
+        pytest.skip("this CPU has no bf16 instructions")
     model = load_bundle(folders[name]).model
     plain = outputs(model)
     assert 1e-5 < (outputs(for_inference(model, CPU, precision)) - plain).norm() / plain.norm() < 0.08

@@ -14,8 +14,8 @@ import minasr
 from minasr.interfaces import TrainingError, UserError
 from minasr.models.wav2vec2 import Wav2Vec2ForCTC
 from minasr.training import budget, validation
-from minasr.training.job import open_job
 from minasr.training.loop import learning_rate, train_step
+from minasr.training.preparation import open_job
 
 from helpers import noise, read_jsonl, run_training, same_weights, sung, weights_of, write_jsonl
 

@@ -1,5 +1,7 @@
 """Masks: those that hide padding, and the random spans that training hides on purpose."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -39,15 +41,16 @@ def random_spans(lengths: Tensor, width: int, share: float, span: int, min_spans
     return mask
 
 
+@dataclass(kw_only=True)
 class SpanMasking:
-    """The masking settings, under the names that Hugging Face configs give them."""
+    """The masking settings, with the names and defaults that Hugging Face configs give them."""
 
-    mask_time_prob: float
-    mask_time_length: int
-    mask_time_min_masks: int
-    mask_feature_prob: float
-    mask_feature_length: int
-    mask_feature_min_masks: int
+    mask_time_prob: float = 0.05
+    mask_time_length: int = 10
+    mask_time_min_masks: int = 2
+    mask_feature_prob: float = 0.0
+    mask_feature_length: int = 10
+    mask_feature_min_masks: int = 0
 
     def mask_spans(self, x: Tensor, lengths: Tensor, filler: Tensor | float = 0.0) -> Tensor:
         """SpecAugment on (B, T, C): spans of time become `filler`, and spans of channels become zero."""

@@ -44,7 +44,6 @@ class Speech2TextConfig(LayerConfig, SpanMasking):
     mask_time_min_masks: int = 0
     mask_feature_prob: float = 0.2
     mask_feature_length: int = 8
-    mask_feature_min_masks: int = 0
 
     @property
     def embedding_scale(self) -> float:

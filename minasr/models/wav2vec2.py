@@ -47,12 +47,6 @@ class Wav2Vec2Config(SpanMasking):
     final_dropout: float = 0.1
     layerdrop: float = 0.1
     apply_spec_augment: bool = True
-    mask_time_prob: float = 0.05
-    mask_time_length: int = 10
-    mask_time_min_masks: int = 2
-    mask_feature_prob: float = 0.0
-    mask_feature_length: int = 10
-    mask_feature_min_masks: int = 0
 
     @property
     def hop(self) -> int:

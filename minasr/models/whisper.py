@@ -31,12 +31,6 @@ class WhisperConfig(LayerConfig, SpanMasking):
     num_mel_bins: int = 80
     max_source_positions: int = 1500  # one for every two mel frames
     apply_spec_augment: bool = False
-    mask_time_prob: float = 0.05
-    mask_time_length: int = 10
-    mask_time_min_masks: int = 2
-    mask_feature_prob: float = 0.0
-    mask_feature_length: int = 10
-    mask_feature_min_masks: int = 0
 
 
 class FixedPositions(nn.Module):

@@ -1,9 +1,12 @@
 """Know the cost before step 1: whether the heaviest batch fits in memory, and the time and disk it will take."""
 
 import math
+import shutil
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -11,9 +14,11 @@ import torch
 from torch import nn
 
 from minasr import devices
-from minasr.corpus.plan import Plan
+from minasr.corpus.plan import Plan, padding_share
 from minasr.interfaces import UserError
+from minasr.support import log
 from minasr.training.feed import Feed
+from minasr.training.job import Job
 
 TEMPORARIES = 2.0  # a CPU's peak is taken as this many times the activations that the backward pass keeps
 
@@ -104,3 +109,45 @@ def disk_bytes(model: nn.Module, keep: int) -> int:
     weights = sum(parameter.nbytes for parameter in model.parameters())
     optimizer = 2 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     return (1 + keep) * weights + 2 * (weights + optimizer)
+
+
+def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
+    """The facts to report at a run's start. It also tells the feed how to split batches that would not fit."""
+    config, feed, steps_left = job.config, job.feed, job.total_steps - job.state.step
+    model, train, valid = job.bundle.model, job.data.train, job.data.valid
+    some_batches = feed.remaining(0, [])[0][:2000]  # they are shuffled, so these stand for all
+    facts: dict[str, Any] = {
+        "init": config.init,
+        "device": devices.describe(job.world.device),
+        "precision": job.precision,
+        "ranks": job.world.size,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "trained_parameters": len(job.gradient),
+        "train_clips": len(train),
+        "train_seconds": float(train.seconds.sum()),
+        "valid_clips": len(valid),
+        "valid_seconds": float(valid.seconds.sum()),
+        "padding_share": padding_share(some_batches, feed.costs, train.seconds),
+        "disk_bytes": disk_bytes(model, config.keep),
+        "expected_seconds": 0.0,
+        "settings": asdict(config),
+    }
+    if not steps_left or job.state.out_of_patience(config.patience):
+        return facts
+    fit = config.split_seconds or seconds_that_fit(job.model, feed, job.precision)
+    if stored and not config.split_seconds and stored["settings"]["device"] == config.device:
+        fit = min(fit, stored["split_seconds"] or math.inf)  # the same split gives the same random numbers
+    feed.split_seconds = min(job.world.gather(fit))
+    if feed.split_seconds < feed.budget:
+        log.info(
+            "To fit in memory, batches go through in parts of %.0f s. The gradient is the same.", feed.split_seconds
+        )
+    step_seconds = seconds_per_step(job.model, feed, job.precision, some_batches)
+    validations = steps_left / (config.eval_every or 1) + 1
+    validation_steps = job.bundle.cost(valid.seconds).sum() / (feed.budget * feed.per_step) / 2
+    facts["expected_seconds"] = step_seconds * (steps_left + validations * float(validation_steps))
+    if not stored and (free := shutil.disk_usage(job.folder.path.parent).free) < facts["disk_bytes"]:
+        log.warning(
+            "The run needs up to %.0f MB of disk, and only %.0f MB are free.", facts["disk_bytes"] / 1e6, free / 1e6
+        )
+    return facts

@@ -12,7 +12,8 @@ from minasr.interfaces import SAMPLE_RATE, TrainingError
 from minasr.support import log
 from minasr.training.config import TrainConfig
 from minasr.training.feed import Loaded
-from minasr.training.job import Job, open_job
+from minasr.training.job import Job
+from minasr.training.preparation import open_job
 from minasr.training.state import Report
 from minasr.training.stopping import StopRequest, stop_requests
 from minasr.training.summary import summarise
