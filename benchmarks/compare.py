@@ -20,63 +20,58 @@ from harness import ALLOCATOR, in_own_process, print_table, read_manifest, sprea
 
 CONTENDERS = Path(__file__).with_name("contenders.py")
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
-_WHISPER_PEERS = [("transformers", "16"), ("faster-whisper", "float32"), ("faster-whisper", "int8")]
-# job -> (model, beam, peers as (runtime, batch size or precision))
+_WHISPER = ([4, 16], [("faster-whisper", "float32"), ("faster-whisper", "int8")])
+# job -> model, beam, the batch sizes to try for Transformers, and the other peers as (runtime, precision)
 INFERENCE = {
-    "ctc": (WAV2VEC2, 1, [("transformers", "1"), ("onnxruntime", "float32")]),
-    "tiny": (TINY, 1, _WHISPER_PEERS),
-    "tiny-beam5": (TINY, 5, _WHISPER_PEERS),
-    "small": ("openai/whisper-small", 1, _WHISPER_PEERS),
+    "ctc": (WAV2VEC2, 1, [1, 4], [("onnxruntime", "float32")]),
+    "tiny": (TINY, 1, *_WHISPER),
+    "tiny-beam5": (TINY, 5, *_WHISPER),
+    "small": ("openai/whisper-small", 1, *_WHISPER),
 }
 TRAINING = {"train-ctc": (WAV2VEC2, float("inf")), "train-whisper": (TINY, 12)}  # and the longest clip
 
 
-def allocators(runtime: str, options: argparse.Namespace) -> dict[str, dict[str, str]]:
-    """Peers run at their defaults, and again with the allocator settings that minasr gives itself."""
-    return {"": {}} | ({", allocator": ALLOCATOR} if options.allocator and runtime != "minasr" else {})
-
-
 def inference(job: str, options: argparse.Namespace) -> None:
-    (model, beam, peers), rows = INFERENCE[job], read_manifest(options.manifest)
-    if options.batch_sizes:
-        peers = [("transformers", size) for size in options.batch_sizes] + peers[1:]
-    runs = defaultdict(list)
-    for _ in range(options.repeats):
-        for runtime, variant in [*(("minasr", each) for each in options.precisions), *peers]:
-            source = model
-            if runtime in ("faster-whisper", "onnxruntime"):
-                source = str(options.converted / f"{runtime}-{Path(model).name}")
-                if not Path(source).exists():
-                    in_own_process(CONTENDERS, "convert", runtime, model, source)
-            for note, variables in allocators(runtime, options).items():
-                name = f"{runtime}, {'batch ' * variant.isdigit()}{variant}{note}"
-                runs[name].append(
-                    in_own_process(CONTENDERS, "infer", runtime, variant, source, beam, options.manifest, **variables)
-                )
-                print(f"{job}: {name}: {runs[name][-1]['seconds']:.1f} s", file=sys.stderr)
+    model, beam, sizes, peers = INFERENCE[job]
+    sizes, runs = options.batch_sizes or sizes, defaultdict(list)
 
-    audio, normalizer = (sum(row["duration"] for row in rows), "whisper-english" if "whisper" in model else "basic")
-    ours, table = next(iter(runs.values()))[0]["texts"], []
-    for name, results in runs.items():
+    def run(runtime: str, variant: str, note: str = "", **variables: str) -> float:
+        source = model
+        if runtime in ("faster-whisper", "onnxruntime"):
+            source = str(options.converted / f"{runtime}-{Path(model).name}")
+            if not Path(source).exists():
+                in_own_process(CONTENDERS, "convert", runtime, model, source)
+        name = f"{runtime}, {'batch ' * variant.isdigit()}{variant}{note}"
+        result = in_own_process(CONTENDERS, "infer", runtime, variant, source, beam, options.manifest, **variables)
+        print(f"{job}: {name}: {result['seconds']:.1f} s", file=sys.stderr)
+        runs[name].append(result)
+        return result["seconds"]
+
+    for _ in range(options.repeats):
+        for precision in options.precisions:
+            run("minasr", precision)
+        for peer in peers:
+            run(*peer)
+        sizes = [min(sizes, key=lambda size: run("transformers", str(size)))]  # only the best goes on
+        if options.allocator:
+            for peer in [*peers, ("transformers", str(sizes[0]))]:
+                run(*peer, ", allocator", **ALLOCATOR)
+    print_inference(job, runs, read_manifest(options.manifest), "whisper-english" if "whisper" in model else "basic")
+
+
+def print_inference(job: str, runs: dict[str, list[dict]], rows: list[dict], normalizer: str) -> None:
+    audio, ours, table = sum(row["duration"] for row in rows), next(iter(runs.values()))[0]["texts"], []
+    for name, results in sorted(runs.items()):
         texts = results[0]["texts"]
-        wer = total(
-            score_clip(Clip("", row["text"]), text, normalizer, []).words for row, text in zip(rows, texts, strict=True)
-        ).rate
+        scored = [
+            score_clip(Clip("", row["text"]), text, normalizer, []) for row, text in zip(rows, texts, strict=True)
+        ]
+        speed = spread([audio / result["seconds"] for result in results], 2)
+        wer = f"{total(each.words for each in scored).rate:.2%}"
         same = sum(a == b for a, b in zip(ours, texts, strict=True))
-        memory, first = (
-            spread([result[key] for result in results], digits) for key, digits in (("peak_mb", 0), ("first", 1))
-        )
-        table.append(
-            [
-                name,
-                spread([audio / result["seconds"] for result in results]),
-                f"{wer:.2%}",
-                f"{same}/{len(rows)}",
-                memory,
-                first,
-            ]
-        )
-    print_table([job, "audio s/s", "WER", "same text", "peak MB", "s to first text"], table)
+        memory = spread([result["peak_mb"] for result in results], 0)
+        table.append([name, speed, wer, same, memory, spread([result["first"] for result in results])])
+    print_table([job, "audio s/s", "WER", f"same text, of {len(rows)}", "peak MB", "s to first text"], table)
 
 
 def training(job: str, options: argparse.Namespace) -> None:
@@ -84,18 +79,17 @@ def training(job: str, options: argparse.Namespace) -> None:
     rows = [row for row in read_manifest(options.manifest) if row["duration"] < longest]
     if "whisper" in model:  # capitals would give both sides needlessly long labels
         rows = [row | {"text": row["text"].capitalize()} for row in rows]
+    contenders = {"minasr": {}, "Trainer": {}} | ({"Trainer, allocator": ALLOCATOR} if options.allocator else {})
     with tempfile.TemporaryDirectory() as folder:
         manifest = write_manifest(Path(folder, "train.jsonl"), rows)
         write_manifest(Path(folder, "one.jsonl"), rows[:1])
         for _ in range(options.repeats):
-            for runtime in ("minasr", "Trainer"):
-                for note, variables in allocators(runtime, options).items():
-                    runs[runtime + note].append(
-                        in_own_process(CONTENDERS, "train", runtime, model, manifest, **variables)
-                    )
+            for name, variables in contenders.items():
+                runs[name].append(in_own_process(CONTENDERS, "train", name, model, manifest, **variables))
+                print(f"{job}: {name}: {runs[name][-1]['seconds']:.1f} s", file=sys.stderr)
     audio = sum(row["duration"] for row in rows)
     table = [
-        [name, spread([audio / run["seconds"] for run in results]), spread([run["peak_mb"] for run in results], 0)]
+        [name, spread([audio / run["seconds"] for run in results], 2), spread([run["peak_mb"] for run in results], 0)]
         for name, results in runs.items()
     ]
     print_table([job, "audio s/s", "peak MB"], table)
@@ -107,12 +101,19 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=[*INFERENCE, *TRAINING], default=[*INFERENCE, *TRAINING])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--precisions", nargs="+", default=["fp32"], help="minasr's")
-    parser.add_argument("--batch-sizes", nargs="+", help="to try for Transformers")
-    parser.add_argument("--allocator", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--batch-sizes", nargs="+", type=int, help="to try for Transformers")
+    parser.add_argument(
+        "--allocator", action=argparse.BooleanOptionalAction, default=True, help="also give the peers minasr's settings"
+    )
     parser.add_argument("--converted", type=Path, default=Path("build/peers"), help="where the peers' models are kept")
     options = parser.parse_args()
     options.converted.mkdir(parents=True, exist_ok=True)
-    print(f"{cpu_features().get('cpu_name')}, {os.cpu_count()} cores, torch {torch.__version__}\n")
+    extras = [
+        name for name in ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_tile") if cpu_features().get(name)
+    ]
+    print(
+        f"{cpu_features().get('cpu_name')} ({', '.join(extras)}), {os.cpu_count()} cores, torch {torch.__version__}\n"
+    )
     for job in options.jobs:
         (inference if job in INFERENCE else training)(job, options)
 

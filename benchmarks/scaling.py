@@ -3,10 +3,12 @@
 python benchmarks/scaling.py rows MANIFEST          launch to the first training step, up to a million rows
 python benchmarks/scaling.py long MANIFEST          transcribing its clips joined into 6 and 60 minutes
 python benchmarks/scaling.py pretrain MANIFEST      pre-training on 1x and 10x its audio, and on one 2 h file
+python benchmarks/scaling.py lora MANIFEST          fine-tuning whisper-small whole, and in ways that save memory
 """
 
 import argparse
 import json
+import shutil
 import tempfile
 import time
 from itertools import cycle, islice
@@ -15,6 +17,13 @@ from pathlib import Path
 import soundfile
 
 from harness import finish, in_own_process, print_table, read_manifest, since_launch, write_manifest
+
+WAYS_TO_FINE_TUNE = {
+    "all weights": {"freeze": "none"},
+    "LoRA": {"freeze": "none", "lora": 16},
+    "LoRA, checkpointing": {"freeze": "none", "lora": 16, "checkpointing": True},
+    "LoRA, frozen encoder": {"freeze": "encoder", "lora": 16},
+}
 
 
 def join_clips(rows: list[dict], seconds: float, path: Path) -> Path:
@@ -35,8 +44,9 @@ def measure(request: dict) -> None:
         asr, began = minasr.load(request["model"]), time.perf_counter()
         words = len(asr.transcribe(request["audio"]).text.split())
         return finish(seconds=time.perf_counter() - began, words=words)
-    steps = request.pop("steps")
-    for report in minasr.train(minasr.TrainConfig(**request, init="scratch", max_steps=10_000, eval_every=10_000)):
+    steps = request.pop("steps", None)  # to stop after, without the validation that ends a run
+    settings = {"init": "scratch", "max_steps": 10_000, "eval_every": 10_000} | request
+    for report in minasr.train(minasr.TrainConfig(**settings)):
         if report.step == steps:
             break
     other_files = sum(path.stat().st_size for path in Path(request["out"]).iterdir() if path.is_file())
@@ -45,7 +55,7 @@ def measure(request: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("rows", "long", "pretrain", "measure"))
+    parser.add_argument("what", choices=("rows", "long", "pretrain", "lora", "measure"))
     parser.add_argument("manifest")
     parser.add_argument("--models", nargs="+", default=["facebook/wav2vec2-base-960h", "openai/whisper-tiny"])
     options = parser.parse_args()
@@ -84,6 +94,14 @@ def main() -> None:
                 joined = join_clips(rows, 60 * minutes, folder / "joined.flac")
                 for model in options.models:
                     record(f"{model}, {minutes} min", model=model, audio=joined)
+        elif options.what == "lora":
+            short = [row for row in rows if row["duration"] < 30]
+            corpora = {"train": short[:8], "valid": short[-1:]}
+            run = {name: write_manifest(folder / f"{name}.jsonl", some) for name, some in corpora.items()}
+            run |= {"model": "whisper", "init": "openai/whisper-small", "language": "en", "restyle": False}
+            for name, settings in WAYS_TO_FINE_TUNE.items():
+                record(name, **run, **settings, out=folder / name, max_steps=2, batch_seconds=60)
+                shutil.rmtree(folder / name)
         else:
             corpora = {
                 "1x": [options.manifest],
