@@ -106,7 +106,8 @@ def train_minasr(model: str, manifest: Path, out: str) -> float:
     rows = read_manifest(manifest)
     whisper = {"model": "whisper", "language": "en", "padding": False, "restyle": False, "freeze": "none"}
     settings: dict[str, Any] = whisper if "whisper" in model else {"freeze": "front-end"}
-    budget = TRAINING["clips"] * (sum(row["duration"] for row in rows) / len(rows) + 1.28 * ("whisper" in model))
+    costs = [max(row["duration"] + 1.28, 5.12) if "whisper" in model else row["duration"] for row in rows]
+    budget = TRAINING["clips"] * sum(costs) / len(costs)
     config = minasr.TrainConfig(
         init=model,
         train=str(manifest),

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -81,13 +82,18 @@ def describe(device: torch.device) -> str:
 
 @contextmanager
 def tensor_float32(enabled: bool) -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, enabled
+    """Switch TF32 for a GPU's products, and for its convolutions, where torch has it on by default."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    # `allow_tf32` cannot be read once a program has set `fp32_precision`. Setting it keeps the two in step.
+    precisions = (matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    to_change: list[Any] = [switch for switch, precision in precisions if (precision == "tf32") != enabled]
+    for switch in to_change:
+        switch.allow_tf32 = enabled
     try:
         yield
     finally:
-        if before != enabled:
-            matmul.allow_tf32 = before
+        for switch in to_change:
+            switch.allow_tf32 = not enabled
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -5,6 +5,7 @@ import torch
 
 import minasr
 from minasr.corpus.loader import pad
+from minasr.devices import tensor_float32
 from minasr.models.speech2text import Speech2Text, Speech2TextConfig
 from minasr.models.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.models.whisper import Whisper, WhisperConfig
@@ -26,7 +27,7 @@ MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper"), ("pretrain",
 def test_the_gpu_computes_what_the_cpu_does(size):
     model, batch = REAL_SIZES[size]().eval(), make_batch(WAVES, [[2, 5, 6, 7, 2], [2, 8, 2]])
     wanted = model(batch).total
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with tensor_float32(False):
         found = model.cuda()(batch._replace(audio=batch.audio.cuda(), targets=batch.targets.cuda())).total
     torch.testing.assert_close(found.cpu(), wanted, rtol=1e-3, atol=0)
 

@@ -11,6 +11,7 @@ from torch import nn
 import minasr
 from minasr.corpus.loader import pad
 from minasr.decoding.token_search import token_search
+from minasr.devices import tensor_float32
 from minasr.hf.families import load_bundle
 from minasr.interfaces import Clip
 from minasr.models.wav2vec2 import WeightNormConv
@@ -199,6 +200,19 @@ def test_a_cpu_without_the_instructions_says_so_and_uses_float32(folders, monkey
         minasr.load(folders["group"], device="cpu", precision=each)._decoder.model for each in ("int8", "fp32")
     )
     assert "float32 is used" in caplog.text and torch.equal(outputs(first), outputs(second))
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_tf32_is_switched_for_products_and_convolutions_and_put_back(request, precision):
+    def settings():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.fp32_precision = precision  # as the caller's own program might
+    for enabled in (False, True):
+        with tensor_float32(enabled):
+            assert [each == "tf32" for each in settings()] == [enabled, enabled]
+        assert settings() == (precision, "tf32")
 
 
 @pytest.mark.slow

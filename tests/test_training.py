@@ -270,6 +270,7 @@ def test_whisper_without_padding_is_recorded_and_followed(folders, quick):
     run_training(
         **quick | {"init": folders["whisper"], "max_steps": 3}, model="whisper", padding=False, restyle=False, keep=2
     )
-    for folder, frames in (("checkpoints/step-00000000", 1500), ("last", 50 + 64)):
+    # 50 frames a second and 64 of silence, but never so few that a one-word clip is unlike all it has heard.
+    for folder, frames in (("checkpoints/step-00000000", [1500, 1500]), ("last", [256, 6 * 50 + 64])):
         model = minasr.load(quick["out"] / folder)._decoder.model
-        assert model.encode(torch.zeros(1, 16000), torch.tensor([16000]))[0].shape[1] == frames
+        assert model.encode(torch.zeros(2, 96_000), torch.tensor([16_000, 96_000]))[1].tolist() == frames

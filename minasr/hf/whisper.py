@@ -11,7 +11,7 @@ from minasr.hf.bundle import Regularization, Start, TokenBundle
 from minasr.hf.files import ModelFiles, Weights
 from minasr.interfaces import SAMPLE_RATE, Clip, UserError
 from minasr.models.features import HOP, WINDOW
-from minasr.models.whisper import TRAILING_POSITIONS, Whisper, WhisperConfig
+from minasr.models.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS, Whisper, WhisperConfig
 from minasr.support import log
 from minasr.text.languages import language_code
 from minasr.text.whisper_bpe import WhisperTokenizer
@@ -119,7 +119,7 @@ class WhisperBundle(TokenBundle):
 
     def cost(self, seconds: Any) -> Any:
         silence = self.max_train_seconds if self.notes["train_padding"] else TRAILING_POSITIONS * 0.02
-        return np.minimum(seconds + silence, self.max_train_seconds)
+        return np.clip(seconds + silence, FEWEST_POSITIONS * 0.02, self.max_train_seconds)
 
     def decoder(self, model: Any) -> WhisperDecoder:
         model.padded = self.notes.get("padding", True)

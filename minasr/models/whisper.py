@@ -10,7 +10,9 @@ from minasr.models.features import HOP, whisper_features
 from minasr.models.masking import SpanMasking, attention_mask, zero_padding
 from minasr.models.transformer import LayerConfig, encoder_layers, sinusoids
 
-TRAILING_POSITIONS = 64  # of silence after a clip, for a model trained without the 30 s padding
+# A model trained without the 30 s padding still gets some silence after a clip, and more after a very short one:
+# given less than it has ever heard, it says the same word again and again. A position is 20 ms.
+TRAILING_POSITIONS, FEWEST_POSITIONS = 64, 256
 
 
 @dataclass
@@ -91,7 +93,7 @@ class Whisper(EncoderDecoder):
         """(B, S) -> (B, 100 frames a second, bins) and (B,) frame counts, the added silence included."""
         positions = torch.full_like(lengths, self.config.max_source_positions)
         if not self.padded:
-            positions = positions.minimum(lengths // (2 * HOP) + TRAILING_POSITIONS)
+            positions = positions.minimum((lengths // (2 * HOP) + TRAILING_POSITIONS).clamp(min=FEWEST_POSITIONS))
         features = whisper_features(audio, lengths, self.config.num_mel_bins, 2 * int(positions.max()))
         if self.training and self.config.apply_spec_augment:
             features = self.config.mask_spans(features, lengths // HOP)

@@ -57,7 +57,8 @@ def is_plain_gelu(activation: nn.Module | None) -> bool:
 
 
 def in_place(activation: nn.Module) -> Callable[[Tensor], Tensor]:
-    return torch.ops.aten.gelu_ if is_plain_gelu(activation) else activation
+    """For inference: the same function, which may overwrite its input."""
+    return (lambda x: torch.ops.aten.gelu_(x.detach())) if is_plain_gelu(activation) else activation
 
 
 class PackedLinear(nn.Module):
