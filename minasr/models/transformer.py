@@ -140,7 +140,7 @@ def _keep(pairs: list[tuple[Tensor, Tensor]], order: list[int], filled: slice) -
     # In place, and only the rows that move: one clip's keys can be many megabytes.
     if moves := [(new, old) for new, old in enumerate(order) if new != old]:
         new, old = torch.tensor(moves).to(pairs[0][0].device, non_blocking=True).unbind(1)
-        for keys, values in pairs:
+        for keys, values in pairs:  # both are read before either is written, since they may be one tensor
             moved = [stored[:, :, filled].index_select(0, old) for stored in (keys, values)]
             keys[:, :, filled].index_copy_(0, new, moved[0])
             values[:, :, filled].index_copy_(0, new, moved[1])

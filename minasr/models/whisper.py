@@ -57,6 +57,7 @@ class Encoder(nn.Module):
         self.layer_norm = nn.LayerNorm(config.d_model)
 
     def convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """(B, 2T, bins) -> (B, T, D)."""
         x = features
         for conv in (self.conv1, self.conv2):
             x = self.activation(conv(zero_padding(x, lengths).transpose(1, 2))).transpose(1, 2)

@@ -90,9 +90,8 @@ class FourierConv(nn.Module):
         x = F.pad(x, (before, (count - 1) * hop + self.block - before - x.shape[2]))
         spectra = torch.fft.rfft(x.unfold(2, self.block, hop))  # (B, D, blocks, frequencies)
         rows = spectra.unflatten(1, (self.groups, -1)).permute(4, 1, 0, 3, 2).flatten(2, 3)
-        mixed = (rows.contiguous() @ self.spectra).unflatten(
-            2, (len(x), count)
-        )  # (frequencies, groups, B, blocks, out)
+        # (frequencies, groups, B * blocks, in) -> (frequencies, groups, B, blocks, out)
+        mixed = (rows.contiguous() @ self.spectra).unflatten(2, (len(x), count))
         blocks = torch.fft.irfft(mixed.permute(2, 1, 4, 3, 0), self.block)[..., self.kernel - 1 :]
         return (blocks.flatten(1, 2) + self.bias[:, None, None]).flatten(2)
 

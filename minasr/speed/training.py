@@ -18,7 +18,7 @@ from minasr.speed.unpadded import ClipByClip, skip_padding
 M = TypeVar("M", bound=nn.Module)
 
 SMALL_PRODUCT = 3e7  # multiplications: too few to repay compiling a kernel for their shape
-CACHED_SCORES = 1 << 19
+CACHED_SCORES = 1 << 19  # attention scores to compute at once: 2 MB, which stays in the cache
 MASK_STARTS = 1 << 22  # the places where a dropout mask can start
 
 
