@@ -39,6 +39,11 @@ class Evaluation:
     audio_seconds: float
     decode_seconds: float  # from reading the audio to the final text
     normalizer: str
+    capped_wer: float  # with each clip's errors capped at its reference's length; this chooses a run's best/
+    capped_cer: float
+    looped: int  # clips whose transcript is a repetition loop
+    wer_without_loops: float | None  # of the other clips; None if they hold no words
+    cer_without_loops: float | None
     _rows: list[Scored] = field(repr=False)
 
     @property
@@ -184,5 +189,25 @@ def _totalled(rows: list[Scored], skipped: int, decode_seconds: float, normalize
     characters = error_rates.total(row.characters for row in rows)
     if not words.length:
         raise UserError("The references hold no words, so there is nothing to score. Check the text column.")
-    counts = len(rows), skipped, sum(row.clip.seconds or 0 for row in rows)
-    return Evaluation(words.rate, characters.rate, *words, *counts, decode_seconds, normalizer, rows)
+    others = [row for row in rows if not row.looped]
+    other_words = error_rates.total(row.words for row in others)
+    other_characters = error_rates.total(row.characters for row in others)
+    return Evaluation(
+        wer=words.rate,
+        cer=characters.rate,
+        substitutions=words.substitutions,
+        deletions=words.deletions,
+        insertions=words.insertions,
+        words=words.length,
+        utterances=len(rows),
+        skipped=skipped,
+        audio_seconds=sum(row.clip.seconds or 0 for row in rows),
+        decode_seconds=decode_seconds,
+        normalizer=normalizer,
+        capped_wer=error_rates.capped_rate([row.words for row in rows]),
+        capped_cer=error_rates.capped_rate([row.characters for row in rows]),
+        looped=len(rows) - len(others),
+        wer_without_loops=other_words.rate if other_words.length else None,
+        cer_without_loops=other_characters.rate if other_words.length else None,
+        _rows=rows,
+    )

@@ -19,6 +19,7 @@ from minasr.decoding.long_audio import cut_at_pauses, overlapping_windows
 from minasr.decoding.whisper_timestamps import closed_segments
 from minasr.decoding.word_times import _monotonic_path
 from minasr.interfaces import UserError, Word
+from minasr.text.repetition import is_loop
 
 from helpers import SAMPLE, WORDS, noise, run_training, sung, tone, write_jsonl
 
@@ -123,7 +124,7 @@ def test_a_loop_is_retried_and_then_cut_short(folders):
     asr._decoder.filters = [dictate]
     result = asr.transcribe(SPEECH, 16000, language="en")
     assert result.text == "do re" and "loop" in result.warnings[0]
-    assert not guards.is_loop("मैं मोहन के साथ गेंद खेलने जा रहा हूँ। क्या पहनने वाली हो? मुझे नहीं पता कि वह कहाँ है।")
+    assert not is_loop("मैं मोहन के साथ गेंद खेलने जा रहा हूँ। क्या पहनने वाली हो? मुझे नहीं पता कि वह कहाँ है।")
 
 
 @given(st.lists(st.integers(95, 110), max_size=12))

@@ -7,7 +7,7 @@ from typing import Any
 
 from minasr import devices
 from minasr.cli.flags import DECODING, READING, check_writable, picked
-from minasr.cli.text import percent, say, span, table
+from minasr.cli.text import loops, percent, say, span, table
 from minasr.corpus.columns import ReadOptions, role_of
 from minasr.corpus.sources import open_corpus, sample_folder
 from minasr.distributed import join_world
@@ -98,6 +98,8 @@ def headline(figures: dict[str, Any]) -> list[str]:
         "with the {normalizer} normaliser.".format(**figures),
         f"{figures['utterances']} clips, {human_time(figures['audio_seconds'])} of audio, at {speed:.1f}x real time.",
     ]
+    if figures["looped"]:
+        lines.append(f"{loops(figures, metric)}. `minasr transcribe` decodes such clips again.")
     if figures["skipped"]:
         lines.append(f"{figures['skipped']} more clips could not be read, and are not in the score.")
     if other := figures.get("comparison"):
@@ -108,6 +110,8 @@ def headline(figures: dict[str, Any]) -> list[str]:
         theirs = percent(other[metric]) + span(other[f"{metric}_interval"])
         gap = f"{100 * difference['value']:+.2f} points{span(difference['interval'])}"
         lines.append(f"{other['checkpoint']} has a {metric.upper()} of {theirs}.")
+        if other["looped"]:
+            lines.append(f"For that model, {loops(other, metric)}.")
         lines.append(f"This model minus that one: {gap}. {verdict}")
     return lines
 

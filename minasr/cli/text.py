@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from minasr.support import printable
 
@@ -13,6 +14,13 @@ def percent(fraction: float | None) -> str:
 
 def span(interval: Sequence[float] | None) -> str:
     return f" (95% interval {100 * interval[0]:.2f} to {100 * interval[1]:.2f})" if interval else ""
+
+
+def loops(figures: dict[str, Any], metric: str) -> str:
+    """Such as "1 of 20 clips looped; without it the WER is 35.10%"."""
+    count, rest = figures["looped"], percent(figures[f"{metric}_without_loops"])
+    them = "it" if count == 1 else "them"
+    return f"{count} of {figures['utterances']} clips looped; without {them} the {metric.upper()} is {rest}"
 
 
 def short_path(path: str | Path) -> str:

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from minasr.cli.flags import train_config
-from minasr.cli.text import percent, say, short_path, span, table
+from minasr.cli.text import loops, percent, say, short_path, span, table
 from minasr.support import human_time, log, progress_bar, shell_command
 from minasr.training.state import Report
 
@@ -61,7 +61,8 @@ def announce(report: Report) -> None:
 def describe(line: dict[str, Any]) -> str:
     loss = "n/a" if line["loss"] is None else f"{line['loss']:.3f}"
     if "wer" in line:
-        return f"WER {percent(line['wer'])}, CER {percent(line['cer'])} ({line['normalizer']} normaliser); loss {loss}"
+        rates = f"WER {percent(line['wer'])}, CER {percent(line['cer'])} ({line['normalizer']} normaliser)"
+        return f"{rates}; loss {loss}" + (f"; {loops(line, line['metric'])}" if line.get("looped") else "")
     return f"loss {loss}, accuracy {percent(line.get('accuracy'))}, perplexity {line.get('perplexity') or 0:.1f}"
 
 
@@ -92,10 +93,16 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
                 ]
             )
     say(table(rows) + f"\n  Scored with the {best['normalizer']} normaliser.")
-    if best["step"] == 0 and report.step:
+    for split, pair in splits.items():
+        for when, figures in zip(("before", "after"), pair, strict=True):
+            if figures.get("looped"):
+                say(f"  In {split} {when} training, {loops(figures, metric)}.")
+    if summary["likely_cause"]:
         say(
             f"\nTraining did not help: no checkpoint beat step 0, so best/ is the starting model. "
-            f"last/ has a {metric.upper()} of {percent(last[metric])}. Try more data or another --lr."
+            f"last/ has a {metric.upper()} of {percent(last[metric])}"
+            + (f" ({loops(last, metric)})." if last.get("looped") else ".")
+            + f"\n{summary['likely_cause']}"
         )
     if shared := summary["shared_clips"]:
         say(f"\nWarning: {shared} validation clips were also trained on, so these scores flatter the model.")
@@ -103,8 +110,11 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
         say(f"\n{summary['unusable_clips']} clips were left out; {run_folder}/unusable.jsonl says why.")
     if summary["skipped_steps"]:
         say(f"\n{summary['skipped_steps']} steps were skipped as not finite; steps.jsonl names their clips.")
-    for example in summary["examples"]:
-        say("\n" + table(list(zip(("reference", "before", "after"), example, strict=True))))
+    names, examples = ("reference", "before", "after"), summary["examples"]
+    if summary["likely_cause"] and summary["last_examples"]:
+        names, examples = ("reference", "last/ wrote"), summary["last_examples"]  # type: ignore[assignment]
+    for example in examples:
+        say("\n" + table(list(zip(names, example, strict=True))))
     data = settings["test"] or settings["valid"]
     if given_corpus and not data:
         say("\nNext:\n  " + command("transcribe", "--checkpoint", run_folder, "AUDIO"))

@@ -7,7 +7,7 @@ from pathlib import Path
 from minasr.cli.flags import train_config
 from minasr.cli.text import percent, say, short_path, table
 from minasr.interfaces import TrainingError, UserError
-from minasr.support import shell_command
+from minasr.support import read_json, shell_command
 from minasr.training.run_folder import claimed
 
 
@@ -39,12 +39,14 @@ def run(options: Namespace) -> int:
     for trial in trials:
         params = [f"{value:.3g}" if isinstance(value, float) else value for value in trial.params.values()]
         note = "best" if trial == best else (trial.error or "")[:100]
+        if trial.looped:
+            note += f" ({trial.looped} looped; capped, {shown(trial.capped_value)})"
         rows.append([trial.number, trial.status, shown(trial.value), trial.step, *params, note])
     say(table(rows))
     if best is None:
         raise TrainingError(f"No trial gave a score. {search.path / 'trials'} has each one's error.")
     say(f"\nThe best model, from trial {best.number}, is in {short_path(search.path / 'best')}.")
-    if best.start_value is not None and best.start_value <= (best.value or 0):
+    if read_json(search.path / "best" / "minasr.json")["step"] == 0:
         say(f"No trial beat the starting model's {shown(best.start_value)}, so best/ is the starting model.")
     again = replace(config, out=f"{config.out}-best", **best.params)
     if given.test:

@@ -1,7 +1,4 @@
-"""Guards against text that nobody said: a gate for audio without speech, and a test for loops."""
-
-import re
-import zlib
+"""A gate for audio without speech."""
 
 import numpy as np
 import torch
@@ -12,7 +9,6 @@ from minasr.models.features import WINDOW, log_mel
 
 SPEECH_BINS = slice(4, 60)  # of 80: about 150 to 3,700 Hz, above mains hum and inside a telephone's band
 SILENT = -8.0  # bels in the loudest bin; 16-bit rounding noise is about this loud
-TOO_REPETITIVE = 2.4  # text that zlib shrinks by more than this is probably a loop
 
 
 def spectrogram(wave: np.ndarray) -> Tensor:
@@ -28,15 +24,3 @@ def holds_speech(bels: Tensor) -> bool:
     band = bels[:, SPEECH_BINS].clamp(min=float(bels.median(dim=0).values.max()) - 4.5)
     rise = (band - band.median(dim=0).values).clamp(0, 2).mean(dim=1)  # noise averages 0.13
     return bool(rise.unfold(0, 6, 1).amin(dim=1).max() > 0.25)  # for 60 ms on end, so a click is not enough
-
-
-def is_loop(text: str) -> bool:
-    # Letters of two or three bytes share their first bytes, which would make any text in their script shrink.
-    data = bytes(ord(character) % 256 for character in text)
-    return len(data) > TOO_REPETITIVE * len(zlib.compress(data))
-
-
-def without_loops(tokens: list[int]) -> list[int]:
-    """Keep one copy of any run of tokens that comes four or more times in a row."""
-    spelt = "".join(map(chr, tokens))
-    return list(map(ord, re.sub(r"(.{1,60}?)\1{3,}", r"\1", spelt, flags=re.DOTALL)))

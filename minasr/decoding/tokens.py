@@ -17,6 +17,7 @@ from minasr.interfaces import SAMPLE_RATE, DecodeOptions, Tokenizer, Transcript,
 from minasr.models.encoder_decoder import EncoderDecoder
 from minasr.models.transformer import Cache
 from minasr.text.normalizers import join_texts
+from minasr.text.repetition import is_loop, without_loops
 
 RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
@@ -92,7 +93,7 @@ class TokenDecoder(Decoder):
             return best.log_prob / (len(best.tokens) + 1) < self.doubtful_log_prob
 
         def loops(best: Hypothesis) -> bool:
-            return guards.is_loop(self.tokenizer.decode(best.tokens))
+            return is_loop(self.tokenizer.decode(best.tokens))
 
         if no_speech > 0.6 and unlikely(found[0]):
             return [replace(found[0], tokens=[], truncated=False)], []
@@ -104,7 +105,7 @@ class TokenDecoder(Decoder):
         found = max(attempts, key=lambda attempt: (not loops(attempt[0]), attempt[0].score))
         if not loops(found[0]):
             return found, []
-        return [replace(found[0], tokens=guards.without_loops(found[0].tokens))], ["a repetition loop was cut short"]
+        return [replace(found[0], tokens=without_loops(found[0].tokens))], ["a repetition loop was cut short"]
 
     def decode(self, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions) -> list[Transcript]:
         transcripts = [Transcript("", language=language) for language in languages]

@@ -7,11 +7,12 @@ from typing import Any
 
 from minasr.hf import recipes
 from minasr.hf.bundle import Bundle, Start
-from minasr.hf.files import ModelFiles, locate, read_weights
+from minasr.hf.files import NOTES, ModelFiles, locate, read_weights
 from minasr.hf.speech2text import Speech2TextBundle
 from minasr.hf.wav2vec2 import CtcBundle, PretrainBundle
 from minasr.hf.whisper import WhisperBundle
 from minasr.interfaces import UserError
+from minasr.support import log
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ def _open(checkpoint: str | os.PathLike, wanted: str | None) -> tuple[Family, Mo
     if wanted and wanted not in matching:
         raise UserError(
             f"{checkpoint} holds a {model_type} model, not one for --model {wanted}. Use --model {matching[0]}."
+        )
+    if files.json(NOTES).get("step") == 0 and folder.name == "best":
+        log.warning(
+            "%s is the model that its run started from: no trained checkpoint has beaten it on validation.%s",
+            folder,
+            f" The trained weights are in {folder.with_name('last')}." * folder.with_name("last").exists(),
         )
     return FAMILIES[wanted or matching[0]], files, read_weights(folder)
 

@@ -1,6 +1,6 @@
 """WER and CER: all the errors divided by all the reference's words, never a mean of each clip's rate."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import jiwer
 
 from minasr.interfaces import Clip
 from minasr.text.normalizers import get_normalizer
+from minasr.text.repetition import is_loop
 
 
 class Errors(NamedTuple):
@@ -29,6 +30,12 @@ class Errors(NamedTuple):
 
 def total(errors: Iterable[Errors]) -> Errors:
     return Errors(*map(sum, zip(*errors, strict=True)))
+
+
+def capped_rate(clips: Sequence[Errors]) -> float:
+    """The error rate if no clip can be more than wholly wrong. One loop can add hundreds of errors otherwise."""
+    errors = sum(min(clip.count, max(clip.length, 1)) for clip in clips)
+    return errors / max(total(clips).length, 1)
 
 
 def _errors(result: jiwer.WordOutput | jiwer.CharacterOutput) -> Errors:
@@ -55,6 +62,10 @@ class Scored:
     words: Errors
     characters: Errors
     alternatives: list[Any]
+
+    @property
+    def looped(self) -> bool:
+        return is_loop(self.hypothesis, self.clip.text)
 
 
 def score_clip(clip: Clip, hypothesis: str, normalizer: str, alternatives: list[Any]) -> Scored:

@@ -20,10 +20,19 @@ class RunState:
     loss_count: float = 0.0
     skipped_steps: list[int] = field(default_factory=list)
     steps_file_size: int = 0
+    last_examples: list[list[str]] = field(default_factory=list)  # [reference, text] of the newest worst clips
 
-    def rank_of(self, line: dict[str, Any]) -> float:
-        value = line.get(self.metric)
-        return math.inf if value is None or math.isnan(value) or line.get("fault") else value
+    @property
+    def ranked_by(self) -> str:
+        """The capped error rate, which one looping clip cannot swamp. A history begun without it stays without."""
+        capped = f"capped_{self.metric}"
+        return capped if capped in self.history[0] else self.metric
+
+    def rank_of(self, line: dict[str, Any]) -> tuple[float, float]:
+        """Lower is better. The plain figure breaks a tie."""
+        if line.get(self.metric) is None or line.get("fault"):
+            return math.inf, math.inf
+        return line[self.ranked_by], line[self.metric]
 
     @property
     def best(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from minasr.support import log, quiet, read_json
 from minasr.training.data import read_test_corpus
 from minasr.training.defaults import starting_bundle
 from minasr.training.job import Job
+from minasr.training.state import RunState
 
 
 def summarise(job: Job) -> dict[str, Any]:
@@ -22,6 +23,8 @@ def summarise(job: Job) -> dict[str, Any]:
         "best": state.best,
         "last": state.history[-1],
         "examples": state.examples,
+        "last_examples": state.last_examples,
+        "likely_cause": likely_cause(state) if state.step and not state.best["step"] else None,
         "stopped_early": state.step < job.total_steps,
         "skipped_steps": len(state.skipped_steps),
         "unusable_clips": len(job.data.unusable.rows),
@@ -30,6 +33,31 @@ def summarise(job: Job) -> dict[str, Any]:
     }
     job.world.on_first(lambda: job.folder.write("summary.json", summary))
     return summary
+
+
+def likely_cause(state: RunState) -> str:
+    """Why no checkpoint beat step 0, as far as the run's own figures can tell, and what to try."""
+    first, last = state.history[0], state.history[-1]
+    start_loss, end_loss = first["loss"], last["loss"]
+    if state.last_examples and not any(text for _, text in state.last_examples):
+        return "The model writes nothing yet, as is usual for a new output layer. Train for more steps."
+    if last.get("looped", 0) > first.get("looped", 0) + 0.1 * last.get("utterances", 0):
+        return (
+            "The model has learnt to loop, as happens when labels lack words that are said. Check them, or lower --lr."
+        )
+    if start_loss is not None and (end_loss is None or end_loss > start_loss):
+        if last["train_loss"] is not None and last["train_loss"] < start_loss:
+            return (
+                "The loss fell on the training clips and rose on the validation clips: the model overfits, or the two "
+                "differ in kind. Add data, lower --epochs, or check that both are transcribed in the same way."
+            )
+        return "The loss rose, so the learning rate is probably too high. Try a third of --lr."
+    if first.get(state.ranked_by, 1) < 0.1:
+        return "The starting model is already good on this speech. Gaining more takes far more data, or a larger model."
+    return (
+        "The validation loss did not rise, so the run may be too short, or the validation set too small to show a "
+        "gain. Raise --epochs, or validate on more clips."
+    )
 
 
 def _test_scores(job: Job) -> dict[str, Any]:
@@ -46,7 +74,9 @@ def _test_scores(job: Job) -> dict[str, Any]:
             asr, corpus, options, config.normalizer, config.max_unusable, job.world, warn=False
         ).as_dict()
 
-    best = score(load_bundle(job.folder.best))
+    with quiet():  # the summary says so if this is the starting model
+        bundle = load_bundle(job.folder.best)
+    best = score(bundle)
     try:
         with quiet():  # what it has to say was said at the start
             start = starting_bundle(config, job.data.vocabulary_source, job.world.device)

@@ -15,6 +15,10 @@ from minasr.interfaces import DecodeOptions
 from minasr.support import FORMAT_VERSION, log
 from minasr.training.job import Job
 
+LOGGED = (
+    *("wer", "cer", "wer_interval", "normalizer", "utterances"),
+    *("capped_wer", "capped_cer", "looped", "wer_without_loops", "cer_without_loops"),
+)
 EXAMPLES = 3
 BLANK_PATIENCE = 500  # steps after warm-up; a new CTC head is blank for a few hundred
 
@@ -37,7 +41,7 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
                 interrupted,
                 warn=False,
             )
-        line |= {name: getattr(result, name) for name in ("wer", "cer", "wer_interval", "normalizer", "utterances")}
+        line |= {name: getattr(result, name) for name in LOGGED}
     line |= held_out_loss(job)
     line["train_loss"] = state.loss_sum / state.loss_count if state.loss_count else None
     line = {
@@ -85,6 +89,8 @@ def _keep_examples(job: Job, result: Evaluation) -> None:
     elif state.best["step"] == state.step:
         for example, (_, text) in zip(state.examples, rows, strict=False):
             example[2] = text
+    worst = sorted(result._rows, key=lambda row: -row.characters.count)[:EXAMPLES]
+    state.last_examples = [[row.clip.text[:200], row.hypothesis[:200]] for row in worst]
 
 
 def _warn_if_blank(job: Job, result: Evaluation) -> None:

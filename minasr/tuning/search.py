@@ -1,6 +1,5 @@
 """What the two backends share: the space, the search folder, and running one trial."""
 
-import math
 import shutil
 from collections.abc import Iterator
 from contextlib import closing
@@ -27,11 +26,21 @@ class Trial:
     number: int
     params: dict[str, Any]
     status: str = "running"  # then "complete", "pruned" or "failed"
-    value: float | None = None  # the best validation figure after step 0
+    value: float | None = None  # the validation figure of the best checkpoint after step 0
     metric: str | None = None
     start_value: float | None = None
     step: int = 0
     error: str | None = None
+    capped_value: float | None = None  # the same two figures with each clip's errors capped, which rank the trials
+    capped_start_value: float | None = None
+    looped: int = 0  # validation clips, at the best checkpoint
+
+
+def best_of(trials: list[Trial]) -> Trial | None:
+    """The earliest of the best. If some were stored with no capped figure, the plain one ranks them all."""
+    scored = [trial for trial in trials if trial.value is not None and trial.status != "failed"]
+    capped = all(trial.capped_value is not None for trial in scored)
+    return min(scored, key=lambda trial: (trial.capped_value if capped else 0, trial.value), default=None)
 
 
 def checked_space(space: dict[str, Any]) -> dict[str, Any]:
@@ -82,8 +91,7 @@ class Search:
         return [Trial(**{key: value for key, value in each.items() if key != "format"}) for each in stored]
 
     def best(self) -> Trial | None:
-        scored = [trial for trial in self.trials() if trial.value is not None and trial.status != "failed"]
-        return min(scored, key=lambda trial: trial.value or 0, default=None)
+        return best_of(self.trials())
 
     def is_recorded(self, number: int) -> bool:
         return self.trial_folder(number).with_suffix(".json").exists()
@@ -97,9 +105,9 @@ class Search:
 
     def record(self, trial: Trial) -> None:
         """Keep a finished trial's model if it is the best so far, and free the rest of its disk."""
-        folder, best = self.trial_folder(trial.number), self.best()
+        folder = self.trial_folder(trial.number)
         with writing_to(self.path):
-            if trial.value is not None and trial.status != "failed" and (not best or trial.value < (best.value or 0)):
+            if best_of(sorted([*self.trials(), trial], key=lambda each: each.number)) is trial:
                 copy_model(folder / "best", self.path / "best")
             folder.parent.mkdir(exist_ok=True)
             write_json(folder.with_suffix(".json"), {"format": FORMAT_VERSION, **asdict(trial)})
@@ -114,7 +122,7 @@ def remove_models(folder: Path) -> None:
 
 
 def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, float]]:
-    """Train, keeping `trial` up to date, and yield (rung, value) at each validation. Closing it prunes."""
+    """Train, keeping `trial` up to date, and yield (rung, capped value) at each validation. Closing it prunes."""
     try:
         with closing(train(TrainConfig(**settings))) as reports:  # type: ignore[type-var]
             for report in reports:
@@ -123,12 +131,14 @@ def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, flo
                 metrics = report.metrics
                 trial.metric, trial.step = metrics["metric"], report.step
                 value = metrics[trial.metric or ""]
+                capped = metrics.get(f"capped_{trial.metric}", value)
                 if report.step == 0:
-                    trial.start_value = value
+                    trial.start_value, trial.capped_start_value = value, capped
                 elif value is not None and not metrics.get("fault"):
-                    trial.value = min(value, math.inf if trial.value is None else trial.value)
+                    if trial.value is None or (capped, value) < (trial.capped_value, trial.value):
+                        trial.value, trial.capped_value, trial.looped = value, capped, metrics.get("looped", 0)
                     if report.step < report.total_steps:
-                        yield round(RUNGS * report.step / report.total_steps), value
+                        yield round(RUNGS * report.step / report.total_steps), capped
         trial.status = "complete"
     except GeneratorExit:
         trial.status = "pruned"

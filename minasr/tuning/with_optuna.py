@@ -48,6 +48,6 @@ def run(search: Search, trials: int) -> None:
                     break
         search.record(trial)
         if trial.status == "complete" and trial.value is not None:
-            study.tell(handle, trial.value)
+            study.tell(handle, trial.capped_value)
         else:
             study.tell(handle, state=states.PRUNED if trial.status == "pruned" else states.FAIL)

@@ -45,7 +45,8 @@ def trainable(config: dict[str, Any]) -> None:
     with closing(run_trial(config["job"]["settings"], trial)) as validations:  # type: ignore[type-var]
         for rung, value in validations:
             tune.report({"rung": rung, "value": value, "trial": asdict(trial)})
-    tune.report({"rung": RUNGS, "value": np.inf if trial.value is None else trial.value, "trial": asdict(trial)})
+    value = np.inf if trial.capped_value is None else trial.capped_value
+    tune.report({"rung": RUNGS, "value": value, "trial": asdict(trial)})
 
 
 def start(address: str | None) -> Any:

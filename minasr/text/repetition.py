@@ -1,0 +1,24 @@
+"""Repetition loops: a decoder that writes the same words again and again, until it runs out of positions."""
+
+import re
+import zlib
+
+COMPRESSION_RATIO_THRESHOLD = 2.4  # Whisper's value: a sentence or two of ordinary text stays below 2
+
+
+def compression_ratio(text: str) -> float:
+    """How many times smaller zlib makes the text."""
+    # One byte a character. In UTF-8 a script's letters share their first bytes, so any text in it would shrink.
+    data = bytes(ord(character) % 256 for character in text)
+    return len(data) / len(zlib.compress(data))
+
+
+def is_loop(text: str, reference: str = "") -> bool:
+    """A reference raises the threshold if it is repetitive itself, or long enough to compress well."""
+    return compression_ratio(text) > max(COMPRESSION_RATIO_THRESHOLD, 1.5 * compression_ratio(reference))
+
+
+def without_loops(tokens: list[int]) -> list[int]:
+    """Keep one copy of any run of tokens that comes four or more times in a row."""
+    characters = "".join(map(chr, tokens))
+    return list(map(ord, re.sub(r"(.{1,60}?)\1{3,}", r"\1", characters, flags=re.DOTALL)))
