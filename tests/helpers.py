@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -169,6 +170,10 @@ def edit_json(path, **changes):
 
 def run_training(**settings):
     return list(minasr.train(minasr.TrainConfig(**{"device": "cpu", **settings})))
+
+
+def with_wer(result, wer):
+    return replace(result, wer=wer, capped_wer=wer)
 
 
 def weights_of(folder):

@@ -157,7 +157,8 @@ def test_with_no_valid_a_part_is_held_out_and_it_is_said(quick, cli):
 
 def test_control_characters_in_text_cannot_steer_the_terminal(quick, cli, tmp_path):
     corpus = write_jsonl(tmp_path / "c.jsonl", [{"audio": "\x1b[2Jgone.wav", "text": "do"}])
-    assert "\x1b" not in cli("check", "--init", quick["init"], corpus)[2]
+    status, out, err = cli("check", "--init", quick["init"], corpus)
+    assert status == 2 and "\\u001b[2Jgone.wav" in err and "\x1b" not in out + err
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")

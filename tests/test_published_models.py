@@ -1,5 +1,7 @@
 """Published checkpoints against Transformers, and against pinned transcripts (case M5)."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -47,17 +49,31 @@ def test_wav2vec2_logits_and_text(waves):
 
 
 @pytest.mark.parametrize("beam", [1, 5])
-def test_whisper_text(waves, beam):
-    theirs, processor = (
-        hf.WhisperForConditionalGeneration.from_pretrained(WHISPER),
-        hf.AutoProcessor.from_pretrained(WHISPER),
-    )
+@pytest.mark.parametrize("name", [WHISPER, "openai/whisper-tiny.en"])
+def test_whisper_text(waves, name, beam):
+    theirs, processor = hf.WhisperForConditionalGeneration.from_pretrained(name), hf.AutoProcessor.from_pretrained(name)
     features = [processor(wave, sampling_rate=16000, return_tensors="pt").input_features for wave in waves]
     wanted = [
         processor.decode(theirs.generate(each, num_beams=beam)[0], skip_special_tokens=True).strip()
         for each in features
     ]
-    assert [result.text for result in minasr.load(WHISPER).transcribe(waves, 16000, beam=beam, guards=False)] == wanted
+    assert [result.text for result in minasr.load(name).transcribe(waves, 16000, beam=beam, guards=False)] == wanted
+
+
+def test_whisper_translates_german_into_english(corpora):
+    asr, clips = minasr.load(WHISPER), sorted((corpora / "common-voice" / "de").rglob("*.mp3"))[:6]
+    german, english = (
+        " ".join(result.text for result in asr.transcribe(clips, language="de", task=task)).lower().split()
+        for task in ("transcribe", "translate")
+    )
+    assert "the" in english and "the" not in german
+
+
+def test_whispers_word_times_fall_on_the_speech():
+    speech, silence = audio.read(Clip(str(PINNED))), np.zeros(3 * 16000, np.float32)
+    words = minasr.load(WHISPER).transcribe(np.concatenate([silence, speech, silence]), 16000, words=True).words
+    assert len(words) >= 4 and all(before.start < after.start for before, after in pairwise(words))
+    assert 3 < words[0].end < 4 and 2 < words[-1].end - len(speech) / 16000 < 3.1
 
 
 @pytest.mark.parametrize(

@@ -68,23 +68,22 @@ main(["train", *sys.argv[5:]])
 @pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(
-    ("module", "function", "call", "number", "status"),
+    ("module", "function", "call", "number", "status", "resumed_from"),
     [
-        ("minasr.training.loop", "train_step", 5, SIGKILL, -9),
-        ("torch", "save", 3, SIGKILL, -9),  # in the middle of a save
-        ("os", "rename", 5, SIGKILL, -9),  # the new last/ is whole, and the old one still in place
-        ("os", "rename", 7, SIGKILL, -9),  # between the two renames, when there is no last/
-        ("minasr.training.loop", "train_step", 5, signal.SIGTERM, 143),
-        ("minasr.training.validation", "score_corpus", 2, signal.SIGINT, 130),
+        ("minasr.training.loop", "train_step", 5, SIGKILL, -9, 3),
+        ("torch", "save", 3, SIGKILL, -9, 3),  # in the middle of a save
+        ("os", "rename", 6, SIGKILL, -9, 3),  # the new last/ is whole, and the old one still in place
+        ("os", "rename", 7, SIGKILL, -9, 3),  # between the two renames, when there is no last/
+        ("minasr.training.loop", "train_step", 5, signal.SIGTERM, 143, 5),
+        ("minasr.training.validation", "score_corpus", 2, signal.SIGINT, 130, 3),
     ],
 )
-def test_t4_a_real_signal(quick, module, function, call, number, status):
+def test_t4_a_real_signal(quick, module, function, call, number, status, resumed_from):
     settings = quick | {"max_steps": 9, "augment": True}
     run_training(**settings | {"out": "whole"})
     died = run_python("-c", DYING, module, function, call, int(number), *flags_of(**settings))
     assert died.returncode == status and "Traceback" not in died.stderr
-    resumed_from = run_training(**settings)[0].step
-    assert resumed_from == {signal.SIGTERM: 5, signal.SIGINT: 3}.get(number, resumed_from)
+    assert run_training(**settings)[0].step == resumed_from
     assert same_weights("whole/last", quick["out"] / "last") and same_weights("whole/best", quick["out"] / "best")
     assert read_jsonl("whole/metrics.jsonl") == read_jsonl(quick["out"] / "metrics.jsonl")
     assert {path.name for path in quick["out"].iterdir()} == {path.name for path in Path("whole").iterdir()}

@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import soundfile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +19,7 @@ from minasr.hf.families import load_bundle
 from minasr.interfaces import DecodeOptions, UserError
 from minasr.text.characters import CharacterTokenizer
 
-from helpers import noise
+from helpers import noise, sung
 
 TOKENIZER = CharacterTokenizer({"<pad>": 0, "|": 1, "A": 2, "B": 3}, blank=0)
 UNIGRAMS = {"<unk>": -3.0, "<s>": -99, "</s>": -1.0, "a": -2.0, "ab": -0.3, "b": -1.5}
@@ -75,6 +76,26 @@ def test_d6_weight_zero_is_no_language_model(arpa):
     Path("lm.arpa.gz").write_bytes(gzip.compress(ARPA.encode()))
     biases = biases_for(TOKENIZER, DecodeOptions(lm="lm.arpa.gz", lm_weight=0))
     assert prefix_beam_search(toy(30, 4, 1), 0, 4, biases) == prefix_beam_search(toy(30, 4, 1), 0, 4)
+
+
+@pytest.mark.parametrize("structure", ["probing", "trie"])
+def test_a_kenlm_binary_scores_as_its_arpa_file(arpa, structure):
+    binary = str(Path(__file__).parent / "kenlm" / f"{structure}.bin")  # KenLM's build_binary made it from ARPA
+    first, second, plain = (
+        prefix_beam_search(toy(12, 4, 3), 0, 8, biases_for(TOKENIZER, DecodeOptions(lm=each)))
+        for each in (binary, arpa, None)
+    )
+    assert first == second != plain
+
+
+def test_a_language_model_on_the_command_line_changes_the_words(tone_model, cli):
+    pytest.importorskip("flashlight.lib.text")
+    soundfile.write("a.wav", sung("do re mi"), 16000)
+    Path("lm.arpa").write_text(ARPA.replace("\tab\t", "\tdo\t").replace("\ta", "\tmi").replace("-1.5\tb", "-9\tb"))
+    flags = ["transcribe", "--checkpoint", tone_model, "a.wav", "--lm", "lm.arpa", "--lm-weight"]
+    assert cli(*flags, 0)[:2] == (0, "do re mi\n")
+    status, out, _ = cli(*flags, 5)
+    assert status == 0 and "do" in out.split() and "re" not in out.split()  # which the language model lacks
 
 
 @pytest.mark.parametrize("text", ["", "hello", ARPA[:60]])

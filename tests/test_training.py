@@ -16,8 +16,10 @@ from minasr.models.wav2vec2 import Wav2Vec2ForCTC
 from minasr.training import budget, validation
 from minasr.training.loop import learning_rate, train_step
 from minasr.training.preparation import open_job
+from minasr.training.state import RunState
+from minasr.training.summary import likely_cause
 
-from helpers import noise, read_jsonl, run_training, same_weights, sung, weights_of, write_jsonl
+from helpers import noise, read_jsonl, run_training, same_weights, sung, weights_of, with_wer, write_jsonl
 
 NO_RANDOMNESS = {"dropout": 0.0, "layerdrop": 0.0, "augment": False, "restyle": False}
 MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper")]
@@ -156,7 +158,7 @@ def scripted_wers(monkeypatch):
     def script(*wers):
         real, remaining = validation.score_corpus, iter(wers)
         monkeypatch.setattr(
-            validation, "score_corpus", lambda *args, **options: replace(real(*args, **options), wer=next(remaining))
+            validation, "score_corpus", lambda *args, **options: with_wer(real(*args, **options), next(remaining))
         )
 
     return script
@@ -183,6 +185,25 @@ def test_early_stopping_and_a_run_that_did_not_help(quick, scripted_wers, cli):
         torch.equal(start[name], tensor) for name, tensor in weights_of(quick["out"] / "best").items() if name in start
     )
     assert cli("train", *flags)[:2] == (0, out)
+    assert out.count("last/ wrote") == 3 and "the run may be too short" in out
+    for command in (["eval", "--data", quick["valid"]], ["transcribe", quick["valid"].with_name("valid0.wav")]):
+        assert "is the model that its run started from" in cli(*command, "--checkpoint", quick["out"])[2]
+        assert "started from" not in cli(*command, "--checkpoint", quick["out"] / "last")[2]
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "text", "cause"),
+    [
+        ({}, {}, "", "writes nothing"),
+        ({}, {"looped": 5}, "a", "learnt to loop"),
+        ({}, {"loss": 3.0, "train_loss": 0.2}, "a", "overfits"),
+        ({}, {"loss": None, "train_loss": 9.0}, "a", "too high"),
+        ({"wer": 0.04}, {}, "a", "already good"),
+    ],
+)
+def test_the_likely_cause_follows_from_the_figures(first, last, text, cause):
+    line = {"wer": 0.5, "loss": 2.0, "train_loss": 1.0, "looped": 0, "utterances": 20}
+    assert cause in likely_cause(RunState(history=[line | first, line | last], last_examples=[["a", text]]))
 
 
 def test_t6_only_blanks_after_warm_up_is_named(quick, caplog):

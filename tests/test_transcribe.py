@@ -142,7 +142,27 @@ def test_attention_words_are_ordered_and_spell_the_text(folders, name):
     result = minasr.load(folders[name]).transcribe(SPEECH, 16000, words=True, guards=False)
     assert "".join(word.text for word in result.words) == "".join(result.text.split()) != ""
     times = [time for word in result.words for time in (word.start, word.end)]
-    assert times == sorted(times) and times[-1] <= len(SPEECH) / 16000 + 0.04
+    assert times == sorted(times) and times[0] < times[-1] <= len(SPEECH) / 16000 + 0.04
+    assert sum(word.end - word.start for word in result.words) > 0.1
+
+
+def test_the_command_line_aligns_a_transcript(tone_model, cli):
+    soundfile.write("a.wav", sung("do re mi"), 16000)
+    Path("a.txt").write_text("Do, re\r\nmi!\r\n", encoding="utf-16")
+    status, out, _ = cli("transcribe", "--checkpoint", tone_model, "a.wav", "--align", "a.txt", "--format", "json")
+    words = json.loads(out)["words"]
+    assert status == 0 and [word["text"] for word in words] == ["Do,", "re", "mi!"]
+    assert [(word["start"] + word["end"]) / 2 for word in words] == pytest.approx([0.14, 0.36, 0.58], abs=0.11)
+
+
+@pytest.mark.parametrize("name", ["group", "s2t", "whisper"])
+def test_nbest_gives_different_transcripts_best_first(folders, cli, name):
+    soundfile.write("a.wav", SPEECH, 16000)
+    flags = ["--checkpoint", folders[name], "a.wav", "--format", "json", "--no-guards", "--beam", 4]
+    one, three = (json.loads(cli("transcribe", *flags, "--nbest", count)[1]) for count in (1, 3))
+    texts, scores = zip(*three["alternatives"], strict=True)
+    assert len(set(texts)) == 3 and list(scores) == sorted(scores, reverse=True)
+    assert one["alternatives"] == three["alternatives"][:1] == [[three["text"], three["score"]]]
 
 
 def test_one_bad_file_is_reported_and_the_rest_go_on(tone_model, cli):

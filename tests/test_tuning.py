@@ -4,7 +4,6 @@ import json
 import math
 import shlex
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ import pytest
 import minasr
 from minasr.training import loop, validation
 
-from helpers import flags_of, read_jsonl, run_python, same_weights
+from helpers import flags_of, read_jsonl, run_python, same_weights, with_wer
 from test_resuming import DYING, posix_only
 
 
@@ -43,7 +42,7 @@ def test_t9_trials_start_alike_fail_alone_and_leave_one_model(quick, cli, monkey
 def test_t5_the_lowest_wer_wins_and_poor_trials_are_pruned(quick, cli, monkeypatch):
     real, wers = (validation.score_corpus, iter([1, 0.5, 0.5, 1, 0.3, 0.2, 1, 0.3, 0.3, 1, math.nan, math.nan, 1, 0.9]))
     monkeypatch.setattr(
-        validation, "score_corpus", lambda *args, **options: replace(real(*args, **options), wer=next(wers))
+        validation, "score_corpus", lambda *args, **options: with_wer(real(*args, **options), next(wers))
     )
     Path("space.toml").write_text("[space]\nweight-decay = [0.0, 0.1]\naccumulate = {low = 1, high = 2}\n")
     out = cli("tune", "--trials", 5, "--config", "space.toml", *flags_of(**quick))[1]
