@@ -16,10 +16,12 @@ import soundfile
 import torch
 
 import minasr
-from minasr.corpus import audio
-from minasr.interfaces import Clip
+from minasr.data import audio
+from minasr.decoding import ctc
+from minasr.decoding.shallow_fusion import scorers_for
 from minasr.scoring.error_rates import aligned_words, score_clip, total
 from minasr.text.normalizers import basic
+from minasr.types import Clip
 
 from harness import print_table, read_manifest, write_manifest
 
@@ -53,9 +55,9 @@ def times(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace)
     words = asr.transcribe(np.concatenate(parts), 16000, words=True, language="en").words
     spelt = [basic(word.text).replace(" ", "") or "-" for word in words]
     spelt = [DIGITS.get(int(text), text) if text.isdecimal() else text for text in spelt]
-    said, heard, inside = iter(spans), iter(words), []
+    said, written, inside = iter(spans), iter(words), []
     for reference, hypothesis in aligned_words(" ".join(basic(row["text"]) for row in rows), " ".join(spelt)):
-        span, word = next(said) if reference else None, next(heard) if hypothesis else None
+        span, word = next(said) if reference else None, next(written) if hypothesis else None
         if span and word and reference == hypothesis:
             inside.append(span[0] <= (word.start + word.end) / 2 <= span[1])
     print_table(
@@ -67,15 +69,17 @@ def times(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace)
 @torch.inference_mode()
 def bias(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
     """The model's pass is the same for every search, so it is run once and its time added to each."""
-    decoder, began = asr._decoder, time.perf_counter()
-    heard = [decoder.log_probs([audio.read(Clip(row["audio"]))], gate=False)[0] for row in rows]  # type: ignore[attr-defined]
+    checkpoint, began = asr.checkpoint, time.perf_counter()
+    frames = [ctc.frame_log_probs(checkpoint.model, [audio.read(Clip(row["audio"]))])[0] for row in rows]
     model_seconds, table = time.perf_counter() - began, []
     hotwords = set(basic(options.hotwords or "").split())
     searches = {"greedy": {}, "beam 16": {"beam": 16}}
     searches |= {f"beam 16, {name}": {name: value} for name in ("lm", "hotwords") if (value := getattr(options, name))}
     for name, settings in searches.items():
         began = time.perf_counter()
-        texts = [decoder.tokenizer.decode(decoder.search(each, asr._options(**settings))[0][0]) for each in heard]  # type: ignore[attr-defined]
+        decoding, tokenizer = asr.options(**settings), checkpoint.tokenizer
+        scorers = scorers_for(tokenizer, decoding)
+        texts = [tokenizer.decode(ctc.search(each, tokenizer.blank, decoding.beam, scorers)[0][0]) for each in frames]
         seconds = model_seconds + time.perf_counter() - began
         scored = [score_clip(Clip("", row["text"]), text, "basic", []) for row, text in zip(rows, texts, strict=True)]
         found = Counter(

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from minasr.interfaces import Clip
+from minasr.fast.kernels import cpu_features
 from minasr.scoring.error_rates import score_clip, total
-from minasr.speed.kernels import cpu_features
+from minasr.types import Clip
 
 from harness import ALLOCATOR, in_own_process, print_table, read_manifest, spread, write_manifest
 
@@ -50,6 +50,10 @@ def inference(job: str, options: argparse.Namespace) -> None:
     for _ in range(options.repeats):
         for precision in options.precisions:
             run("minasr", precision)
+        if options.baseline:
+            run("minasr", "fp32", ", baseline", PYTHONPATH=str(options.baseline))
+        if not options.peers:
+            continue
         for peer in peers:
             run(*peer)
         sizes = [min(sizes, key=lambda size: run("transformers", str(size)))]  # only the best goes on
@@ -79,7 +83,11 @@ def training(job: str, options: argparse.Namespace) -> None:
     rows = [row for row in read_manifest(options.manifest) if row["duration"] < longest]
     if "whisper" in model:  # capitals would give both sides needlessly long labels
         rows = [row | {"text": row["text"].capitalize()} for row in rows]
-    contenders = {"minasr": {}, "Trainer": {}} | ({"Trainer, allocator": ALLOCATOR} if options.allocator else {})
+    contenders: dict[str, dict[str, str]] = {"minasr": {}}
+    if options.baseline:
+        contenders["minasr, baseline"] = {"PYTHONPATH": str(options.baseline)}
+    if options.peers:
+        contenders |= {"Trainer": {}} | ({"Trainer, allocator": ALLOCATOR} if options.allocator else {})
     with tempfile.TemporaryDirectory() as folder:
         manifest = write_manifest(Path(folder, "train.jsonl"), rows)
         write_manifest(Path(folder, "one.jsonl"), rows[:1])
@@ -105,6 +113,8 @@ def main() -> None:
     parser.add_argument(
         "--allocator", action=argparse.BooleanOptionalAction, default=True, help="also give the peers minasr's settings"
     )
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="run the other programs")
+    parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="also run the minasr in this folder")
     parser.add_argument("--converted", type=Path, default=Path("build/peers"), help="where the peers' models are kept")
     options = parser.parse_args()
     options.converted.mkdir(parents=True, exist_ok=True)

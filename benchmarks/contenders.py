@@ -195,7 +195,7 @@ def convert(runtime: str, model: str, folder: str) -> None:
 
 def train(runtime: str, model: str, manifest: str) -> None:
     with tempfile.TemporaryDirectory() as out:
-        finish(seconds=(train_minasr if runtime == "minasr" else train_transformers)(model, Path(manifest), out))
+        finish(seconds=(train_minasr if "minasr" in runtime else train_transformers)(model, Path(manifest), out))
 
 
 if __name__ == "__main__":

@@ -14,11 +14,12 @@ import torch
 
 from minasr import devices
 from minasr.decoding.token_search import token_search
-from minasr.interfaces import Batch
+from minasr.fast.inference import for_inference
+from minasr.fast.training import for_training
 from minasr.models.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.models.whisper import Whisper, WhisperConfig
-from minasr.speed.inference import for_inference
-from minasr.speed.training import for_training
+from minasr.training.loop import autocast
+from minasr.types import Batch
 
 from harness import print_table, spread
 
@@ -38,13 +39,13 @@ MODELS: dict[str, Callable[[], Wav2Vec2ForCTC | Whisper]] = {
 @torch.inference_mode()
 def decode(model: Wav2Vec2ForCTC | Whisper, batch: Batch, precision: str) -> None:
     device = batch.audio.device
-    with devices.autocast(device, precision):
+    with autocast(device, precision):
         if isinstance(model, Wav2Vec2ForCTC):
             model.logits(batch.audio, batch.audio_lengths)[0].argmax(-1).tolist()
             return
-        cache = model.decoder.start(*model.encode(batch.audio, batch.audio_lengths), capacity=TOKENS + 4)
+        cache = model.decoder.new_cache(*model.encode(batch.audio, batch.audio_lengths), capacity=TOKENS + 4)
         token_search(
-            lambda tokens, cache: model.head(model.decoder(tokens, cache)[:, -1]),
+            model.next_logits,
             cache,
             batch.targets[:, :4],
             -1,
@@ -53,12 +54,12 @@ def decode(model: Wav2Vec2ForCTC | Whisper, batch: Batch, precision: str) -> Non
 
 
 def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch, precision: str) -> None:
-    with devices.autocast(batch.audio.device, precision):
-        loss = model(batch)
-    (loss.total / loss.count).backward()
+    with autocast(batch.audio.device, precision):
+        loss = model(batch).loss
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    loss.total.item()
+    loss.item()
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 
 def in_own_process(script: str | Path, *arguments: object, **environment: str) -> dict[str, Any]:
     """Run a script whose last line of output is one JSON object."""
-    variables = os.environ | environment | {"LAUNCHED_AT": str(time.time()), "PYTHONPATH": str(ROOT)}
+    variables = os.environ | {"LAUNCHED_AT": str(time.time()), "PYTHONPATH": str(ROOT)} | environment
     done = subprocess.run([sys.executable, script, *map(str, arguments)], capture_output=True, text=True, env=variables)
     if done.returncode:
         sys.exit(f"{script} {arguments} failed:\n{done.stderr[-3000:]}")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import minasr
-from minasr.speed import inference, kernels
+from minasr.fast import inference, kernels
 
 from harness import print_table
 

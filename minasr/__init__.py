@@ -6,18 +6,24 @@ The names in `__all__` are the public API (docs/api.md). Submodules are there to
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minasr.interfaces import TrainingError, Transcript, UserError, Word
+from minasr.types import Batch, Output, TrainingError, Transcript, UserError, Word
 
 if TYPE_CHECKING:
-    from minasr.evaluation import Evaluation, evaluate
+    from minasr.config import TrainConfig
+    from minasr.evaluation import evaluate
+    from minasr.families.checkpoint import Checkpoint
+    from minasr.families.table import load_checkpoint
     from minasr.recognizer import Recognizer, load
-    from minasr.training.config import TrainConfig
-    from minasr.training.loop import train
+    from minasr.scoring.result import Evaluation, score
+    from minasr.training.run import train
     from minasr.training.state import Report
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
+    "Checkpoint",
     "Evaluation",
+    "Output",
     "Recognizer",
     "Report",
     "TrainConfig",
@@ -27,17 +33,22 @@ __all__ = [
     "Word",
     "evaluate",
     "load",
+    "load_checkpoint",
+    "score",
     "train",
 ]
 
 # Imported at first use, so that `--help` does not wait for torch.
 _HOMES = {
-    "Evaluation": "evaluation",
+    "Checkpoint": "families.checkpoint",
+    "load_checkpoint": "families.table",
+    "Evaluation": "scoring.result",
+    "score": "scoring.result",
     "evaluate": "evaluation",
     "Recognizer": "recognizer",
     "load": "recognizer",
-    "TrainConfig": "training.config",
-    "train": "training.loop",
+    "TrainConfig": "config",
+    "train": "training.run",
     "Report": "training.state",
 }
 

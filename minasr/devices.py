@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 
-from minasr.interfaces import UserError
-from minasr.speed.kernels import cpu_supports
-from minasr.support import log
-
-HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from minasr.fast.kernels import cpu_supports
+from minasr.types import UserError
+from minasr.utils import log
 
 
 def choose_device(name: str) -> torch.device:
@@ -31,6 +29,7 @@ def choose_device(name: str) -> torch.device:
     index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise UserError(unused_gpu() or f"cuda:{index} is wanted, but torch sees {count} GPUs. Use --device auto.")
+    torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
@@ -68,7 +67,7 @@ def inference_precision(name: str, device: torch.device) -> str:
         raise UserError(f"--precision must be auto, fp32, tf32, bf16, fp16 or int8, not {name!r}.")
     if name in ("auto", "fp32"):
         return "fp32"  # the only one whose transcripts equal Transformers'
-    available = {"cuda": name != "int8", "mps": name in HALF_TYPES}.get(device.type, cpu_supports(name))
+    available = {"cuda": name != "int8", "mps": name in ("bf16", "fp16")}.get(device.type, cpu_supports(name))
     if not available:
         log.warning("This %s has no fast instructions for %s, so float32 is used.", device.type.upper(), name)
     return name if available else "fp32"
@@ -82,7 +81,7 @@ def describe(device: torch.device) -> str:
 
 @contextmanager
 def tensor_float32(enabled: bool) -> Iterator[None]:
-    """Switch TF32 for a GPU's products, and for its convolutions, where torch has it on by default."""
+    """Switch TF32 for a GPU's matmuls, and for its convolutions, where torch has it on by default."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     # `allow_tf32` cannot be read once a program has set `fp32_precision`. Setting it keeps the two in step.
     precisions = (matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
@@ -94,10 +93,6 @@ def tensor_float32(enabled: bool) -> Iterator[None]:
     finally:
         for switch in to_change:
             switch.allow_tf32 = not enabled
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, HALF_TYPES.get(precision), enabled=precision in HALF_TYPES)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

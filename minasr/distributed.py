@@ -12,29 +12,33 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minasr.interfaces import TrainingError, UserError
+from minasr.types import TrainingError, UserError
 
 
 @dataclass(frozen=True)
 class World:
-    device: torch.device
+    """This process's place among the processes that train together."""
+
+    device: torch.device = torch.device("cpu")
     rank: int = 0
     size: int = 1
 
     @property
-    def ranks_here(self) -> int:
+    def local_size(self) -> int:
         """The ranks on this machine."""
         return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Add up across ranks, in place."""
+    def all_reduce(self, tensors: Iterable[Tensor]) -> None:
+        """Sum each tensor over the ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor
+            for request in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                request.wait()
 
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor.data, src=0)
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the values of rank 0, in place."""
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor.data, src=0)
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank. They travel as JSON, since torch's own way would unpickle them."""
@@ -43,12 +47,13 @@ class World:
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self.device)
         sizes = torch.zeros(self.size, dtype=torch.long, device=self.device)
         sizes[self.rank] = len(data)
-        longest = int(self.sum(sizes).max())
+        self.all_reduce([sizes])
+        longest = int(sizes.max())
         parts = [data.new_empty(longest) for _ in range(self.size)]
         dist.all_gather(parts, torch.nn.functional.pad(data, (0, longest - len(data)), value=ord(" ")))
         return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
 
-    def on_first(self, action: Callable[[], Any]) -> Any:
+    def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Run on rank 0 while the others wait. All get its result, or all raise its error."""
         if self.size == 1:
             return action()
@@ -68,13 +73,9 @@ def join_world(device: torch.device) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     ours = not dist.is_initialized()
     if ours:  # ranks wait for each other through checks and saves, which can be slow
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
-    try:
-        yield World(device, dist.get_rank(), dist.get_world_size())
-    finally:
-        if ours:
-            dist.destroy_process_group()
+    yield World(device, dist.get_rank(), dist.get_world_size())
+    if ours:  # not after an error: with NCCL this would wait for ranks that are still in a collective
+        dist.destroy_process_group()

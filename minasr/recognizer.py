@@ -1,26 +1,31 @@
-"""`minasr.load`, and the object that it returns."""
+"""`minasr.load`, and the recogniser that it returns: recordings of any length in, transcripts out."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from minasr import devices
-from minasr.corpus import audio
-from minasr.corpus.folders import walk
-from minasr.decoding.base import Recording
-from minasr.hf.bundle import Bundle
-from minasr.hf.families import load_bundle
-from minasr.interfaces import SAMPLE_RATE, Clip, DecodeOptions, Transcript, UserError, Word
-from minasr.speed.inference import for_inference
-from minasr.support import progress_bar
+from minasr.data import audio
+from minasr.data.formats.folders import walk
+from minasr.decoding import ctc_pipeline, seq2seq_pipeline
+from minasr.decoding.recordings import Piece, Progress, Recording
+from minasr.decoding.segmentation import Reader
+from minasr.families.checkpoint import Checkpoint
+from minasr.families.mms import adapter_language
+from minasr.families.table import load_checkpoint
+from minasr.fast.inference import for_inference
+from minasr.models.seq2seq import Seq2Seq
+from minasr.training.loop import autocast
+from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError, Word
+from minasr.utils import progress_bar
 
-BIASED_BEAM = 16  # the default with a language model or hotwords, which need alternatives to choose from
+FUSION_BEAM = 16  # CTC's default with a language model or hotwords, which need alternatives to choose from
 
 
 def load(
@@ -30,27 +35,37 @@ def load(
     precision: str = "auto",
     fast: bool = True,
     compile: bool = False,
+    language: str | None = None,
 ) -> "Recognizer":
     """A recogniser from a hub name, a model folder, or a run folder (which means its best/)."""
     chosen = devices.choose_device(str(device))
     precision = devices.inference_precision(precision, chosen)
     if compile and chosen.type == "cpu" and precision != "fp32":
         raise UserError("On a CPU, --compile works only in float32. Leave out one of the two flags.")
-    return Recognizer(load_bundle(checkpoint), chosen, precision, fast, compile)
+    return Recognizer(load_checkpoint(checkpoint, language=language), chosen, precision, fast, compile)
 
 
 class Recognizer:
-    """Made by `minasr.load`. Names with an underscore are for the rest of the package, and are not public."""
+    """Made by `minasr.load`. Of its methods, `transcribe` and `align` are public API. Threads may share one."""
 
     def __init__(
-        self, bundle: Bundle, device: torch.device, precision: str = "fp32", fast: bool = True, compile: bool = False
-    ):
-        self._bundle, self._device, self._precision = bundle, device, precision
-        # The bundle lets go of the plain model, so that its weights are not in memory twice.
-        bundle.model = for_inference(bundle.model.to(device), device, precision, fast, compile)
-        decoder = bundle.decoder(bundle.model)
-        assert decoder is not None
-        self._decoder = decoder
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        precision: str = "fp32",
+        fast: bool = True,
+        compile: bool = False,
+    ) -> None:
+        if checkpoint.tokenizer is None:
+            raise UserError(
+                f"{checkpoint.files.source} has no CTC head, so it cannot write text yet. "
+                "Give it one by fine-tuning: train --model ctc --init ..."
+            )
+        self.device, self.precision, self.fast, self.compile = device, precision, fast, compile
+        model = for_inference(checkpoint.model.to(device), device, precision, fast, compile)
+        self.checkpoint = replace(checkpoint, model=model)
+        self.pipeline: Any = seq2seq_pipeline if isinstance(model, Seq2Seq) else ctc_pipeline
+        self._other_adapter: Recognizer | None = None
 
     def transcribe(self, audio: Any, sample_rate: int | None = None, *, guards: bool = True, **options: Any) -> Any:
         """A file or an array gives a Transcript. A list or a folder gives a list of them.
@@ -59,20 +74,23 @@ class Recognizer:
         set, and the rest go on. docs/api.md lists the options.
         """
         many = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
-        if not many and _is_path(audio) and os.path.isdir(audio):
+        if isinstance(audio, str | os.PathLike) and os.path.isdir(audio):
             audio, many = audio_files([audio]), True
         recordings = [as_recording(each, sample_rate) for each in (audio if many else [audio])]
-        results = dict(self._run(recordings, self._options(guards=guards, **options), "Transcribing"))
-        if not many and results[0].error:
+        results = dict(self.decode(recordings, self.options(guards=guards, **options), "Transcribing"))
+        if many:
+            return [results[index] for index in range(len(results))]
+        if results[0].error:
             raise UserError(results[0].error)
-        return [results[index] for index in range(len(results))] if many else results[0]
+        return results[0]
 
     def align(self, audio: Any, text: str, sample_rate: int | None = None) -> list[Word]:
         """When each word of a known transcript is said. Needs a CTC model."""
-        with self._arithmetic():
-            return self._decoder.align(as_recording(audio, sample_rate), text)
+        with self._inference():
+            return self.pipeline.align(self.checkpoint, as_recording(audio, sample_rate), text)
 
-    def _options(self, **given: Any) -> DecodeOptions:
+    def options(self, **given: Any) -> DecodeOptions:
+        """Keywords as `transcribe` takes them, with this model's defaults for those that are None."""
         given = {name: value for name, value in given.items() if value is not None}
         if unknown := given.keys() - DecodeOptions.__dataclass_fields__.keys():
             raise TypeError(f"unknown option {min(unknown)!r}; docs/api.md lists them")
@@ -80,59 +98,91 @@ class Recognizer:
             given["hotwords"] = [word.strip() for word in given["hotwords"].split(",")]
         if "lm" in given:
             given["lm"] = os.fspath(given["lm"])
-        if self._decoder.searches_by_frame and (given.get("lm") or given.get("hotwords")):
-            given.setdefault("beam", BIASED_BEAM)
+        if self.pipeline is ctc_pipeline and (given.get("lm") or given.get("hotwords")):
+            given.setdefault("beam", FUSION_BEAM)
         return DecodeOptions(**given)
 
-    def _arithmetic(self) -> Any:
-        on_gpu = self._device.type != "cpu"  # on a CPU the packed layers see to the precision
-        return devices.autocast(self._device, self._precision if on_gpu else "fp32")
-
-    def _run(
+    def decode(
         self, recordings: Sequence[Recording], options: DecodeOptions, label: str
     ) -> Iterator[tuple[int, Transcript]]:
-        """(index, transcript) in the order they finish."""
-        total = round(sum(recording.seconds for recording in recordings))
-        with progress_bar(label, total, "audio s", unit_scale=True) as bar:
-            self._decoder.on_progress = lambda seconds: bar.update(min(seconds, max(total - getattr(bar, "n", 0), 0)))
-            results = self._decoder.run(recordings, options)
+        """(index, transcript) for every recording, in the order they finish. A bad file sets `error`."""
+        checkpoint = self._for_language(options.language).checkpoint
+        self.pipeline.check_options(checkpoint, options)
+        total = sum(recording.seconds for recording in recordings)
+        with progress_bar(label, total, "s of audio") as bar:
+            results = self._decode(checkpoint, recordings, options, lambda done: bar.update(min(done, total - bar.n)))
             while True:
-                try:  # the precision holds while decoding, and not while the caller runs
-                    with self._arithmetic(), devices.tensor_float32(self._precision == "tf32"):
-                        result = next(results, None)
-                except (RuntimeError, MemoryError) as error:
-                    if devices.is_out_of_memory(error):
-                        raise UserError("Decoding ran out of memory. Lower --batch-seconds or --beam.") from error
-                    raise
+                with self._inference():  # holds while decoding, and not while the caller runs
+                    result = next(results, None)
                 if result is None:
                     return
                 yield result
 
+    def _decode(
+        self, checkpoint: Checkpoint, recordings: Sequence[Recording], options: DecodeOptions, progress: Progress
+    ) -> Iterator[tuple[int, Transcript]]:
+        """Short recordings first, in batches of similar length; then the long ones."""
+        limit = int(self.pipeline.one_pass_seconds(checkpoint, options) * SAMPLE_RATE)
+        long: dict[int, Recording] = {}
+        failed: dict[int, Transcript] = {}
 
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
+        def short_recordings() -> Iterator[Piece]:
+            for index in sorted(range(len(recordings)), key=lambda index: -recordings[index].seconds):
+                try:
+                    wave = Reader(recordings[index].stream()).read(0, limit + 1)
+                except UserError as error:
+                    failed[index] = Transcript("", error=str(error))
+                    continue
+                if len(wave) > limit:
+                    long[index] = recordings[index]
+                else:
+                    yield Piece(index, wave)
+
+        for batch in self.pipeline.batches(checkpoint, short_recordings(), options):
+            indices, waves = [piece.recording for piece in batch], [piece.wave for piece in batch]
+            languages = [recordings[index].language or options.language for index in indices]
+            yield from zip(indices, self.pipeline.decode_batch(checkpoint, waves, languages, options), strict=True)
+            progress(sum(map(len, waves)) / SAMPLE_RATE)
+        yield from failed.items()
+        yield from self.pipeline.decode_long(checkpoint, dict(sorted(long.items())), options, progress)
+
+    def _for_language(self, language: str | None) -> "Recognizer":
+        """This recogniser; or for MMS, one with that language's adapter."""
+        if not language or adapter_language(self.checkpoint.files) in (None, language):
+            return self
+        other = self._other_adapter
+        if other is None or adapter_language(other.checkpoint.files) != language:
+            checkpoint = load_checkpoint(self.checkpoint.files.source, language=language)
+            other = self._other_adapter = Recognizer(checkpoint, self.device, self.precision, self.fast, self.compile)
+        return other
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        precision = "fp32" if self.device.type == "cpu" else self.precision  # a CPU's is built into its packed layers
+        try:
+            with torch.inference_mode(), autocast(self.device, precision), devices.tensor_float32(precision == "tf32"):
+                yield
+        except (RuntimeError, MemoryError) as error:
+            if devices.is_out_of_memory(error):
+                raise UserError("Decoding ran out of memory. Lower --batch-seconds or --beam.") from error
+            raise
 
 
 def audio_files(paths: Iterable[str | os.PathLike]) -> list[Path]:
     """The files named, with each folder replaced by the recordings below it."""
     files = []
     for path in map(Path, paths):
-        found = (
-            [file for file in walk(path) if file.suffix.lower() in audio.AUDIO_SUFFIXES] if path.is_dir() else [path]
-        )
-        if not found:
+        if not path.is_dir():
+            files.append(path)
+        elif found := [file for file in walk(path) if file.suffix.lower() in audio.AUDIO_SUFFIXES]:
+            files += found
+        else:
             raise UserError(f"{path} has no audio files in it. Check the path.")
-        files += found
     return files
 
 
 def as_recording(source: Any, sample_rate: int | None) -> Recording:
-    if _is_path(source):
-        clip, seconds = Clip(os.path.abspath(os.path.expanduser(source))), 0.0
-        with suppress(UserError):  # decoding meets the same fault, and reports it
-            seconds = audio.header_seconds(clip)
-        return Recording(partial(audio.stream, clip), seconds)
-    if sample_rate is None:
-        raise UserError(f"An array does not say its sample rate. Pass it, as in sample_rate={SAMPLE_RATE}.")
-    audio.stream_array(source, sample_rate)  # refuses a bad array at once
-    return Recording(partial(audio.stream_array, source, sample_rate), max(np.shape(source)) / sample_rate)
+    clip, seconds = audio.as_clip(source, sample_rate), 0.0
+    with suppress(UserError):  # decoding meets the same fault, and reports it
+        seconds = audio.header_seconds(clip)
+    return Recording(partial(audio.stream, clip), seconds)

@@ -9,10 +9,12 @@ import torch
 from hypothesis import settings
 
 from minasr.cli.main import main
-from minasr.hf.wav2vec2 import PRESETS
-from minasr.support import log
+from minasr.families.wav2vec2 import PRESETS
+from minasr.utils import log
 
 import helpers
+
+FEW_BUCKETS = {"num_buckets": 16, "max_bucket_distance": 30}  # so that short clips reach the last one
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -38,6 +40,9 @@ def folders(tmp_path_factory):
     makers = {
         "group": helpers.save_wav2vec2,
         "layer": lambda folder: helpers.save_wav2vec2(folder, "layer"),
+        "wavlm": lambda folder: helpers.save_wav2vec2(folder, model_type="wavlm", **FEW_BUCKETS),
+        "wavlm-layer": lambda folder: helpers.save_wav2vec2(folder, "layer", model_type="wavlm", **FEW_BUCKETS),
+        "mms": helpers.save_mms,
         "pretrained": helpers.save_pretrained_wav2vec2,
         "s2t": helpers.save_s2t,
         "s2t-untied": lambda folder: helpers.save_s2t(folder, tie_word_embeddings=False, scale_embedding=False),

@@ -13,11 +13,11 @@ import soundfile
 import tokenizers
 import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import minasr
-from minasr.corpus.loader import pad
-from minasr.interfaces import Batch
+from minasr.models.masking import pad
+from minasr.types import Batch
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data" / "sample"
@@ -58,6 +58,12 @@ def tone_corpus(folder, name, count, seed=0):
     return write_jsonl(folder / f"{name}.jsonl", rows)
 
 
+def targets_of(checkpoint, clip):
+    return checkpoint.family.targets(
+        checkpoint, clip._replace(language=clip.language or checkpoint.meta.label_language or "en")
+    )
+
+
 def make_batch(waves, targets):
     return Batch(*pad(waves), *pad(targets, torch.long))
 
@@ -71,7 +77,7 @@ def scrambled(model, scale=0.1):
     return model.eval()
 
 
-def wav2vec2_config(norm="group", **changes):
+def wav2vec2_config(norm="group", model_type="wav2vec2", **changes):
     layer = norm == "layer"
     settings = {"vocab_size": len(ALPHABET), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     settings |= {
@@ -82,15 +88,33 @@ def wav2vec2_config(norm="group", **changes):
     }
     settings |= {"feat_extract_norm": norm, "do_stable_layer_norm": layer, "conv_bias": layer}
     settings |= {"num_codevectors_per_group": 12, "codevector_dim": 16, "proj_codevector_dim": 16, "num_negatives": 7}
-    return hf.Wav2Vec2Config(**settings | changes)
+    return hf.AutoConfig.for_model(model_type, **settings | changes)
 
 
 def save_wav2vec2(folder, norm="group", shard="50GB", **changes):
     torch.manual_seed(0)
-    scrambled(hf.Wav2Vec2ForCTC(wav2vec2_config(norm, **changes))).save_pretrained(folder, max_shard_size=shard)
+    scrambled(hf.AutoModelForCTC.from_config(wav2vec2_config(norm, **changes))).save_pretrained(
+        folder, max_shard_size=shard
+    )
     (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(ALPHABET)}))
     tokenizer = hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
     hf.Wav2Vec2Processor(hf.Wav2Vec2FeatureExtractor(), tokenizer).save_pretrained(folder)
+    return folder
+
+
+def save_mms(folder):
+    """The layout of facebook/mms-1b-all: English in the main weights, and a file and an alphabet for each language."""
+    save_wav2vec2(folder, "layer", adapter_attn_dim=4)
+    alphabets = {"eng": ALPHABET, "fra": [*ALPHABET[:5], *"abcdefimoré"]}
+    english = {
+        name: tensor for name, tensor in weights_of(folder).items() if "adapter_layer" in name or "lm_head" in name
+    }
+    french = {name: tensor + 0.1 * torch.randn_like(tensor) for name, tensor in english.items()}
+    french |= {name: french[name][: len(alphabets["fra"])].clone() for name in ("lm_head.weight", "lm_head.bias")}
+    save_file(english, folder / "adapter.eng.safetensors"), save_file(french, folder / "adapter.fra.safetensors")
+    vocabularies = {code: {token: index for index, token in enumerate(tokens)} for code, tokens in alphabets.items()}
+    (folder / "vocab.json").write_text(json.dumps(vocabularies))
+    edit_json(folder / "tokenizer_config.json", target_lang="eng")
     return folder
 
 

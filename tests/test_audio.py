@@ -1,4 +1,4 @@
-"""Any file to 16 kHz mono: cases A1 to A3."""
+"""Any file to 16 kHz mono."""
 
 import os
 
@@ -10,11 +10,10 @@ import torch
 import torchaudio
 
 import minasr
-from minasr.corpus import audio
-from minasr.corpus.loader import load_batches
-from minasr.interfaces import Clip, UserError
+from minasr.data import audio
+from minasr.types import Clip, UserError
 
-from helpers import noise, run_python, tone
+from helpers import noise, tone
 
 
 def read(path, **span):
@@ -40,12 +39,12 @@ def encode(path, codec, wave, rate=48000, video=False, **options):
 
 @pytest.mark.parametrize("rate", [44100, 8000, 48000, 22050, 16000, 44101])
 @pytest.mark.parametrize(("channels", "subtype"), [(1, "PCM_16"), (2, "FLOAT"), (6, "PCM_24"), (2, "PCM_U8")])
-def test_a1_any_rate_layout_and_type(rate, channels, subtype):
+def test_any_rate_layout_and_type(rate, channels, subtype):
     soundfile.write("a.wav", np.tile(tone(440, 1, rate)[:, None], channels), rate, subtype)
     assert_is_the_tone(read("a.wav"), slack=rate % 2)
 
 
-def test_a1_arrays(folders):
+def test_arrays(folders):
     wave = tone(440, 1, 44100)
     for array in (
         wave,
@@ -54,7 +53,7 @@ def test_a1_arrays(folders):
         np.stack([wave, wave], 1),
         torch.tensor(wave),
     ):
-        assert_is_the_tone(np.concatenate(list(audio.stream_array(array, 44100))))
+        assert_is_the_tone(audio.read(audio.as_clip(array, 44100)))
     with pytest.raises(UserError, match="sample rate"):
         minasr.load(folders["group"]).transcribe(wave)
 
@@ -67,7 +66,7 @@ def test_resampling_in_blocks_equals_resampling_whole(rate):
 
 
 @pytest.mark.parametrize("size", [0, 0xFFFFFFFF, 4000])
-def test_a2_a_wav_header_with_the_wrong_length(size, tmp_path):
+def test_a_wav_header_with_the_wrong_length(size, tmp_path):
     soundfile.write("a.wav", tone(440, 1), 16000, "PCM_16")
     data = bytearray((tmp_path / "a.wav").read_bytes())
     data[4:8], data[40:44] = min(size + 36, 0xFFFFFFFF).to_bytes(4, "little"), size.to_bytes(4, "little")
@@ -75,7 +74,7 @@ def test_a2_a_wav_header_with_the_wrong_length(size, tmp_path):
     assert_is_the_tone(read("a.wav"))
 
 
-def test_a2_an_mp3_whose_length_is_only_an_estimate(tmp_path):
+def test_an_mp3_whose_length_is_only_an_estimate(tmp_path):
     parts = []
     for bit_rate, seconds in ((320_000, 1), (32_000, 5)):  # an estimate from the first frames falls far short
         with av.open("part.mp3", "w", options={"write_xing": "0", "id3v2_version": "0"}) as container:
@@ -92,7 +91,7 @@ CODECS = {"a.flac": "flac", "a.mp3": "mp3", "a.opus": "libopus", "a.m4a": "aac",
 
 
 @pytest.mark.parametrize("name", [*CODECS, "a.ogg"])
-def test_a3_formats_load_with_no_system_ffmpeg(name, monkeypatch):
+def test_formats_load_with_no_system_ffmpeg(name, monkeypatch):
     monkeypatch.setenv("PATH", "")
     wave = np.concatenate([tone(440, 1.5, 48000), np.zeros(48000 * 2, np.float32), tone(440, 1.5, 48000)])
     if name in CODECS:
@@ -122,19 +121,3 @@ def test_nan_samples_and_a_start_past_the_end_are_named():
         read("nan.wav")
     with pytest.raises(UserError, match="times are in seconds"):
         read("a.wav", start=500.0, end=900.0)
-
-
-def test_loader_workers_under_spawn(tmp_path):
-    soundfile.write("a.wav", tone(440, 1, 8000), 8000)
-    (tmp_path / "load.py").write_text(
-        "import multiprocessing\n"
-        "from minasr.corpus.loader import load_batches\n"
-        "from minasr.interfaces import Clip\n"
-        "if __name__ == '__main__':\n"
-        "    multiprocessing.set_start_method('spawn')\n"
-        "    for _, audio, lengths, errors in load_batches(iter([[Clip('a.wav'), Clip('no.wav')]]), 1, False):\n"
-        "        print(float(audio.abs().sum()), lengths.tolist(), errors[0], bool(errors[1]))\n"
-    )
-    ((_, wave, _, _),) = load_batches([[Clip("a.wav"), Clip("no.wav")]], 0, False)
-    total, rest = run_python("load.py").stdout.split(" ", 1)
-    assert float(total) == pytest.approx(float(wave.abs().sum())) and rest == "[16000, 0] None True\n"

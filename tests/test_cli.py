@@ -16,10 +16,10 @@ import torch
 
 import minasr
 from minasr import devices
-from minasr.cli.main import build_parser
-from minasr.corpus.columns import ReadOptions
-from minasr.corpus.sources import open_corpus
-from minasr.training.config import read_toml
+from minasr.cli.main import COMMANDS, build_parser
+from minasr.config import read_toml
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus
 
 from helpers import ROOT, SAMPLE, flags_of, noise, read_jsonl, run_python, write_jsonl
 
@@ -31,6 +31,17 @@ def test_help_answers_before_torch_is_imported():
         and "--batch-seconds" in result.stdout
         and not re.search(r"\| +torch$", result.stderr, re.M)
     )
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_groups_examples_and_a_sentence_for_every_flag(cli, command):
+    status, out, _ = cli(command, "--help")
+    assert status == 0 and f"examples:\n  minasr {command}" in out and "None" not in out
+    parser = build_parser()._subparsers._group_actions[0].choices[command]
+    for action in parser._actions[1:]:
+        assert action.help[0].isupper() and action.help.endswith(".") and len(action.help.split()) > 3, action.dest
+    for example in COMMANDS[command][2]:
+        build_parser().parse_args(example.split()[1:])
 
 
 def test_the_package_never_imports_transformers():
@@ -137,8 +148,8 @@ def test_check_lists_every_kind_of_unusable_row(quick, cli, tmp_path):
     bad += [good[0] | {"text": ""}, good[0] | {"text": "do " * 50}]
     corpus = write_jsonl(tmp_path / "c.jsonl", [*bad, *good, good[1] | {"text": "dö"}])
     status, out, err = cli("check", "--init", quick["init"], corpus, "--valid", quick["train"])
-    assert status == 2 and "6 of 31" in err and "--max-unusable 0.2" in err and "Adding 1 characters" in err
-    assert "hours" in out and "####" in out and "24 validation clips are also in the training set" in out
+    assert status == 2 and "6 of 31" in err and "--max-unusable 0.2" in err and "Adding 1 character to" in err
+    assert "hours" in out and "####" in out and "the training set holds 24 validation clips" in out
     reasons = {row["line"]: row["reason"] for row in read_jsonl("unusable.jsonl")}
     assert all(
         word in reasons[line]
@@ -148,7 +159,7 @@ def test_check_lists_every_kind_of_unusable_row(quick, cli, tmp_path):
     settings = quick | {"train": corpus, "valid": quick["train"], "max_steps": 1}
     assert cli("train", *flags_of(**settings))[0] == 2
     status, out, _ = cli("train", *flags_of(**settings, max_unusable=0.2))
-    assert status == 0 and "6 clips were left out" in out and "were also trained on" in out
+    assert status == 0 and "left out 6 clips" in out and "the training set held" in out
 
 
 def test_with_no_valid_a_part_is_held_out_and_it_is_said(quick, cli):

@@ -12,14 +12,14 @@ import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minasr.corpus import audio
-from minasr.corpus.check import measure, shared_audio
-from minasr.corpus.columns import ReadOptions
-from minasr.corpus.index import Corpus
-from minasr.corpus.plan import plan_epoch
-from minasr.corpus.sources import open_corpus
-from minasr.corpus.split import hold_out, into_regions, random_crop
-from minasr.interfaces import Clip, UserError
+from minasr.data import audio
+from minasr.data.batching import plan_epoch
+from minasr.data.checks import measure, shared_audio
+from minasr.data.corpus import Corpus
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus
+from minasr.data.split import hold_out, into_regions, random_crop
+from minasr.types import Clip, UserError
 
 from helpers import noise, write_jsonl
 
@@ -124,7 +124,7 @@ def test_a_piped_command_is_refused_and_not_run():
     assert not Path("was-run").exists()
 
 
-def test_a4_awkward_transcripts_stay_text():
+def test_awkward_transcripts_stay_text():
     texts = ["NA", "null", "007", '"Stop, he said', "1.50", 'go on"', '"Quoted."', "true"]
     write(
         "c/validated.tsv", "client_id\tpath\tsentence\tup_votes\n" + "".join(f"x\ta.wav\t{text}\t2\n" for text in texts)
@@ -175,6 +175,20 @@ def test_any_bytes_give_rows_or_a_message(data, suffix):
             assert read(path)
         except UserError as error:
             assert path.name in str(error)
+
+
+def test_a_workbook_with_a_title_and_numbers():
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in (["Calls"], [], ["File", "Transcript", "Start", "End"], ["a.wav", ROWS[0][1], 0, 0.5], [], ["b.wav", 7]):
+        book.active.append(row)
+    book.save("c/t.xlsx")
+    assert (
+        read("c/t.xlsx") == [ROWS[0], ("b.wav", "7")] and open_corpus("c/t.xlsx", "train", ReadOptions())[0].end == 0.5
+    )
+    with pytest.raises(UserError, match="cannot be read as a workbook"):
+        read(write("c/t.xlsx", "audio,text"))
 
 
 def test_legacy_encodings():

@@ -1,4 +1,4 @@
-"""Real processes under torchrun, on loopback: cases T2 and T7."""
+"""Real processes under torchrun, on loopback."""
 
 import json
 import shlex
@@ -20,21 +20,26 @@ pytestmark = pytest.mark.slow
 # Trains, then writes down what this rank ended with. FAULT makes rank 1 misbehave at step 5.
 RANK = """
 import json, os, sys, torch, minasr
-from minasr.training import loop
-step, rank, fault = loop.train_step, os.environ["RANK"], os.environ.get("FAULT")
-def watched(job, batches):
-    if rank == "1" and job.state.step == 4:
-        if fault == "die":
-            os.kill(os.getpid(), 9)
-        if fault == "nan":
-            batches[0].batch.audio[0, 0] = torch.nan
-    metrics = step(job, batches)
-    with open(f"clips{rank}.txt", "a") as file:
-        print(job.state.step, *(clip.line for clips, _ in batches for clip in clips), file=file)
-    weights = torch.cat([parameter.flatten() for parameter in job.model.parameters()])
-    torch.save({"gradient": job.gradient, "weights": weights, "skipped": job.state.skipped_steps}, f"rank{rank}.pt")
-    return metrics
-loop.train_step = watched
+from minasr.training import run
+loop, rank, fault = run.train_loop, os.environ["RANK"], os.environ.get("FAULT")
+def watched(model, steps, *arguments, **options):
+    def faulty():
+        for number, step in enumerate(steps, options["steps_done"] + 1):
+            if rank == "1" and number == 5 and fault == "die":
+                os.kill(os.getpid(), 9)
+            if rank == "1" and number == 5 and fault == "nan":
+                step.batches[0].audio[0, 0] = torch.nan
+            yield step
+    skipped = []
+    for number, (step, result) in enumerate(loop(model, faulty(), *arguments, **options), options["steps_done"] + 1):
+        with open(f"clips{rank}.txt", "a") as file:
+            print(number, *(clip.line for clip in step.clips), file=file)
+        skipped += [] if result.updated else [number]
+        weights = torch.cat([each.flatten() for each in model.parameters()])
+        gradient = torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
+        torch.save({"gradient": gradient, "weights": weights, "skipped": skipped}, f"rank{rank}.pt")
+        yield step, result
+run.train_loop = watched
 list(minasr.train(minasr.TrainConfig(**json.loads(sys.argv[1]))))
 """
 
@@ -71,7 +76,7 @@ def ended_with(rank):
     return torch.load(f"rank{rank}.pt", weights_only=True)
 
 
-def test_t2_two_ranks_equal_one_large_batch(quick, train_on, tmp_path):
+def test_two_ranks_equal_one_large_batch(quick, train_on, tmp_path):
     settings = (
         quick
         | NO_RANDOMNESS
@@ -85,7 +90,7 @@ def test_t2_two_ranks_equal_one_large_batch(quick, train_on, tmp_path):
         torch.testing.assert_close(ended_with(rank)["gradient"], whole, atol=1e-5, rtol=1e-5)
 
 
-def test_t7_ranks_stay_equal_through_layerdrop_and_a_nan(quick, train_on, tmp_path):
+def test_ranks_stay_equal_through_layerdrop_and_a_nan(quick, train_on, tmp_path):
     settings = quick | {
         "train": tone_corpus(tmp_path / "many", "t", 101),
         "max_steps": None,
@@ -106,7 +111,7 @@ def test_t7_ranks_stay_equal_through_layerdrop_and_a_nan(quick, train_on, tmp_pa
     )
 
 
-def test_t7_evaluation_counts_each_clip_once_on_three_ranks(quick, torchrun):
+def test_evaluation_counts_each_clip_once_on_three_ranks(quick, torchrun):
     done = torchrun(
         3,
         ROOT / "eval.py",

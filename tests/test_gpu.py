@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import minasr
-from minasr.corpus.loader import pad
 from minasr.devices import tensor_float32
+from minasr.models.masking import pad
 from minasr.models.speech2text import Speech2Text, Speech2TextConfig
 from minasr.models.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.models.whisper import Whisper, WhisperConfig
-from minasr.training import budget
+from minasr.training import memory
 
 from helpers import make_batch, noise, read_jsonl, run_training
 
@@ -26,9 +26,9 @@ MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper"), ("pretrain",
 @pytest.mark.parametrize("size", REAL_SIZES)
 def test_the_gpu_computes_what_the_cpu_does(size):
     model, batch = REAL_SIZES[size]().eval(), make_batch(WAVES, [[2, 5, 6, 7, 2], [2, 8, 2]])
-    wanted = model(batch).total
+    wanted = model(batch).loss_sum
     with tensor_float32(False):
-        found = model.cuda()(batch._replace(audio=batch.audio.cuda(), targets=batch.targets.cuda())).total
+        found = model.cuda()(batch.to("cuda")).loss_sum
     torch.testing.assert_close(found.cpu(), wanted, rtol=1e-3, atol=0)
 
 
@@ -69,8 +69,8 @@ def test_decoding_in_every_precision(tone_model, folders, tones, options):
 
 
 def test_the_heaviest_batch_is_tried_and_split(quick, monkeypatch, caplog):
-    def small_gpu(model, feed, indices, precision, reserved):
+    def small_gpu(job, examples, indices, reserved):
         torch.empty(2**50 if len(indices) > 3 else 1, device="cuda")
 
-    monkeypatch.setattr(budget, "_try_on_gpu", small_gpu)
+    monkeypatch.setattr(memory, "_try_on_gpu", small_gpu)
     assert run_training(**quick | {"batch_seconds": 10}, device="cuda")[-1].step == 6 and "in parts" in caplog.text

@@ -1,4 +1,4 @@
-"""Padding, edge cases and model folders: cases M1 to M4, and teacher forcing."""
+"""Padding, edge cases and model folders."""
 
 import json
 import shutil
@@ -12,14 +12,13 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 import minasr
-from minasr.corpus.loader import pad
-from minasr.hf.families import load_bundle
-from minasr.interfaces import Clip, UserError
-from minasr.models.masking import random_spans
+from minasr.families.table import load_checkpoint
+from minasr.models.masking import pad, random_spans
+from minasr.types import Clip, UserError
 
-from helpers import edit_json, make_batch, noise, run_training, save_wav2vec2, weights_of
+from helpers import edit_json, make_batch, noise, run_training, save_wav2vec2, targets_of, weights_of
 
-FAMILIES = ["group", "layer", "s2t", "whisper"]
+FAMILIES = ["group", "layer", "wavlm", "mms", "s2t", "whisper"]
 
 
 def encode(model, audio, lengths):
@@ -28,11 +27,11 @@ def encode(model, audio, lengths):
 
 @pytest.mark.parametrize("name", [*FAMILIES, "unpadded"])
 @torch.no_grad()
-def test_m1_padding_never_changes_a_result(folders, name):
-    bundle = load_bundle(folders["whisper" if name == "unpadded" else name])
-    model, waves = bundle.model, [noise(32_000), noise(480_000, 1)]
+def test_padding_never_changes_a_result(folders, name):
+    checkpoint = load_checkpoint(folders["whisper" if name == "unpadded" else name])
+    model, waves = checkpoint.model, [noise(32_000), noise(480_000, 1)]
     model.padded = name != "unpadded"
-    targets = [bundle.targets(Clip("", text, 2.0)) for text in ("do", "do re mi")]
+    targets = [targets_of(checkpoint, Clip("", text, 2.0)) for text in ("do", "do re mi")]
     batch = make_batch(waves, targets)
     batch.audio[0, 32_000:] = 1e4 * torch.randn(448_000)
     batch.targets[0, len(targets[0]) :] = 9
@@ -40,13 +39,13 @@ def test_m1_padding_never_changes_a_result(folders, name):
     torch.testing.assert_close(
         encode(model, batch.audio, batch.audio_lengths)[0][:1, : frames[0]], alone, atol=1e-4, rtol=0
     )
-    one_by_one = sum(model(make_batch([wave], [target])).total for wave, target in zip(waves, targets, strict=True))
-    torch.testing.assert_close(model(batch).total, one_by_one)
+    one_by_one = sum(model(make_batch([wave], [target])).loss_sum for wave, target in zip(waves, targets, strict=True))
+    torch.testing.assert_close(model(batch).loss_sum, one_by_one)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("fast", [True, False])
-def test_m1_batching_never_changes_the_text(folders, name, fast):
+def test_batching_never_changes_the_text(folders, name, fast):
     asr, waves = minasr.load(folders[name], fast=fast), [noise(32_000), noise(200_000, 1), noise(9000, 2)]
     together = [result.text for result in asr.transcribe(waves, 16000, guards=False)]
     assert any(together) and together == [asr.transcribe(wave, 16000, guards=False).text for wave in waves]
@@ -54,10 +53,10 @@ def test_m1_batching_never_changes_the_text(folders, name, fast):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("samples", [0, 399, 400, 3280])
-def test_m2_silent_and_tiny_clips(folders, name, samples):
+def test_silent_and_tiny_clips(folders, name, samples):
     waves = [np.zeros(samples, np.float32), noise(samples)]
     with torch.no_grad():
-        assert encode(load_bundle(folders[name]).model, *pad(waves))[0].isfinite().all()
+        assert encode(load_checkpoint(folders[name]).model, *pad(waves))[0].isfinite().all()
     for fast in (True, False):
         results = minasr.load(folders[name], fast=fast).transcribe(waves, 16000, guards=False, words=True, beam=2)
         assert [result.error for result in results] == [None, None]
@@ -65,7 +64,7 @@ def test_m2_silent_and_tiny_clips(folders, name, samples):
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=5), st.floats(0, 0.7), st.integers(1, 12), st.integers(0, 3))
-def test_m2_spans_stay_inside_each_clip(lengths, share, span, min_spans):
+def test_spans_stay_inside_each_clip(lengths, share, span, min_spans):
     mask = random_spans(torch.tensor(lengths), max(lengths), share, span, min_spans)
     for row, length in zip(mask, lengths, strict=True):
         assert not row[length:].any()
@@ -78,7 +77,7 @@ def copy_of(folders, tmp_path):
     return lambda name: Path(shutil.copytree(folders[name], tmp_path / name))
 
 
-def test_m3_both_weight_norm_spellings_and_shards(copy_of, folders, tmp_path, caplog):
+def test_both_weight_norm_spellings_and_shards(copy_of, folders, tmp_path, caplog):
     folder = copy_of("group")
     old = {
         name.replace("parametrizations.weight.original0", "weight_g").replace(
@@ -92,13 +91,13 @@ def test_m3_both_weight_norm_spellings_and_shards(copy_of, folders, tmp_path, ca
     sharded = save_wav2vec2(tmp_path / "sharded", shard="20KB")
     assert len(list(sharded.glob("*.safetensors"))) > 2
     first, *others = (
-        load_bundle(each).model.logits(*pad([noise(5000)]))[0] for each in (folders["group"], folder, sharded)
+        load_checkpoint(each).model.logits(*pad([noise(5000)]))[0] for each in (folders["group"], folder, sharded)
     )
     assert all(torch.equal(first, other) for other in others) and not caplog.records
 
 
 @pytest.mark.parametrize("name", ["group", "s2t", "whisper"])
-def test_m3_a_missing_extra_or_misshapen_tensor_is_named(copy_of, name):
+def test_a_missing_extra_or_misshapen_tensor_is_named(copy_of, name):
     folder = copy_of(name)
     weights = {key: tensor.clone() for key, tensor in weights_of(folder).items()}
     victim = next(key for key in weights if key.endswith("q_proj.bias"))
@@ -121,7 +120,7 @@ def test_m3_a_missing_extra_or_misshapen_tensor_is_named(copy_of, name):
         ("whisper", "generation_config.json", "repetition_penalty", 1.3),
     ],
 )
-def test_m3_an_unimplemented_option_is_named(copy_of, name, file, option, value):
+def test_an_unimplemented_option_is_named(copy_of, name, file, option, value):
     folder = copy_of(name)
     edit_json(folder / file, **{option: value})
     with pytest.raises(UserError, match=option):
@@ -146,7 +145,7 @@ def test_a_bin_file_cannot_run_code(copy_of):
     folder = copy_of("pretrained")
     torch.save({"weight": RunsCode()}, folder / "pytorch_model.bin")
     with pytest.raises(UserError, match="more than tensors"):
-        load_bundle(folder, "pretrain")
+        load_checkpoint(folder, model="pretrain")
     assert not Path("was-run").exists()
 
 
@@ -162,7 +161,7 @@ def test_a_published_whisper_layout_gives_the_same_tokens(copy_of, folders):
     )
     (folder / "tokenizer.json").unlink()
     clip = Clip("", "do ré", language="hi")
-    assert load_bundle(folder).targets(clip) == load_bundle(folders["whisper"]).targets(clip)
+    assert targets_of(load_checkpoint(folder), clip) == targets_of(load_checkpoint(folders["whisper"]), clip)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +173,7 @@ def test_a_published_whisper_layout_gives_the_same_tokens(copy_of, folders):
         ("whisper", "whisper", "none", "model.encoder.embed_positions."),
     ],
 )
-def test_m4_frozen_parts_and_position_tables_do_not_move(folders, quick, model, name, freeze, fixed):
+def test_frozen_parts_and_position_tables_do_not_move(folders, quick, model, name, freeze, fixed):
     run_training(
         **quick | {"init": folders[name], "max_steps": 10, "eval_every": 10},
         model=model,
@@ -182,34 +181,36 @@ def test_m4_frozen_parts_and_position_tables_do_not_move(folders, quick, model, 
         restyle=False,
         weight_decay=0.1,
     )
-    before, after = load_bundle(folders[name]).weights(), weights_of(quick["out"] / "last")
-    unchanged = {key for key in before if torch.equal(before[key], after[key])}
+    before, after = load_checkpoint(folders[name]).model.state_dict(), weights_of(quick["out"] / "last")
+    unchanged = {key for key in after if torch.equal(before[key], after[key])}
     frozen = {key for key in before if key.startswith(fixed)}
     assert frozen and unchanged - {"wav2vec2.masked_spec_embed"} == frozen
 
 
 @pytest.mark.parametrize("name", ["s2t", "whisper"])
 @torch.no_grad()
-def test_l5_the_loss_is_what_cached_decoding_pays(folders, name):
-    bundle, wave = load_bundle(folders[name]), noise(8000)
-    model, decoder = bundle.model, bundle.decoder(bundle.model)
-    target = [decoder.start[0], 11, 12, decoder.end]
+def test_the_loss_is_what_cached_decoding_pays(folders, name):
+    checkpoint, wave = load_checkpoint(folders[name]), noise(8000)
+    model, tokenizer = checkpoint.model, checkpoint.tokenizer
+    target = [tokenizer.start, 11, 12, tokenizer.end]
     memory, frames = model.encode(*pad([wave]))
 
     def all_logits(tokens):
-        return model.head(model.decoder(torch.tensor([tokens]), model.decoder.start(memory, frames)))[0]
+        return model.head(model.decoder(torch.tensor([tokens]), model.decoder.new_cache(memory, frames)))[0]
 
     logits, loss = all_logits(target[:-1]), model(make_batch([wave], [target]))
     by_hand = sum(logits[at].exp().sum().log() - logits[at, token] for at, token in enumerate(target[1:]))
-    cache = decoder.new_cache(memory, frames, 1)
-    stepwise = [decoder.next_logits(torch.tensor([[token]]), cache)[0].log_softmax(-1) for token in target[:-1]]
+    cache = model.decoder.new_cache(memory, frames, capacity=3)
+    stepwise = [model.next_logits(torch.tensor([[token]]), cache)[0].log_softmax(-1) for token in target[:-1]]
     assert loss.count == 3
-    torch.testing.assert_close(loss.total, by_hand)
-    torch.testing.assert_close(loss.total, -sum(step[token] for step, token in zip(stepwise, target[1:], strict=True)))
+    torch.testing.assert_close(loss.loss_sum, by_hand)
+    torch.testing.assert_close(
+        loss.loss_sum, -sum(step[token] for step, token in zip(stepwise, target[1:], strict=True))
+    )
     changed = all_logits([*target[:2], 13])
     assert torch.equal(changed[:2], logits[:2]) and not torch.equal(changed[2], logits[2])
 
     model.label_smoothing, model.training = 0.1, True
     model.config.apply_spec_augment = False
     smoothed = 0.9 * by_hand - 0.1 * logits.log_softmax(-1).mean(-1).sum()
-    torch.testing.assert_close(model(make_batch([wave], [target])).total, smoothed)
+    torch.testing.assert_close(model(make_batch([wave], [target])).loss_sum, smoothed)

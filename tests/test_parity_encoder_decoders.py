@@ -6,12 +6,14 @@ import torch
 import transformers as hf
 
 import minasr
-from minasr.corpus.loader import pad
-from minasr.decoding.whisper_timestamps import transcribe_by_timestamps
-from minasr.hf.families import load_bundle
-from minasr.interfaces import Clip, DecodeOptions
+from minasr.decoding import seq2seq
+from minasr.decoding.prompts import detect_language, filters_for, prompt_for
+from minasr.decoding.sequential import decode_sequentially
+from minasr.families.table import load_checkpoint
+from minasr.models.masking import pad
+from minasr.types import Clip, DecodeOptions
 
-from helpers import make_batch, noise, run_training, sung
+from helpers import make_batch, noise, run_training, sung, targets_of
 from test_parity_wav2vec2 import assert_same_gradients
 
 WAVES = [sung("do re mi") + noise(11520), noise(20000, 2), sung("fa")]
@@ -21,7 +23,7 @@ every_layout = pytest.mark.parametrize("name", ["s2t", "s2t-untied", "whisper", 
 
 def both(folder):
     return (
-        load_bundle(folder),
+        load_checkpoint(folder),
         hf.AutoModelForSpeechSeq2Seq.from_pretrained(folder),
         hf.AutoProcessor.from_pretrained(folder),
     )
@@ -35,18 +37,18 @@ def language_of(name):
     return {"language": "de", "task": "transcribe"} if name in ("whisper", "whisper-turbo") else {}
 
 
-def targets_for(bundle, name):
-    return [bundle.targets(Clip("", text, 1.0, language=language_of(name).get("language"))) for text in TEXTS]
+def targets_for(checkpoint, name):
+    return [targets_of(checkpoint, Clip("", text, 1.0, language=language_of(name).get("language"))) for text in TEXTS]
 
 
 @every_layout
 @torch.no_grad()
 def test_features_encoder_and_logits(folders, name):
-    bundle, theirs, processor = both(folders[name])
-    model, targets = bundle.model, targets_for(bundle, name)
+    checkpoint, theirs, processor = both(folders[name])
+    model, targets = checkpoint.model, targets_for(checkpoint, name)
     ours, lengths = model.features(*pad(WAVES))
     memory, frames = model.encode(*pad(WAVES))
-    logits = model.head(model.decoder(pad(targets, torch.long)[0], model.decoder.start(memory, frames)))
+    logits = model.head(model.decoder(pad(targets, torch.long)[0], model.decoder.new_cache(memory, frames)))
     for row, wave in enumerate(WAVES):
         wanted = features(processor, wave)
         torch.testing.assert_close(
@@ -61,8 +63,8 @@ def test_features_encoder_and_logits(folders, name):
 
 @every_layout
 def test_labels_loss_and_gradients(folders, name):
-    bundle, theirs, processor = both(folders[name])
-    targets = targets_for(bundle, name)
+    checkpoint, theirs, processor = both(folders[name])
+    targets = targets_for(checkpoint, name)
     if "whisper" in name:
         theirs.model.encoder.embed_positions.requires_grad_(False)
         processor.tokenizer.set_prefix_tokens(**language_of(name))
@@ -70,39 +72,38 @@ def test_labels_loss_and_gradients(folders, name):
     else:
         assert [target[1:] for target in targets] == processor.tokenizer(TEXTS).input_ids
     # In float64 and from the same features, or rounding can put a ReLU on the other side of its kink.
-    ours, lengths = bundle.model.features(*pad(WAVES))
-    bundle.model.features = lambda *_: (ours.double(), lengths)
+    ours, lengths = checkpoint.model.features(*pad(WAVES))
+    checkpoint.model.features = lambda *_: (ours.double(), lengths)
     inputs = [row[None, :length].double() for row, length in zip(ours, lengths, strict=True)]
     inputs = [each.transpose(1, 2) if "whisper" in name else each for each in inputs]
     theirs.double()
-    loss = bundle.model.double()(make_batch(WAVES, targets))
+    loss = checkpoint.model.double()(make_batch(WAVES, targets))
     labels = [torch.tensor([target[1:]]) for target in targets]
     wanted = sum(theirs(each, labels=label).loss * label.numel() for each, label in zip(inputs, labels, strict=True))
-    torch.testing.assert_close(loss.total, wanted.float())
+    torch.testing.assert_close(loss.loss_sum, wanted.float())
     assert loss.count == sum(label.numel() for label in labels)
-    loss.total.backward()
+    loss.loss_sum.backward()
     wanted.backward()
-    assert_same_gradients(bundle.model, theirs)
+    assert_same_gradients(checkpoint.model, theirs)
 
 
 @every_layout
 @pytest.mark.parametrize(("beam", "penalty"), [(1, 1.0), (5, 1.0), (3, 0.2)])
 @torch.no_grad()
 def test_greedy_and_beam_tokens(folders, name, beam, penalty):
-    bundle, theirs, processor = both(folders[name])
-    decoder, options = bundle.decoder(bundle.model), DecodeOptions(beam=beam, length_penalty=penalty)
-    prompt = decoder.prompt(language_of(name).get("language", "en"), options)
-    found = decoder.search(
-        decoder.new_cache(*bundle.model.encode(*pad(WAVES)), beam), [prompt] * 3, options, decoder.filters
-    )
+    checkpoint, theirs, processor = both(folders[name])
+    options = DecodeOptions(beam=beam, length_penalty=penalty)
+    prompts = [prompt_for(checkpoint, language_of(name).get("language"), options)] * 3
+    encoded = seq2seq.encode(checkpoint.model, WAVES)
+    found = seq2seq.search(checkpoint.model, checkpoint.tokenizer, *encoded, prompts, filters_for(checkpoint), options)
     assert any(best.tokens for best, *_ in found)
     for wave, (best, *_) in zip(WAVES, found, strict=True):
         wanted = theirs.generate(
             features(processor, wave), num_beams=beam, length_penalty=penalty, **language_of(name)
         )[0].tolist()
-        assert best.tokens == [token for token in wanted if token != decoder.end]
+        assert best.tokens == [token for token in wanted if token != checkpoint.tokenizer.end]
         assert (
-            bundle.tokenizer.decode(best.tokens)
+            checkpoint.tokenizer.decode(best.tokens)
             == processor.decode(wanted, skip_special_tokens=True).replace("\ufffd", "").strip()
         )
 
@@ -129,24 +130,24 @@ def test_whispers_prompt_hotwords_and_translation(folders, options, context):
 
 
 def test_language_detection(folders):
-    bundle, theirs, processor = both(folders["whisper"])
+    checkpoint, theirs, processor = both(folders["whisper"])
     for wave in WAVES:
-        detected = bundle.decoder(bundle.model).detect_language(wave)
-        assert bundle.tokenizer.languages[detected] == theirs.detect_language(features(processor, wave)).item()
+        detected = detect_language(checkpoint, *seq2seq.encode(checkpoint.model, [wave]))[0][0]
+        assert checkpoint.tokenizer.languages[detected] == theirs.detect_language(features(processor, wave)).item()
 
 
 @torch.inference_mode()
 def test_timestamp_decoding_of_a_long_recording(folders):
-    bundle, theirs, processor = both(folders["whisper"])
+    checkpoint, theirs, processor = both(folders["whisper"])
     wave = np.concatenate([noise(400_000, 1), 0.01 * noise(300_011, 2), sung("do re mi " * 30)])
     inputs = processor.feature_extractor(
         wave, sampling_rate=16000, truncation=False, padding="longest", return_tensors="pt", return_attention_mask=True
     )
     wanted = theirs.generate(**inputs, language="de", task="transcribe", return_timestamps=True)[0].tolist()
-    ours = transcribe_by_timestamps(
-        bundle.decoder(bundle.model), lambda: iter(np.array_split(wave, 7)), "de", DecodeOptions()
+    ours = decode_sequentially(
+        checkpoint, lambda: iter(np.array_split(wave, 7)), "de", DecodeOptions(), lambda seconds: None
     )
-    assert len(ours.text) > 20 and ours.text == bundle.tokenizer.decode(wanted)
+    assert len(ours.text) > 20 and ours.text == checkpoint.tokenizer.decode(wanted)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,9 @@ import torch
 import transformers as hf
 
 import minasr
-from minasr.corpus.loader import pad
-from minasr.hf.families import load_bundle
-from minasr.models.contrastive import sample_negatives
-from minasr.models.masking import random_spans
+from minasr.families.table import load_checkpoint
+from minasr.models.masking import pad, random_spans
+from minasr.models.pretraining import sample_negatives
 
 from helpers import make_batch, noise, run_training
 
@@ -39,7 +38,7 @@ def assert_same_gradients(ours, theirs):
 @norms
 @torch.no_grad()
 def test_features_and_logits(folders, norm):
-    ours, theirs = load_bundle(folders[norm]).model, hf.Wav2Vec2ForCTC.from_pretrained(folders[norm])
+    ours, theirs = load_checkpoint(folders[norm]).model, hf.Wav2Vec2ForCTC.from_pretrained(folders[norm])
     features, frames = ours.wav2vec2.feature_extractor(*pad(WAVES))
     logits, _ = ours.logits(*pad(WAVES))
     for row, wave in enumerate(WAVES):
@@ -50,14 +49,14 @@ def test_features_and_logits(folders, norm):
 
 @norms
 def test_loss_and_gradients(folders, norm):
-    ours, theirs = load_bundle(folders[norm]).model, hf.Wav2Vec2ForCTC.from_pretrained(folders[norm])
+    ours, theirs = load_checkpoint(folders[norm]).model, hf.Wav2Vec2ForCTC.from_pretrained(folders[norm])
     loss = ours(make_batch(WAVES, LABELS))
     wanted = sum(
         theirs(inputs(wave), labels=torch.tensor([label])).loss for wave, label in zip(WAVES, LABELS, strict=True)
     )
-    torch.testing.assert_close(loss.total, wanted)
+    torch.testing.assert_close(loss.loss_sum, wanted)
     assert loss.count == 12
-    loss.total.backward()
+    loss.loss_sum.backward()
     wanted.backward()
     assert_same_gradients(ours, theirs)
 
@@ -66,7 +65,10 @@ def test_time_masks_insert_the_embedding(folders, monkeypatch):
     mask = torch.zeros(1, 49, dtype=torch.bool)
     mask[0, 5:15] = True
     monkeypatch.setattr("minasr.models.masking.random_spans", lambda *_: mask)
-    ours, theirs = (load_bundle(folders["layer"]).model.wav2vec2, hf.Wav2Vec2Model.from_pretrained(folders["layer"]))
+    ours, theirs = (
+        load_checkpoint(folders["layer"]).model.wav2vec2,
+        hf.Wav2Vec2Model.from_pretrained(folders["layer"]),
+    )
     ours.training = True  # only the masking, not the dropout below it
     wanted = theirs(inputs(WAVES[1]), mask_time_indices=mask).last_hidden_state
     torch.testing.assert_close(ours(*pad(WAVES[1:2]))[0], wanted, atol=1e-4, rtol=0)
@@ -80,14 +82,14 @@ def test_transformers_loads_what_training_saves(folders, quick, init):
     assert not any(report.values())
     processor = hf.AutoProcessor.from_pretrained(saved)
     logits = theirs(**processor(WAVES[1], sampling_rate=16000, return_tensors="pt")).logits
-    torch.testing.assert_close(load_bundle(saved).model.logits(*pad(WAVES[1:2]))[0], logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(load_checkpoint(saved).model.logits(*pad(WAVES[1:2]))[0], logits, atol=1e-4, rtol=0)
     text = minasr.load(saved).transcribe(WAVES[1], 16000, guards=False).text
     assert text and text == processor.batch_decode(logits.argmax(-1))[0]
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_pretraining_loss_perplexity_and_gradients(folders, monkeypatch, training):
-    ours = load_bundle(folders["pretrained"], "pretrain").model
+    ours = load_checkpoint(folders["pretrained"], model="pretrain").model
     theirs = hf.Wav2Vec2ForPreTraining.from_pretrained(folders["pretrained"])
     ours.quantizer.train(training), theirs.quantizer.train(training)
     waves = [noise(16000, 1), noise(16000, 2)]
@@ -111,9 +113,9 @@ def test_pretraining_loss_perplexity_and_gradients(folders, monkeypatch, trainin
         mask_time_indices=mask,
         sampled_negative_indices=every_negative.view(2, 49, 7),
     )
-    torch.testing.assert_close(loss.total, wanted.loss, rtol=1e-4, atol=0)
-    torch.testing.assert_close(loss.sums["perplexity"] / loss.count, wanted.codevector_perplexity)
-    loss.total.backward()
+    torch.testing.assert_close(loss.loss_sum, wanted.loss, rtol=1e-4, atol=0)
+    torch.testing.assert_close(loss.metric_sums["perplexity"] / loss.count, wanted.codevector_perplexity)
+    loss.loss_sum.backward()
     wanted.loss.backward()
     assert_same_gradients(ours, theirs)
 

@@ -1,4 +1,4 @@
-"""Published checkpoints against Transformers, and against pinned transcripts (case M5)."""
+"""Published checkpoints against Transformers, and against pinned transcripts."""
 
 from itertools import pairwise
 
@@ -8,11 +8,11 @@ import torch
 import transformers as hf
 
 import minasr
-from minasr.corpus import audio
-from minasr.corpus.loader import pad
-from minasr.decoding.whisper_timestamps import transcribe_by_timestamps
-from minasr.hf.families import load_bundle
-from minasr.interfaces import Clip, DecodeOptions
+from minasr.data import audio
+from minasr.decoding.sequential import decode_sequentially
+from minasr.families.table import load_checkpoint
+from minasr.models.masking import pad
+from minasr.types import Clip, DecodeOptions
 
 from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, tone
 
@@ -39,7 +39,7 @@ def test_wav2vec2_logits_and_text(waves):
     wanted = [
         theirs(processor(wave, sampling_rate=16000, return_tensors="pt").input_values).logits[0] for wave in waves
     ]
-    logits, frames = load_bundle(WAV2VEC2).model.logits(*pad(waves))
+    logits, frames = load_checkpoint(WAV2VEC2).model.logits(*pad(waves))
     for row, count, alone in zip(logits, frames, wanted, strict=True):
         # Logits reach 30 here, and Transformers' own two attention kernels differ by up to 2e-3.
         torch.testing.assert_close(row[:count], alone, atol=5e-3, rtol=0)
@@ -80,7 +80,7 @@ def test_whispers_word_times_fall_on_the_speech():
     ("name", "text"),
     [(WAV2VEC2, "SWITCH HIM FROM NAPROXEN TO TRAMMADOL"), (WHISPER, "Switch him from naprox into tramadol.")],
 )
-def test_m5_pinned_transcripts_and_d4_quiet_speech(name, text):
+def test_pinned_transcripts_and_quiet_speech(name, text):
     asr = minasr.load(name)
     assert asr.transcribe(PINNED).text == text
     assert (
@@ -103,11 +103,11 @@ def test_whisper_timestamps_on_over_a_minute(corpora):
     wanted = processor.decode(
         theirs.generate(**inputs, language="en", return_timestamps=True, temperature=0.0)[0], skip_special_tokens=True
     )
-    ours = transcribe_by_timestamps(minasr.load(WHISPER)._decoder, lambda: iter([wave]), "en", DecodeOptions())
+    ours = decode_sequentially(minasr.load(WHISPER).checkpoint, lambda: iter([wave]), "en", DecodeOptions(), print)
     assert len(wave) > 60 * 16000 and ours.text == wanted.strip()
 
 
-def test_d3_words_at_40_seconds_are_heard():
+def test_words_at_40_seconds_are_transcribed():
     speech = audio.read(Clip(str(PINNED)))
     wave = np.concatenate([speech, np.zeros(40 * 16000 - len(speech), np.float32), speech, np.zeros(32000, np.float32)])
     asr = minasr.load(WHISPER)
@@ -122,7 +122,7 @@ def test_d3_words_at_40_seconds_are_heard():
 
 def test_the_teacher_forcing_example_shows_two_numbers(tones):
     run_training(model="s2t", **tones, out="run", max_steps=30, eval_every=30)
-    done = run_python(ROOT / "docs" / "teacher_forcing.py", "run/last", tones["valid"])
+    done = run_python(ROOT / "examples" / "teacher_forcing.py", "run/last", tones["valid"])
     assert (
         done.returncode == 0
         and f"{100 * read_jsonl('run/metrics.jsonl')[-1]['wer']:.1f}%" in done.stdout.splitlines()[-1]

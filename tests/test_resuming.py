@@ -1,4 +1,4 @@
-"""Runs that survive: case T4, and what a second command does to a run folder."""
+"""Runs that survive a kill, and what a second command does to a run folder."""
 
 import errno
 import shutil
@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import minasr
-from minasr.interfaces import TrainingError, UserError
-from minasr.training import loop
+from minasr.training import run
+from minasr.types import TrainingError, UserError
 
 from helpers import edit_json, flags_of, read_jsonl, run_python, run_training, same_weights
 
@@ -36,7 +36,7 @@ def interrupted_at(step, **settings):
     ],
     ids=lambda changes: "-".join(map(str, changes.values())),
 )
-def test_t4_a_resumed_run_equals_an_unbroken_one(folders, quick, changes):
+def test_a_resumed_run_equals_an_unbroken_one(folders, quick, changes):
     settings = quick | {"max_steps": 9} | changes
     if changes.get("init", "scratch") != "scratch":
         settings["init"] = folders[changes["init"]]
@@ -78,7 +78,7 @@ main(["train", *sys.argv[5:]])
         ("minasr.training.validation", "score_corpus", 2, signal.SIGINT, 130, 3),
     ],
 )
-def test_t4_a_real_signal(quick, module, function, call, number, status, resumed_from):
+def test_a_real_signal(quick, module, function, call, number, status, resumed_from):
     settings = quick | {"max_steps": 9, "augment": True}
     run_training(**settings | {"out": "whole"})
     died = run_python("-c", DYING, module, function, call, int(number), *flags_of(**settings))
@@ -102,16 +102,16 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(quick, caplog):
 
 
 def test_another_batch_size_loses_and_repeats_no_clip(quick, monkeypatch, caplog):
-    heard, step = [], loop.train_step
+    seen, record = [], run._record_step
     monkeypatch.setattr(
-        loop,
-        "train_step",
-        lambda job, batches: heard.extend(clip.line for clips, _ in batches for clip in clips) or step(job, batches),
+        run,
+        "_record_step",
+        lambda job, step, result: seen.extend(clip.line for clip in step.clips) or record(job, step, result),
     )
     run_training(**quick | {"max_steps": 2})
     run_training(**quick | {"max_steps": 3, "batch_seconds": 1})
     run_training(**quick | {"max_steps": None, "epochs": 1, "batch_seconds": 3})
-    assert sorted(heard) == list(range(1, 25)) and "--batch-seconds 1.0 -> 3.0" in caplog.text
+    assert sorted(seen) == list(range(1, 25)) and "--batch-seconds 1.0 -> 3.0" in caplog.text
 
 
 def test_any_other_change_is_named_with_the_command_that_was_meant(quick, cli, tmp_path):
@@ -153,7 +153,7 @@ def test_a_full_disk_or_memory_leaves_the_last_checkpoint_whole(quick, monkeypat
     run_training(**quick | {"max_steps": 3})
     shutil.copytree(quick["out"] / "last", "before")
 
-    def fail(*_):
+    def fail(*_, **__):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match=advice):

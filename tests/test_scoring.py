@@ -1,4 +1,4 @@
-"""Error rates, intervals and the report: cases S1 and S2."""
+"""Error rates, intervals and the report."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import unicodedata
 from html.parser import HTMLParser
 from pathlib import Path
 
+import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -15,26 +16,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
-from minasr.interfaces import Clip
 from minasr.scoring import report
-from minasr.scoring.error_rates import Errors, aligned_words, score_clip, total, word_errors
+from minasr.scoring.error_rates import Errors, aligned_words, count_errors, score_clip, total
 from minasr.scoring.intervals import interval, paired_difference
 from minasr.text.normalizers import basic, get_normalizer, written_without_spaces
+from minasr.types import Clip
 
 from helpers import read_jsonl, sung, write_jsonl
+
+
+def word_errors(reference, hypothesis):
+    return count_errors(reference.split(), hypothesis.split())
 
 
 def errors(reference, hypothesis, normalizer="basic"):
     return score_clip(Clip("", reference), hypothesis, normalizer, []).words
 
 
-def test_s1_marks_count_and_unicode_forms_do_not():
+def test_marks_count_and_unicode_forms_do_not():
     assert errors("किताब", "कुतुब").rate == 1
     assert errors("Café Ἀθῆναι", unicodedata.normalize("NFD", "café ἀθῆναι!")).rate == 0
     assert errors("café", "cafe").rate == 1
 
 
-def test_s2_the_rate_is_total_errors_over_total_words():
+def test_the_rate_is_total_errors_over_total_words():
     assert total([errors("a b", "a b"), errors("", "x")]) == Errors(0, 0, 1, 2)
     assert total([errors("a b", "a b"), errors("", "x")]).rate == 0.5
     assert errors("a b c d e", "x a b d z") == Errors(1, 1, 1, 5)
@@ -63,7 +68,19 @@ def test_the_basic_normaliser_is_stable(text):
 def test_the_alignment_holds_both_texts_and_the_counted_errors(reference, hypothesis):
     pairs = aligned_words(reference, hypothesis)
     assert [" ".join(filter(None, (pair[side] for pair in pairs))) for side in (0, 1)] == [reference, hypothesis]
-    assert sum(said != heard for said, heard in pairs) == word_errors(reference, hypothesis).count
+    assert sum(said != seen for said, seen in pairs) == word_errors(reference, hypothesis).count
+
+
+@given(st.lists(st.tuples(*[st.lists(st.sampled_from(["a", "bb", "c"]), min_size=1).map(" ".join)] * 2), min_size=1))
+def test_score_counts_as_jiwer_does(pairs):
+    references, hypotheses = map(list, zip(*pairs, strict=True))
+    ours, theirs = minasr.score(references, hypotheses), jiwer.process_words(references, hypotheses)
+    assert (ours.substitutions, ours.deletions, ours.insertions) == (
+        theirs.substitutions,
+        theirs.deletions,
+        theirs.insertions,
+    )
+    assert (ours.wer, ours.cer) == pytest.approx((theirs.wer, jiwer.cer(references, hypotheses)))
 
 
 def test_the_interval_covers_the_true_rate_about_95_times_in_100():
@@ -88,8 +105,8 @@ def corpus(tmp_path):
         ("a&b.wav", "mi", "<script>alert(1)</script> mi", "<b>loud"),
         ("m.wav", "fa do mi", "fa re mi", "quiet"),
     ]
-    for name, heard, _, _ in rows:
-        soundfile.write(name, sung(heard), 16000)
+    for name, seen, _, _ in rows:
+        soundfile.write(name, sung(seen), 16000)
     return write_jsonl(
         tmp_path / "c.jsonl", [{"audio": name, "text": text, "Room": room} for name, _, text, room in rows]
     )
@@ -155,8 +172,34 @@ def test_the_report_keeps_text_as_text_and_puts_the_worst_first(tone_model, corp
     assert texts.index("z.wav") < texts.index("a&b.wav") < texts.index("m.wav")
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("h.csv", "audio,hypothesis\nm.wav,fa do mi\nz.wav,do re\na&b.wav,\n"),
+        ("h.tsv", "id\ttext\nm\tfa do mi\nz\tdo re\na&b\t\nother\tla\n"),
+        ("sub/h.csv", "file,prediction,text\nx/m.wav,fa do mi,no\nx/z.wav,do re,no\nx/a&b.wav,,no\n"),
+    ],
+)
+def test_score_matches_another_systems_transcripts_by_audio_or_id(corpus, cli, name, text):
+    Path(name).parent.mkdir(exist_ok=True), Path(name).write_text(text)
+    status, out, _ = cli("score", corpus, name, "--json", "--by", "room", "--report", "r.html", "--compare", corpus)
+    figures = json.loads(out)
+    assert status == 0 and (figures["substitutions"], figures["deletions"], figures["words"]) == (1, 5, 10)
+    assert {group["value"]: group["wer"] for group in figures["by"]["room"]} == {"quiet": 0.2, "<b>loud": 1}
+    assert figures["comparison"]["wer"] == 0 and "<audio" in Path("r.html").read_text(encoding="utf-8")
+
+
+def test_score_repeats_evals_figures_and_refuses_a_missing_transcript(tone_model, corpus, cli):
+    scored = cli("eval", "--checkpoint", tone_model, "--data", corpus, "--hypotheses", "h.jsonl")[1]
+    assert cli("score", "h.jsonl")[1].splitlines() == [*scored.splitlines()[:2], "3 clips."]
+    write_jsonl(Path("two.jsonl"), read_jsonl("h.jsonl")[:2])
+    status, _, err = cli("score", corpus, "two.jsonl")
+    assert status == 2 and "1 of 3 references" in err and "m.wav" in err
+    assert "no hypothesis column" in cli("score", corpus)[2]
+
+
 def test_the_report_is_bounded(monkeypatch):
-    monkeypatch.setattr(report, "_player", lambda row: "x" * 200_000)
+    monkeypatch.setattr(report, "_mp3", lambda row: "x" * 200_000)
     rows = [score_clip(Clip("a.wav", "word " * 1000), "", "basic", [])] * 500
     assert len(report.render([], {"groups": [["name"], *[["g"]] * 100_000]}, rows, False)) < 8_000_000
 

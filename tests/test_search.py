@@ -1,4 +1,4 @@
-"""The two searches: cases D1, D2 and D6."""
+"""The two searches."""
 
 import gzip
 import itertools
@@ -12,12 +12,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minasr.corpus.loader import pad
-from minasr.decoding.biasing import biases_for
+from minasr.decoding import seq2seq
 from minasr.decoding.ctc_search import prefix_beam_search
-from minasr.hf.families import load_bundle
-from minasr.interfaces import DecodeOptions, UserError
+from minasr.decoding.prompts import prompt_for
+from minasr.decoding.shallow_fusion import scorers_for
+from minasr.decoding.token_search import token_search
+from minasr.families.table import load_checkpoint
+from minasr.models.masking import pad
+from minasr.models.transformer import KVCache
 from minasr.text.characters import CharacterTokenizer
+from minasr.types import DecodeOptions, UserError
 
 from helpers import noise, sung
 
@@ -56,7 +60,7 @@ def arpa(tmp_path):
     return str(tmp_path / "lm.arpa")
 
 
-def test_d6_a_lower_case_model_is_folded_and_equals_enumeration(arpa, caplog):
+def test_a_lower_case_model_is_folded_and_equals_enumeration(arpa, caplog):
     def by_hand(label):
         words = TOKENIZER.decode(label).lower().split()
         log10 = sum(
@@ -66,15 +70,15 @@ def test_d6_a_lower_case_model_is_folded_and_equals_enumeration(arpa, caplog):
         return 0.7 * (log10 * math.log(10) + 3.0 * len(words) - 8.0 * sum(word not in UNIGRAMS for word in words))
 
     log_probs = toy(5, 4, 0)
-    found = prefix_beam_search(log_probs, 0, 1000, biases_for(TOKENIZER, DecodeOptions(lm=arpa, lm_weight=0.7)))
+    found = prefix_beam_search(log_probs, 0, 1000, scorers_for(TOKENIZER, DecodeOptions(lm=arpa, lm_weight=0.7)))
     wanted = {label: score + by_hand(label) for label, score in enumerate_labels(log_probs).items()}
     assert {tuple(label): score for label, score in found} == pytest.approx(wanted, abs=1e-4)
     assert "Folded 3 of" in caplog.text
 
 
-def test_d6_weight_zero_is_no_language_model(arpa):
+def test_weight_zero_is_no_language_model(arpa):
     Path("lm.arpa.gz").write_bytes(gzip.compress(ARPA.encode()))
-    biases = biases_for(TOKENIZER, DecodeOptions(lm="lm.arpa.gz", lm_weight=0))
+    biases = scorers_for(TOKENIZER, DecodeOptions(lm="lm.arpa.gz", lm_weight=0))
     assert prefix_beam_search(toy(30, 4, 1), 0, 4, biases) == prefix_beam_search(toy(30, 4, 1), 0, 4)
 
 
@@ -82,7 +86,7 @@ def test_d6_weight_zero_is_no_language_model(arpa):
 def test_a_kenlm_binary_scores_as_its_arpa_file(arpa, structure):
     binary = str(Path(__file__).parent / "kenlm" / f"{structure}.bin")  # KenLM's build_binary made it from ARPA
     first, second, plain = (
-        prefix_beam_search(toy(12, 4, 3), 0, 8, biases_for(TOKENIZER, DecodeOptions(lm=each)))
+        prefix_beam_search(toy(12, 4, 3), 0, 8, scorers_for(TOKENIZER, DecodeOptions(lm=each)))
         for each in (binary, arpa, None)
     )
     assert first == second != plain
@@ -102,13 +106,13 @@ def test_a_language_model_on_the_command_line_changes_the_words(tone_model, cli)
 def test_a_bad_language_model_is_named(arpa, text):
     Path(arpa).write_text(text)
     with pytest.raises(UserError, match="lm.arpa cannot be read"):
-        biases_for(TOKENIZER, DecodeOptions(lm=arpa))
+        scorers_for(TOKENIZER, DecodeOptions(lm=arpa))
 
 
 def test_hotwords_are_rewarded_only_when_whole():
     log_probs = toy(5, 4, 2)
     found = prefix_beam_search(
-        log_probs, 0, 1000, biases_for(TOKENIZER, DecodeOptions(hotwords=["aba"], hotword_weight=2))
+        log_probs, 0, 1000, scorers_for(TOKENIZER, DecodeOptions(hotwords=["aba"], hotword_weight=2))
     )
     wanted = {
         label: score + 6 * TOKENIZER.decode(label).split().count("ABA")
@@ -117,29 +121,40 @@ def test_hotwords_are_rewarded_only_when_whole():
     assert {tuple(label): score for label, score in found} == pytest.approx(wanted, abs=1e-4)
 
 
+def test_beam_search_finds_what_greedy_search_misses_on_a_fake_model():
+    # Token 0 ends the text and 3 starts it. 1 is the likelier first token, but 2 leads to a much surer ending.
+    bigrams = torch.tensor([[1, 0, 0, 0], [0.4, 0.3, 0.3, 0], [0.9, 0.05, 0.05, 0], [0, 0.6, 0.4, 0]]).log()
+
+    def best(beam):
+        cache, prompts = KVCache([], None, []), torch.tensor([[3]])
+        cache.reorder = lambda rows, clips: None
+        return token_search(lambda tokens, _: bigrams[tokens[:, -1]], cache, prompts, 0, 5, beam, 0.0)[0][0]
+
+    assert (best(1).tokens, best(2).tokens) == ([1], [2]) and best(2).log_prob == pytest.approx(math.log(0.4 * 0.9))
+
+
 @pytest.mark.parametrize("name", ["s2t", "whisper"])
 @torch.no_grad()
-def test_d1_scores_nbest_and_batching(folders, name):
-    bundle, waves = load_bundle(folders[name]), [noise(9000, 1), noise(30000, 2), noise(4000, 3)]
-    model, decoder = bundle.model, bundle.decoder(bundle.model)
-    prompt = decoder.prompt("en", DecodeOptions())
+def test_scores_nbest_and_batching(folders, name):
+    checkpoint, waves = load_checkpoint(folders[name]), [noise(9000, 1), noise(30000, 2), noise(4000, 3)]
+    model, tokenizer, prompt = checkpoint.model, checkpoint.tokenizer, prompt_for(checkpoint, "en", DecodeOptions())
 
     def search(waves, beam):
-        cache = decoder.new_cache(*model.encode(*pad(waves)), beam)
-        return decoder.search(cache, [prompt] * len(waves), DecodeOptions(beam=beam), [no_padding])
+        encoded = seq2seq.encode(model, waves)
+        return seq2seq.search(model, tokenizer, *encoded, [prompt] * len(waves), [no_padding], DecodeOptions(beam=beam))
 
     def no_padding(log_probs, histories):  # Speech2Text gives a pad token no position, which a cache cannot know
         log_probs[:, 1] = -torch.inf
 
     def uncached(wave, tokens):
-        cache = model.decoder.start(*model.encode(*pad([wave])))
+        cache = model.decoder.new_cache(*model.encode(*pad([wave])))
         return model.head(model.decoder(torch.tensor([prompt + tokens]), cache))[0, len(prompt) - 1 :].log_softmax(-1)
 
     for wave, found, (greedy,) in zip(waves, search(waves, 5), search(waves, 1), strict=True):
         assert len({tuple(each.tokens) for each in found}) == 5
         assert [each.tokens for each in found] == [each.tokens for each in search([wave], 5)[0]]
         for each in found:
-            written = each.tokens + ([] if each.truncated else [decoder.end])
+            written = each.tokens + ([] if each.truncated else [tokenizer.end])
             rescored = uncached(wave, each.tokens)[range(len(written)), written].mean()
             assert each.score == pytest.approx(float(rescored), abs=1e-4)
         steps = uncached(wave, greedy.tokens)
@@ -148,15 +163,17 @@ def test_d1_scores_nbest_and_batching(folders, name):
 
 
 @torch.no_grad()
-def test_d2_the_cap_is_every_position_and_no_character_is_halved(folders):
-    bundle = load_bundle(folders["whisper-448"])
-    decoder, script = (bundle.decoder(bundle.model), bundle.tokenizer.encode("क" * 200))  # three tokens a letter
+def test_the_cap_is_every_position_and_no_character_is_halved(folders):
+    checkpoint = load_checkpoint(folders["whisper-448"])
+    script = checkpoint.tokenizer.encode("क" * 200)  # three tokens a letter
 
     def dictate(log_probs, histories):
         log_probs[:] = -torch.inf
         log_probs[:, script[len(histories[0])]] = 0
 
-    decoder.filters = [dictate]
-    (result,) = decoder.decode([noise(480_000)], ["hi"], DecodeOptions())
+    prompts = [prompt_for(checkpoint, "hi", DecodeOptions())]
+    (result,) = seq2seq.decode(
+        checkpoint.model, checkpoint.tokenizer, [noise(480_000)], prompts, [dictate], DecodeOptions()
+    )
     assert result.text == "क" * ((448 - 4 - 1) // 3)
     assert result.warnings == ["the transcript reached the limit of 448 tokens"]

@@ -1,5 +1,7 @@
 """The faster paths compute what the plain models do. How much faster is for benchmarks/ to say."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -9,22 +11,22 @@ from hypothesis import strategies as st
 from torch import nn
 
 import minasr
-from minasr.corpus.loader import pad
 from minasr.decoding.token_search import token_search
 from minasr.devices import tensor_float32
-from minasr.hf.families import load_bundle
-from minasr.interfaces import Clip
+from minasr.families.table import load_checkpoint
+from minasr.fast import kernels
+from minasr.fast.convolutions import FourierConv, WinogradConv
+from minasr.fast.inference import for_inference
+from minasr.fast.training import FastDropout, for_training
+from minasr.models.masking import pad
 from minasr.models.wav2vec2 import WeightNormConv
-from minasr.speed import kernels, training
-from minasr.speed.convolutions import FourierConv, PairedConv
-from minasr.speed.inference import for_inference
-from minasr.speed.training import FastDropout, for_training
+from minasr.types import Clip
 
-from helpers import make_batch, noise, run_training
+from helpers import make_batch, noise, run_training, targets_of
 
 CPU = torch.device("cpu")
 WAVES = [noise(100_000) + 0.02, noise(30_011, 1), noise(9000, 2), noise(500, 3)]
-FAMILIES = ["group", "layer", "s2t", "whisper"]
+FAMILIES = ["group", "layer", "wavlm", "mms", "s2t", "whisper"]
 
 
 @torch.no_grad()
@@ -34,7 +36,7 @@ def outputs(model):
         logits, frames = model.logits(*pad(WAVES))
         return torch.cat([row[:count] for row, count in zip(logits, frames, strict=True)])
     tokens = torch.arange(5, 11).expand(len(WAVES), -1)
-    return model.head(model.decoder(tokens, model.decoder.start(*model.encode(*pad(WAVES)))))
+    return model.head(model.decoder(tokens, model.decoder.new_cache(*model.encode(*pad(WAVES)))))
 
 
 CPUS = {
@@ -59,10 +61,37 @@ def back_end(request, monkeypatch):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_fast_inference_equals_plain(folders, name, back_end):
-    model = load_bundle(folders[name]).model
+    model = load_checkpoint(folders[name]).model
     plain, modules = outputs(model), list(map(type, model.modules()))
     torch.testing.assert_close(outputs(for_inference(model, CPU, "fp32")), plain, atol=1e-4, rtol=1e-4)
     assert list(map(type, model.modules())) == modules and torch.equal(outputs(model), plain)
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_module_that_the_fast_path_does_not_know_is_left_alone(folders, train):
+    class Mine(nn.Module):
+        """Reads its child's weight, as no packed layer would let it."""
+
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.extra = inner, nn.Linear(32, 32)
+
+        def forward(self, x, mask):
+            assert mask is None or mask.dtype == torch.bool
+            return self.inner(x, mask) + x @ self.extra.weight
+
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = load_checkpoint(folders["layer"]).model
+    first, second = model.wav2vec2.encoder.layers
+    first.attention, second.attention.v_proj = Mine(first.attention), Doubled(32, 32)
+    second.feed_forward.output_dense = Doubled(48, 32)
+    fast = for_training(model, CPU, "fp32", True, False).eval() if train else for_inference(model, CPU, "fp32")
+    (mine,) = (module for module in fast.modules() if isinstance(module, Mine))
+    assert list(map(type, mine.modules())) == list(map(type, first.attention.modules()))
+    torch.testing.assert_close(outputs(fast), outputs(model.eval()), atol=1e-4, rtol=1e-4)
 
 
 @given(kernel=st.integers(1, 17), groups=st.sampled_from([1, 2, 6]), frames=st.integers(1, 60), clips=st.integers(1, 3))
@@ -78,14 +107,14 @@ def test_the_convolution_by_fourier_transform_equals_plain(kernel, groups, frame
 def test_the_convolution_in_pairs_equals_plain(frames, bias):
     conv, x = nn.Conv1d(4, 6, kernel_size=3, stride=2, bias=bias), torch.randn(frames, 4)
     plain = F.gelu(conv(x.T).T)
-    torch.testing.assert_close(PairedConv(conv, "fp32", nn.GELU())(x), plain[: len(plain) // 2 * 2])
+    torch.testing.assert_close(WinogradConv(conv, "fp32", nn.GELU())(x), plain[: len(plain) // 2 * 2])
 
 
 @pytest.mark.parametrize("padded", [True, False])
 @pytest.mark.parametrize("samples", [400, 16_000, 16_160, 477_700, 477_860, 478_020, 478_180, 480_000])
 @torch.no_grad()
 def test_skipping_whispers_silence_changes_no_frame(folders, samples, padded):
-    model = load_bundle(folders["whisper"]).model
+    model = load_checkpoint(folders["whisper"]).model
     model.padded = padded
     for waves in ([noise(samples)], [np.zeros(samples)], [noise(samples), noise(800, 1)]):
         (fast, counts), (plain, frames) = (
@@ -100,7 +129,7 @@ def test_skipping_whispers_silence_changes_no_frame(folders, samples, padded):
 @pytest.mark.parametrize("prompt_length", [1, 30])
 @torch.no_grad()
 def test_attending_straight_to_the_frames_gives_the_same_search(folders, padded, prompt_length):
-    plain = load_bundle(folders["whisper-448"]).model
+    plain = load_checkpoint(folders["whisper-448"]).model
     plain.padded, end = padded, 0
     memory, frames = plain.encode(*pad(WAVES))
     untouched, prompts = memory.clone(), torch.arange(5, 5 + prompt_length).expand(len(WAVES), -1)
@@ -110,8 +139,8 @@ def test_attending_straight_to_the_frames_gives_the_same_search(folders, padded,
         log_probs[0, end] = 0 if len(histories[0]) % 2 else -torch.inf
 
     def search(model):
-        cache = model.decoder.start(memory, frames, 1, 50)
-        stored = sum({each.data_ptr(): each.numel() for pair in cache.audio for each in pair}.values())
+        cache = model.decoder.new_cache(memory, frames, 1, 50)
+        stored = sum({each.data_ptr(): each.numel() for pair in cache.cross_kv for each in pair}.values())
 
         def next_logits(tokens, cache):
             return model.head(model.decoder(tokens, cache)[:, -1])
@@ -127,13 +156,12 @@ def test_attending_straight_to_the_frames_gives_the_same_search(folders, padded,
     assert [each.log_prob for each in fast] == pytest.approx([each.log_prob for each in expected], abs=1e-4)
 
 
-@pytest.mark.parametrize("train", [False, True])
 @torch.no_grad()
-def test_the_encoders_layers_get_no_padding(folders, train):
-    model, seen = load_bundle(folders["layer"]).model, []
+def test_in_training_the_encoders_layers_get_no_padding(folders):
+    model, seen = load_checkpoint(folders["layer"]).model, []
     model.wav2vec2.encoder.layers.layerdrop = 0
     model.wav2vec2.encoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[:2]))
-    fast = for_training(model, CPU, "fp32", True, False).train() if train else for_inference(model, CPU, "fp32")
+    fast = for_training(model, CPU, "fp32", True, False).train()
     _, frames = fast.logits(*pad([noise(40_000), noise(9000, 1), noise(500, 2)]))
     assert seen == [(1, int(frames.sum()))]
 
@@ -141,27 +169,27 @@ def test_the_encoders_layers_get_no_padding(folders, train):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("frozen", [None, "front-end", "encoder"])
 def test_fast_training_gives_the_same_gradients(folders, name, frozen, monkeypatch):
-    monkeypatch.setattr("minasr.speed.training.SMALL_PRODUCT", 0)
-    monkeypatch.setattr("minasr.speed.training.CACHED_SCORES", 50_000)  # one head at a time, but for short clips
-    monkeypatch.setattr("minasr.speed.training.mkl_is_slow", kernels.has_onednn)
+    monkeypatch.setattr("minasr.fast.training.SMALL_MATMUL", 0)
+    monkeypatch.setattr("minasr.fast.training.CACHED_SCORES", 50_000)  # one head at a time, but for short clips
+    monkeypatch.setattr("minasr.fast.training.mkl_is_slow", kernels.has_onednn)
     # In float32, CTC's own rounding over hundreds of frames would be far larger than the difference between the paths.
     monkeypatch.setattr(
         F, "ctc_loss", lambda log_probs, *rest, real=F.ctc_loss, **named: real(log_probs.double(), *rest, **named)
     )
-    bundle, gradients = load_bundle(folders[name]), []
-    bundle.model.config.apply_spec_augment = False
-    for module in bundle.model.modules():
+    checkpoint, gradients = load_checkpoint(folders[name]), []
+    checkpoint.model.config.apply_spec_augment = False
+    for module in checkpoint.model.modules():
         if getattr(module, "p", 0):
             module.p = 1e-12  # takes the paths with dropout, and drops nothing
         module.layerdrop = 0
-    for key, parameter in bundle.model.named_parameters():
-        parameter.requires_grad_(not (frozen and key.startswith(bundle.parts[frozen])))
-    batch = make_batch(WAVES[:3], [bundle.targets(Clip("", text, 1.0)) for text in ("do re", "mi", "fa")])
+    for key, parameter in checkpoint.model.named_parameters():
+        parameter.requires_grad_(not (frozen and re.match(checkpoint.family.freezable[frozen], key)))
+    batch = make_batch(WAVES[:3], [targets_of(checkpoint, Clip("", text, 1.0)) for text in ("do re", "mi", "fa")])
     for fast in (False, True):
-        bundle.model.zero_grad()
-        loss = for_training(bundle.model, CPU, "fp32", fast, False).train()(batch)
-        (loss.total / loss.count).backward()
-        gradients.append({key: each.grad for key, each in bundle.model.named_parameters() if each.grad is not None})
+        checkpoint.model.zero_grad()
+        loss = for_training(checkpoint.model, CPU, "fp32", fast, False).train()(batch)
+        (loss.loss_sum / loss.count).backward()
+        gradients.append({key: each.grad for key, each in checkpoint.model.named_parameters() if each.grad is not None})
     torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-3)
 
 
@@ -172,14 +200,12 @@ def test_fast_dropout_drops_its_share_and_keeps_the_mean():
     )
 
 
-def test_fast_dropout_follows_the_seed_and_nothing_else(monkeypatch):
+def test_fast_dropout_follows_the_seed_and_nothing_else():
     def mask(seed):
         torch.manual_seed(seed)
         return FastDropout(0.5)(torch.ones(100, 200)) > 0
 
-    monkeypatch.setattr(training, "_dropout_scales", {})
     first = mask(1)
-    FastDropout(0.5)(torch.ones(2 * training.MASK_STARTS))  # a resumed run has not seen the same sizes before
     assert torch.equal(mask(1), first)
     assert all((mask(seed) == first).float().mean() == pytest.approx(0.5, abs=0.02) for seed in range(2, 12))
 
@@ -189,7 +215,7 @@ def test_fast_dropout_follows_the_seed_and_nothing_else(monkeypatch):
 def test_lower_precisions_stay_close(folders, name, precision):
     if precision == "bf16" and not kernels.cpu_supports(precision):  # int8 runs anywhere, if slowly
         pytest.skip("this CPU has no bf16 instructions")
-    model = load_bundle(folders[name]).model
+    model = load_checkpoint(folders[name]).model
     plain = outputs(model)
     assert 1e-5 < (outputs(for_inference(model, CPU, precision)) - plain).norm() / plain.norm() < 0.08
 
@@ -197,13 +223,13 @@ def test_lower_precisions_stay_close(folders, name, precision):
 def test_a_cpu_without_the_instructions_says_so_and_uses_float32(folders, monkeypatch, caplog):
     monkeypatch.setattr("minasr.devices.cpu_supports", lambda precision: False)
     first, second = (
-        minasr.load(folders["group"], device="cpu", precision=each)._decoder.model for each in ("int8", "fp32")
+        minasr.load(folders["group"], device="cpu", precision=each).checkpoint.model for each in ("int8", "fp32")
     )
     assert "float32 is used" in caplog.text and torch.equal(outputs(first), outputs(second))
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_tf32_is_switched_for_products_and_convolutions_and_put_back(request, precision):
+def test_tf32_is_switched_for_matmuls_and_convolutions_and_put_back(request, precision):
     def settings():
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
@@ -219,7 +245,7 @@ def test_tf32_is_switched_for_products_and_convolutions_and_put_back(request, pr
 def test_compiling_on_a_cpu_is_right_and_soon_stops(folders, quick):
     from torch._dynamo.utils import counters
 
-    model = load_bundle(folders["layer"]).model
+    model = load_checkpoint(folders["layer"]).model
     compiled = for_inference(model, CPU, "fp32", compiled=True)
     torch.testing.assert_close(outputs(compiled), outputs(model), atol=1e-4, rtol=1e-4)
     graphs = counters["stats"]["unique_graphs"]

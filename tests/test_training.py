@@ -1,4 +1,4 @@
-"""The loop: cases T1 to T3, T5, T6, T8 and T9."""
+"""The loop."""
 
 import json
 import math
@@ -11,13 +11,14 @@ import soundfile
 import torch
 
 import minasr
-from minasr.interfaces import TrainingError, UserError
+from minasr.data.batching import Position, StepPlan
 from minasr.models.wav2vec2 import Wav2Vec2ForCTC
-from minasr.training import budget, validation
+from minasr.training import memory, validation
 from minasr.training.loop import learning_rate, train_step
-from minasr.training.preparation import open_job
+from minasr.training.setup import open_job
 from minasr.training.state import RunState
 from minasr.training.summary import likely_cause
+from minasr.types import TrainingError, UserError
 
 from helpers import noise, read_jsonl, run_training, same_weights, sung, weights_of, with_wer, write_jsonl
 
@@ -27,14 +28,16 @@ MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper")]
 
 def gradient_of(settings, grouping):
     """The gradient that the optimiser is given for the first 8 clips, in micro-batches of these sizes."""
-    with open_job(minasr.TrainConfig(**{"device": "cpu", "clip_norm": 1e9, **settings})) as (job, _):
-        groups = np.split(np.arange(8), np.cumsum(grouping)[:-1])
-        train_step(job, list(job.feed.load([job.feed.clips(group, 0) for group in groups])))
-        return job.gradient.clone()
+    with open_job(minasr.TrainConfig(device="cpu", **settings), {}) as (job, _):
+        groups = np.split(np.arange(8)[:, None], np.cumsum(grouping)[:-1])
+        torch.manual_seed(0)
+        batches = job.loader.load_step(StepPlan(0, groups, Position())).batches
+        train_step(job.model, batches, job.optimizer, job.scaler, 0.0, 1e9, job.world)
+        return torch.cat([each.grad.flatten() for each in job.checkpoint.model.parameters() if each.requires_grad])
 
 
 @pytest.mark.parametrize(("model", "name"), MODELS)
-def test_t2_accumulation_equals_one_large_batch(folders, quick, model, name):
+def test_accumulation_equals_one_large_batch(folders, quick, model, name):
     settings = quick | NO_RANDOMNESS | {"model": model, "init": folders[name], "freeze": "none", "language": "en"}
     settings |= {"ctc_weight": 0.3} if model == "s2t" else {}
     whole = gradient_of(settings, [8])
@@ -49,7 +52,7 @@ def test_activation_checkpointing_gives_the_same_gradient_under_dropout(quick, f
     torch.testing.assert_close(gradient_of(settings | {"checkpointing": True}, [8]), gradient_of(settings, [8]))
 
 
-def test_the_rate_rises_and_falls():
+def test_the_learning_rate_rises_and_falls():
     rates = [learning_rate(step, 100, 1.0, 0.1) for step in range(1, 101)]
     assert rates[:10] == pytest.approx(np.arange(1, 11) / 10) and 0 < rates[-1] < 0.02
     assert rates[9:] == sorted(rates[9:], reverse=True) and learning_rate(1, 1, 1.0, 0.1) == 1
@@ -79,7 +82,7 @@ def test_training_from_random_weights_learns(tone_model):
 
 
 @pytest.mark.parametrize(("model", "name"), [("s2t", "scratch"), *MODELS])
-def test_t1_validation_decodes_freely_and_equals_eval(folders, quick, model, name):
+def test_validation_decodes_freely_and_equals_eval(folders, quick, model, name):
     init = name if name == "scratch" else folders[name]
     run_training(**quick | {"init": init, "max_steps": 3}, model=model, restyle=False)
     first, last = read_jsonl(quick["out"] / "metrics.jsonl")
@@ -106,7 +109,7 @@ def poison(monkeypatch):
 
         def forward(model, batch):
             loss = plain(model, batch)
-            return replace(loss, total=loss.total * factor) if round(batch.progress * 12) in steps else loss
+            return replace(loss, loss_sum=loss.loss_sum * factor) if round(batch.progress * 12) in steps else loss
 
         monkeypatch.setattr(Wav2Vec2ForCTC, "forward", forward)
 
@@ -114,7 +117,7 @@ def poison(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_t3_a_nan_step_changes_nothing_and_names_its_clips(quick, poison, precision, caplog):
+def test_a_nan_step_changes_nothing_and_names_its_clips(quick, poison, precision, caplog):
     poison({3})
     config = minasr.TrainConfig(**quick | {"max_steps": 12, "eval_every": 1}, device="cpu", precision=precision)
     saved = {}
@@ -135,7 +138,7 @@ def test_t3_a_nan_step_changes_nothing_and_names_its_clips(quick, poison, precis
     )
 
 
-def test_t3_repeated_nans_end_the_run_with_a_whole_checkpoint(quick, poison):
+def test_repeated_nans_end_the_run_with_a_whole_checkpoint(quick, poison):
     poison(range(4, 13))
     with pytest.raises(TrainingError, match="not finite"):
         run_training(**quick | {"max_steps": 12})
@@ -143,7 +146,7 @@ def test_t3_repeated_nans_end_the_run_with_a_whole_checkpoint(quick, poison):
     assert minasr.evaluate(minasr.load(quick["out"] / "last"), quick["valid"]).utterances == 7
 
 
-def test_t3_the_scaler_backing_off_is_no_alarm(quick, poison, caplog):
+def test_the_scaler_backing_off_is_no_alarm(quick, poison, caplog):
     poison(range(1, 13), factor=300)
     steps = [
         report.metrics["skipped"]
@@ -164,7 +167,7 @@ def scripted_wers(monkeypatch):
     return script
 
 
-def test_t5_the_best_is_the_lowest_and_survives_resuming(quick, scripted_wers):
+def test_the_best_is_the_lowest_and_survives_resuming(quick, scripted_wers):
     scripted_wers(0.5, 0.2, 0.3, math.nan, 0.2)
     settings = quick | {"eval_every": 1, "keep": 9}
     assert run_training(**settings | {"max_steps": 3})[-1].wer == 0.2
@@ -206,15 +209,15 @@ def test_the_likely_cause_follows_from_the_figures(first, last, text, cause):
     assert cause in likely_cause(RunState(history=[line | first, line | last], last_examples=[["a", text]]))
 
 
-def test_t6_only_blanks_after_warm_up_is_named(quick, caplog):
+def test_only_blanks_after_warm_up_is_named(quick, caplog):
     run_training(**quick | {"init": "scratch", "max_steps": 20, "eval_every": 10, "lr": 3e-3})
     assert caplog.text.count("only blanks") == 1 and "At step 20" in caplog.text and "learning rate" in caplog.text
 
 
-def test_t8_a_collapse_stops_the_run_and_is_never_best(folders, quick, monkeypatch):
-    def collapse(job, micro_batches):
-        job.model.quantizer.weight_proj.bias.data[::12] = 1e4
-        return train_step(job, micro_batches)
+def test_a_collapse_stops_the_run_and_is_never_best(folders, quick, monkeypatch):
+    def collapse(model, *arguments):
+        model.quantizer.weight_proj.bias.data[::12] = 1e4
+        return train_step(model, *arguments)
 
     monkeypatch.setattr("minasr.training.loop.train_step", collapse)
     with pytest.raises(TrainingError, match="collapsed"):
@@ -241,7 +244,7 @@ def test_pretraining_on_a_nested_folder_feeds_fine_tuning(quick):
     assert torch.equal(weights_of(quick["out"] / "last")[name], weights_of("pre/last")[name])
 
 
-def test_t9_nothing_is_cached_on_disk(quick, tmp_path):
+def test_nothing_is_cached_on_disk(quick, tmp_path):
     sizes = []
     for copies in (1, 10):
         run_training(**quick | {"train": [quick["train"]] * copies, "out": f"run{copies}", "max_steps": 2})
@@ -249,9 +252,9 @@ def test_t9_nothing_is_cached_on_disk(quick, tmp_path):
     assert sizes[1] - sizes[0] < 20_000 and {path.name for path in tmp_path.iterdir()} == {"run1", "run10"}
 
 
-def test_a2_the_decoded_length_governs(quick, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("minasr.corpus.check.BRIEF_CLIPS", 0)
-    monkeypatch.setattr("minasr.corpus.check.BRIEF_SAMPLE", 1)  # as for a corpus too large to listen to
+def test_the_decoded_length_governs(quick, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("minasr.data.checks.BRIEF_CLIPS", 0)
+    monkeypatch.setattr("minasr.data.checks.BRIEF_SAMPLE", 1)  # as for a corpus too large to listen to
     rows = [row | {"audio": str(quick["train"].parent / row["audio"])} for row in read_jsonl(quick["train"])]
     settings = quick | NO_RANDOMNESS | {"batch_seconds": 1000, "max_steps": 1}
     wrong = [row | {"duration": 9} for row in rows] + [rows[0] | {"text": "do " * 40, "duration": 9}]
@@ -265,10 +268,10 @@ def test_a2_the_decoded_length_governs(quick, tmp_path, monkeypatch, caplog):
 def test_a_batch_that_does_not_fit_is_split_to_the_same_gradient(quick, monkeypatch, caplog):
     settings = quick | NO_RANDOMNESS | {"batch_seconds": 8, "max_steps": 1}
     whole = run_training(**settings)[2].metrics
-    monkeypatch.setattr(budget, "available_memory", lambda: 3e6)
+    monkeypatch.setattr(memory, "available_memory", lambda: 3e6)
     split = run_training(**settings | {"out": "split"})[2].metrics
     assert "go through in parts" in caplog.text and split == pytest.approx(whole, rel=1e-5)
-    monkeypatch.setattr(budget, "available_memory", lambda: 1e3)
+    monkeypatch.setattr(memory, "available_memory", lambda: 1e3)
     with pytest.raises(UserError, match="does not fit in memory"):
         run_training(**settings | {"out": "hopeless"})
 
@@ -291,7 +294,7 @@ def test_whisper_without_padding_is_recorded_and_followed(folders, quick):
     run_training(
         **quick | {"init": folders["whisper"], "max_steps": 3}, model="whisper", padding=False, restyle=False, keep=2
     )
-    # 50 frames a second and 64 of silence, but never so few that a one-word clip is unlike all it has heard.
+    # 50 frames a second and 64 of silence, but never so few that a one-word clip is unlike all it was trained on.
     for folder, frames in (("checkpoints/step-00000000", [1500, 1500]), ("last", [256, 6 * 50 + 64])):
-        model = minasr.load(quick["out"] / folder)._decoder.model
+        model = minasr.load(quick["out"] / folder).checkpoint.model
         assert model.encode(torch.zeros(2, 96_000), torch.tensor([16_000, 96_000]))[1].tolist() == frames

@@ -1,8 +1,9 @@
-"""Long recordings, guards, word times and subtitles: cases D3 to D5."""
+"""Long recordings, guards, word times and subtitles."""
 
 import json
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
-from minasr.decoding import guards, subtitles
-from minasr.decoding.long_audio import cut_at_pauses, overlapping_windows
-from minasr.decoding.whisper_timestamps import closed_segments
-from minasr.decoding.word_times import _monotonic_path
-from minasr.interfaces import UserError, Word
+from minasr.decoding import subtitles, vad
+from minasr.decoding.segmentation import cut_at_pauses, overlapping_windows
+from minasr.decoding.sequential import closed_segments
+from minasr.decoding.word_times import dynamic_time_warping
 from minasr.text.repetition import is_loop
+from minasr.types import UserError, Word
 
 from helpers import SAMPLE, WORDS, noise, run_training, sung, tone, write_jsonl
 
@@ -27,7 +28,7 @@ SPEECH = soundfile.read(SAMPLE / "audio" / "test-000.ogg", dtype="float32")[0]
 
 
 @given(st.integers(0, 5000), st.integers(1, 9))
-def test_d3_windows_tile_the_recording(length, blocks):
+def test_windows_tile_the_recording(length, blocks):
     wave = np.arange(length, dtype=np.float32)
     windows = list(overlapping_windows(iter(np.array_split(wave, blocks)), 1000, 100))
     assert np.array_equal(np.concatenate([window[start:end] for window, start, end in windows]), wave)
@@ -35,7 +36,7 @@ def test_d3_windows_tile_the_recording(length, blocks):
 
 
 @pytest.mark.parametrize("eager_from", [None, 1.0])
-def test_d3_cuts_fall_in_pauses_and_lose_nothing(eager_from):
+def test_cuts_fall_in_pauses_and_lose_nothing(eager_from):
     wave = np.concatenate(
         [np.concatenate([noise(16000 * seconds), np.zeros(8000, np.float32)]) for seconds in [3, 7, 2, 11] * 5]
     )
@@ -46,7 +47,7 @@ def test_d3_cuts_fall_in_pauses_and_lose_nothing(eager_from):
         assert len(piece) <= 480_000 and not wave[round(start * 16000) - 800 :][:1600].any()
 
 
-def test_d3_a_long_recording_loses_and_doubles_no_word(tone_model, tmp_path):
+def test_a_long_recording_loses_and_doubles_no_word(tone_model, tmp_path):
     words = np.random.default_rng(0).choice(list(WORDS), 320).tolist()
     soundfile.write("long.wav", sung(" ".join(words)), 16000)  # 70 s, with a word every 0.22 s
     asr = minasr.load(tone_model)
@@ -87,41 +88,41 @@ NOT_SPEECH = {
 
 
 @pytest.mark.parametrize("name", ["group", "s2t", "whisper"])
-def test_d4_no_speech_gives_no_text(folders, name):
+def test_no_speech_gives_no_text(folders, name):
     asr = minasr.load(folders[name])
     assert [result.text for result in asr.transcribe(list(NOT_SPEECH.values()), 16000)] == [""] * len(NOT_SPEECH)
     assert asr.transcribe(NOT_SPEECH["loud noise"], 16000, guards=False).text
 
 
-def test_d4_quiet_noisy_and_sparse_speech_pass_the_gate():
+def test_quiet_noisy_and_sparse_speech_count_as_speech():
     sparse = np.concatenate([np.zeros(300_000, np.float32), SPEECH[:12000]])
     for wave in (SPEECH * 10**-1.5, SPEECH + noise(len(SPEECH)) * 5 * SPEECH.std(), sparse + 0.01 * noise(len(sparse))):
-        assert guards.holds_speech(guards.spectrogram(wave.astype(np.float32)))
+        assert vad.has_speech(wave.astype(np.float32))
 
 
-def test_d5_a_whisper_without_timestamps_hears_all_of_two_minutes(folders, quick, monkeypatch):
+def test_a_whisper_without_timestamps_transcribes_all_of_two_minutes(folders, quick, monkeypatch):
     run_training(**quick | {"init": folders["whisper"], "max_steps": 1}, model="whisper", language="en", restyle=False)
-    asr, heard = minasr.load(quick["out"] / "last"), []
-    encode = asr._decoder.model.encode
+    asr, seen = minasr.load(quick["out"] / "last"), []
+    encode = asr.checkpoint.model.encode
     monkeypatch.setattr(
-        asr._decoder.model, "encode", lambda audio, lengths: heard.extend(lengths.tolist()) or encode(audio, lengths)
+        asr.checkpoint.model, "encode", lambda audio, lengths: seen.extend(lengths.tolist()) or encode(audio, lengths)
     )
-    monkeypatch.setattr("minasr.decoding.tokens.RETRY_TEMPERATURES", ())
+    monkeypatch.setattr("minasr.decoding.fallback.TEMPERATURES", ())
     wave = np.tile(SPEECH, 50)[: 120 * 16000]
-    assert asr.transcribe(wave, 16000).text and sum(heard) == len(wave) and max(heard) <= 480_000
+    assert asr.transcribe(wave, 16000).text and sum(seen) == len(wave) and max(seen) <= 480_000
     with pytest.raises(UserError, match="without timestamps"):
         asr.transcribe(wave, 16000, long_form="timestamps")
 
 
-def test_a_loop_is_retried_and_then_cut_short(folders):
+def test_a_loop_is_retried_and_then_cut_short(folders, monkeypatch):
     asr = minasr.load(folders["whisper-448"])
-    script = asr._bundle.tokenizer.encode("do re " * 300)
+    script = asr.checkpoint.tokenizer.encode("do re " * 300)
 
     def dictate(log_probs, histories):
         log_probs[:] = -torch.inf
         log_probs[:, script[len(histories[0])]] = 0
 
-    asr._decoder.filters = [dictate]
+    monkeypatch.setattr("minasr.decoding.seq2seq_pipeline.filters_for", lambda checkpoint: [dictate])
     result = asr.transcribe(SPEECH, 16000, language="en")
     assert result.text == "do re" and "loop" in result.warnings[0]
     assert not is_loop("मैं मोहन के साथ गेंद खेलने जा रहा हूँ। क्या पहनने वाली हो? मुझे नहीं पता कि वह कहाँ है।")
@@ -134,7 +135,7 @@ def test_timestamp_seeking_always_advances(tokens):
 
 
 def test_the_attention_path_follows_the_blocks():
-    assert _monotonic_path(np.repeat(np.eye(4), [3, 1, 5, 2], axis=1)) == [0, 3, 4, 9]
+    assert dynamic_time_warping(np.repeat(np.eye(4), [3, 1, 5, 2], axis=1)) == [0, 3, 4, 9]
 
 
 @pytest.mark.parametrize("name", ["s2t", "whisper"])
@@ -144,6 +145,18 @@ def test_attention_words_are_ordered_and_spell_the_text(folders, name):
     times = [time for word in result.words for time in (word.start, word.end)]
     assert times == sorted(times) and times[0] < times[-1] <= len(SPEECH) / 16000 + 0.04
     assert sum(word.end - word.start for word in result.words) > 0.1
+
+
+def test_threads_that_share_a_whisper_get_the_same_word_times(folders):
+    asr = minasr.load(folders["whisper"])
+    waves = [SPEECH[: 16000 + 2000 * number] for number in range(8)]
+
+    def words(wave):
+        return asr.transcribe(wave, 16000, words=True, guards=False).words
+
+    alone = list(map(words, waves))
+    with ThreadPoolExecutor(4) as pool:
+        assert all(alone) and list(pool.map(words, waves * 2)) == alone * 2
 
 
 def test_the_command_line_aligns_a_transcript(tone_model, cli):

@@ -1,4 +1,4 @@
-"""Hyperparameter search: cases T5, T9 and T10."""
+"""Hyperparameter search."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import minasr
-from minasr.training import loop, validation
+from minasr.training import run, validation
 
 from helpers import flags_of, read_jsonl, run_python, same_weights, with_wer
 from test_resuming import DYING, posix_only
@@ -19,15 +19,15 @@ def trials_in(folder):
     return [json.loads(path.read_text()) for path in sorted(Path(folder).glob("trials/*.json"))]
 
 
-def test_t9_trials_start_alike_fail_alone_and_leave_one_model(quick, cli, monkeypatch):
-    step = loop.train_step
+def test_trials_start_alike_fail_alone_and_leave_one_model(quick, cli, monkeypatch):
+    record = run._record_step
 
-    def fragile(job, batches):
+    def fragile(job, *arguments):
         if job.folder.path.name == "0002":
             raise ZeroDivisionError("on purpose")
-        return step(job, batches)
+        return record(job, *arguments)
 
-    monkeypatch.setattr(loop, "train_step", fragile)
+    monkeypatch.setattr(run, "_record_step", fragile)
     status, out, _ = cli("tune", "--trials", 10, *flags_of(**quick | {"init": "scratch", "lr": None, "max_steps": 2}))
     trials = trials_in(quick["out"])
     assert status == 0 and [trial["status"] == "failed" for trial in trials] == [number == 2 for number in range(10)]
@@ -39,7 +39,7 @@ def test_t9_trials_start_alike_fail_alone_and_leave_one_model(quick, cli, monkey
     )
 
 
-def test_t5_the_lowest_wer_wins_and_poor_trials_are_pruned(quick, cli, monkeypatch):
+def test_the_lowest_wer_wins_and_poor_trials_are_pruned(quick, cli, monkeypatch):
     real, wers = (validation.score_corpus, iter([1, 0.5, 0.5, 1, 0.3, 0.2, 1, 0.3, 0.3, 1, math.nan, math.nan, 1, 0.9]))
     monkeypatch.setattr(
         validation, "score_corpus", lambda *args, **options: with_wer(real(*args, **options), next(wers))
@@ -74,7 +74,7 @@ def test_optuna_resumes_after_a_kill(quick, cli):
 
 
 @pytest.mark.slow
-def test_t10_ray_with_relative_paths_and_an_unpicklable_caller(tones, loopback_only):
+def test_ray_with_relative_paths_and_an_unpicklable_caller(tones, loopback_only):
     pytest.importorskip("ray.tune")
     shutil.copytree(tones["train"].parent, ".", dirs_exist_ok=True)
     caller = "import sys, threading; from minasr.cli.main import main; lock = threading.Lock(); main(sys.argv[1:])"

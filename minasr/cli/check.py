@@ -1,19 +1,19 @@
-"""`minasr check`: listen to a whole corpus, and say what training would make of it."""
+"""`minasr check`: decode a whole corpus, and say what training would make of it."""
 
 from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
 
-from minasr import devices
 from minasr.cli.flags import check_writable, picked
 from minasr.cli.text import say, table
-from minasr.corpus.check import shared_audio
-from minasr.corpus.index import Corpus
-from minasr.support import human_time
-from minasr.training.config import FIELDS, TrainConfig
-from minasr.training.data import Checker, validation_sources
-from minasr.training.defaults import check_options, starting_bundle
+from minasr.config import FIELDS, TrainConfig
+from minasr.data.checks import shared_audio
+from minasr.data.corpus import Corpus
+from minasr.families.table import starting_checkpoint
+from minasr.training.corpora import Checker, validation_sources
+from minasr.training.defaults import check_options
+from minasr.utils import human_time, plural
 
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 15, 20, 30, 60, np.inf)
 
@@ -28,19 +28,20 @@ def run(options: Namespace) -> int:
     if sources := validation_sources(config):
         valid = checker.read(sources, "valid")
         describe("Validation", valid, checker.rows_read)
-        checker.judge(0, checker.rows_read, "validation")
+        checker.enforce_limit("validation", len(valid))
 
-    since, checker.rows_read = len(checker.unusable.rows), 0
     train = checker.read(options.corpus, "train")
     describe("Corpus", train, checker.rows_read)
     if len(train):
         train = checker.within_limits(train)
-        train = checker.trainable(train, starting_bundle(config, train, devices.choose_device("auto")))
+        train = checker.trainable(train, starting_checkpoint(config, train))
     if valid is not None and (shared := shared_audio(train, valid, checker.digests)):
-        say(f"Warning: {len(shared)} validation clips are also in the training set. The first is {shared[0].where}.")
-    lost = len(checker.unusable.rows) - since
-    say(f"{len(train):,} clips can be used to train --model {config.model}; {lost:,} cannot.")
-    checker.judge(since, max(checker.rows_read, len(train)), "training")
+        say(
+            f"Warning: the training set holds {plural(len(shared), 'validation clip')}. The first is {shared[0].where}."
+        )
+    lost = len(checker.unusable.rows) - checker.unusable_before
+    say(f"{plural(len(train), 'clip')} can be used to train --model {config.model}; {lost:,} cannot.")
+    checker.enforce_limit("training", len(train))
     return 0
 
 
@@ -57,8 +58,8 @@ def describe(title: str, corpus: Corpus, listed: int) -> None:
     seconds = corpus.seconds
     speakers = len({clip.speaker for clip in corpus} - {None})
     length = f"{seconds.sum() / 3600:.2f} hours ({human_time(seconds.sum())})"
-    voices = f", {speakers} speakers" if speakers else ""
-    say(f"{title}: {listed:,} clips, of which {len(corpus):,} have audio and text: {length}{voices}")
+    voices = f", {plural(speakers, 'speaker')}" if speakers else ""
+    say(f"{title}: {plural(listed, 'clip')}, {len(corpus):,} with audio and text: {length}{voices}")
     if not len(corpus):
         return
     counts, _ = np.histogram(seconds, HISTOGRAM_EDGES)

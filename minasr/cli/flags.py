@@ -2,13 +2,13 @@
 
 import difflib
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from minasr.interfaces import UserError
+from minasr.config import CORPORA, FIELDS, TrainConfig, flag, kind_of, read_toml
 from minasr.text.normalizers import NORMALIZERS
-from minasr.training.config import CORPORA, FIELDS, TrainConfig, flag, kind_of, read_toml
+from minasr.types import UserError
 
 READING = ("audio_column", "text_column", "encoding")
 DECODING = (
@@ -25,96 +25,132 @@ DECODING = (
     "long_form",
     "batch_seconds",
 )
+TASKS = ("transcribe", "translate")
+LONG_FORMS = ("auto", "pauses", "timestamps")
+PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16", "int8")
+FORMATS = ("txt", "json", "srt", "vtt")
+POSITIONALS = {"check": "CORPUS... ", "score": "REFERENCES [HYPOTHESES] ", "transcribe": "AUDIO... "}
+METAVARS = {"init": "MODEL", "out": "FOLDER", "audio_column": "NAME", "text_column": "NAME", "encoding": "NAME"}
 
 
-def add_settings(parser: ArgumentParser, names: Iterable[str]) -> None:
+def flag_adder(parser: ArgumentParser, title: str) -> Callable[..., None]:
+    """Starts a section of --help. `auto` says what a flag's default of None comes to."""
+    group = parser.add_argument_group(title)
+
+    def add(name: str, help: str, auto: object = None, **options: Any) -> None:
+        shown = options.get("default") if auto is None else auto
+        shown = ("on" if shown else "off") if isinstance(shown, bool) else shown
+        group.add_argument(name, help=f"{help}." if shown in (None, []) else f"{help} (default: {shown}).", **options)
+
+    return add
+
+
+def add_settings(parser: ArgumentParser, names: Collection[str]) -> None:
     """Each flag's own default is None, so that a config file's value shows through."""
-    for name in names:
-        kind, default, about = kind_of(name), FIELDS[name].default, FIELDS[name].metadata
-        options: dict[str, Any] = {"help": about["help"] + ("" if default is None else f" (default: {default})")}
+    for name, field in FIELDS.items():
+        kind, about = kind_of(name), field.metadata
+        if "group" in about:
+            add = flag_adder(parser, about["group"])
         if kind is bool:
-            options["action"] = BooleanOptionalAction
+            options: dict[str, Any] = {"action": BooleanOptionalAction}
         elif name in CORPORA:
-            options |= {"action": "extend", "nargs": "+", "metavar": "CORPUS"}
+            options = {"action": "extend", "nargs": "+", "metavar": "CORPUS"}
         elif "choices" in about:
-            options["choices"] = about["choices"]
+            options = {"choices": about["choices"]}
         else:
-            options |= {"type": kind, "metavar": {int: "N", float: "X"}.get(kind)}
-        parser.add_argument(flag(name), **options)
+            options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind) or METAVARS.get(name)}
+        if name in names:
+            add(flag(name), about["help"], about.get("auto", field.default), **options)
 
 
 def add_train(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="Read settings from this file; flags win.")
     add_settings(parser, FIELDS)
-    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings by the same names; flags win")
 
 
 def add_tune(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--trials", type=int, default=10, metavar="N", help="how many settings to try in all (default: 10)")
-    add("--backend", choices=("optuna", "ray"), default="optuna", help="(default: optuna)")
-    add("--ray-address", metavar="HOST:PORT", help="join this Ray cluster instead of starting a local one")
-    add("--gpus-per-trial", type=float, metavar="X", help="on Ray (default: 1 if there are any)")
-    add("--cpus-per-trial", type=int, metavar="N", help="on Ray (default: a GPU's share, or all of a machine's)")
+    add = flag_adder(parser, "search")
+    add("--trials", "Try this many settings in all", type=int, default=10, metavar="N")
+    add("--backend", "Run the search on this library", choices=("optuna", "ray"), default="optuna")
+    add("--ray-address", "Join this Ray cluster instead of starting a local one", metavar="HOST:PORT")
+    add("--gpus-per-trial", "Give each Ray trial this many GPUs", "1 if there are any", type=float, metavar="X")
+    add("--cpus-per-trial", "Give each Ray trial this many CPUs", "a GPU's share, or all", type=int, metavar="N")
     add_train(parser)
 
 
 def add_check(parser: ArgumentParser) -> None:
-    parser.add_argument("corpus", nargs="+", metavar="CORPUS")
-    parser.add_argument(
-        "--unusable", type=Path, metavar="FILE", help="where to list bad rows (default: unusable.jsonl)"
-    )
+    add = flag_adder(parser, "input and output")
+    add("corpus", "The corpora that you mean to train on", nargs="+", metavar="CORPUS")
+    add("--unusable", "List the bad rows in this file", "unusable.jsonl", type=Path, metavar="FILE")
     add_settings(parser, ("model", "init", "valid", "language", "task", "max_seconds", "max_unusable", *READING))
 
 
 def add_decoding(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--checkpoint", metavar="NAME|FOLDER|RUN", help="(default: the newest run in runs/)")
-    add("--beam", type=int, metavar="N", help="the search's width (default: 1; CTC with --lm or --hotwords: 16)")
-    add("--nbest", type=int, metavar="N", help="also give the runners-up, with their scores, in JSON")
-    add("--length-penalty", type=float, metavar="X", help="for encoder-decoders (default: 1)")
-    add("--language", help="Whisper's language, by code or name (default: as trained, or detected)")
-    add("--task", choices=("transcribe", "translate"), help="Whisper's task")
-    add("--prompt", metavar="TEXT", help="text that Whisper takes to have come before")
-    add("--hotwords", metavar="A,B,...", help="words or phrases to favour")
-    add("--hotword-weight", type=float, metavar="X", help="for CTC (default: 1)")
-    add("--lm", metavar="FILE", help="an ARPA or KenLM n-gram model, for CTC")
-    add("--lm-weight", type=float, metavar="X", help="(default: 0.5)")
-    add("--long-form", choices=("auto", "pauses", "timestamps"), help="how Whisper goes through over 30 s")
-    add("--batch-seconds", type=float, metavar="S", help="padded seconds of audio in a batch")
-    add("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N")
-    add("--precision", default="auto", choices=("auto", "fp32", "tf32", "bf16", "fp16", "int8"), help="(default: fp32)")
-    add("--fast", action=BooleanOptionalAction, default=True, help="use the faster CPU kernels (default: on)")
-    add("--compile", action="store_true", help="compile the encoder's layers")
+    add = flag_adder(parser, "model")
+    add("--checkpoint", "Use this hub name, model folder or run folder", "the newest run in runs/", metavar="MODEL")
+    add("--language", "Whisper's language, by code or name; or which MMS adapter to use", "as trained, or detected")
+    add("--task", "Whether Whisper transcribes or translates into English", "as trained", choices=TASKS)
+
+    add = flag_adder(parser, "search")
+    add("--beam", "Keep this many hypotheses", "1; 16 for CTC with --lm or --hotwords", type=int, metavar="N")
+    add("--nbest", "Give this many transcripts with their scores, in JSON", 1, type=int, metavar="N")
+    add("--length-penalty", "Divide an encoder-decoder's score by its length to this power", 1, type=float, metavar="X")
+    add("--prompt", "Give Whisper this as the text that came before", metavar="TEXT")
+    add("--hotwords", "Favour these words or phrases", metavar="A,B,...")
+    add("--hotword-weight", "Reward each letter of a hotword this much, with CTC", 1, type=float, metavar="X")
+    add("--lm", "Add this ARPA or KenLM n-gram language model to CTC's search", metavar="FILE")
+    add("--lm-weight", "Multiply the language model's scores by this", 0.5, type=float, metavar="X")
+    add("--long-form", "Cut audio over 30 s at pauses, or at Whisper's timestamps", "pauses", choices=LONG_FORMS)
+
+    add = flag_adder(parser, "hardware")
+    add("--batch-seconds", "The seconds of audio in a batch, padding included", "60 to 750", type=float, metavar="X")
+    add("--device", "Run on this device: auto, cpu, mps, cuda or cuda:N", default="auto")
+    add("--precision", "Compute in this number format", "fp32", default="auto", choices=PRECISIONS)
+    add("--fast", "Use the faster CPU kernels", action=BooleanOptionalAction, default=True)
+    add("--compile", "Compile the encoder's layers with torch.compile", action="store_true")
 
 
-def add_eval(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--data", action="extend", nargs="+", metavar="CORPUS", help="(default: the bundled sample's test split)")
-    add("--normalizer", choices=NORMALIZERS, help="(default: the one that the run used)")
-    add("--hypotheses", type=Path, metavar="FILE", help="write each clip's transcript, as JSON Lines")
-    add("--json", action="store_true", help="print one JSON object")
-    add("--compare", metavar="NAME|FOLDER|RUN", help="also score this model, and say if the difference is real")
-    add("--by", action="append", default=[], metavar="COLUMN", help="speaker, duration, language or any column")
-    add("--confusions", type=int, default=0, metavar="N", help="list the commonest errors")
-    add("--report", type=Path, metavar="FILE.html", help="write one page with the worst clips and their audio")
+def add_scoring(parser: ArgumentParser, default_normalizer: str) -> None:
+    add = flag_adder(parser, "scores")
     add(
-        "--max-unusable",
-        type=float,
-        default=0.0,
-        metavar="X",
-        help="the share of rows that may be skipped (default: 0)",
+        "--normalizer", "Normalise both texts like this before counting errors", default_normalizer, choices=NORMALIZERS
     )
-    add_decoding(parser)
+    add("--json", "Print the figures as one JSON object", action="store_true")
+    add(
+        "--by", "Also score by speaker, duration, language or any column", action="append", default=[], metavar="COLUMN"
+    )
+    add("--confusions", "List this many of the commonest errors", type=int, default=0, metavar="N")
+    add("--report", "Write one page with the worst clips and their audio", type=Path, metavar="FILE.html")
     add_settings(parser, READING)
 
 
+def add_eval(parser: ArgumentParser) -> None:
+    add = flag_adder(parser, "input and output")
+    add("--data", "Score these corpora", "the sample's test split", action="extend", nargs="+", metavar="CORPUS")
+    add("--compare", "Also score this model, and say whether the difference is significant", metavar="MODEL")
+    add("--hypotheses", "Write each clip's transcript to this file, as JSON Lines", type=Path, metavar="FILE")
+    add("--max-unusable", "Stop if over this share of the rows cannot be read", type=float, default=0.0, metavar="X")
+    add_scoring(parser, "the one that the run used")
+    add_decoding(parser)
+
+
+def add_score(parser: ArgumentParser) -> None:
+    add = flag_adder(parser, "input")
+    add("references", "A corpus; or, alone, a file from eval --hypotheses", metavar="REFERENCES")
+    add("hypotheses", "The transcripts to score, with the same audio or ids", nargs="?", metavar="HYPOTHESES")
+    add(
+        "--compare", "Also score these transcripts, and say whether the difference is significant", metavar="HYPOTHESES"
+    )
+    add_scoring(parser, "basic")
+
+
 def add_transcribe(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("audio", nargs="+", metavar="AUDIO", help="files and folders")
-    add("--format", choices=("txt", "json", "srt", "vtt"), default="txt")
-    add("--out", type=Path, metavar="DIR", help="write one file for each recording here, instead of printing")
-    add("--align", type=Path, metavar="FILE.txt", help="time the words of this transcript, with a CTC model")
-    add("--guards", action=BooleanOptionalAction, default=True, help="gate silence and catch loops (default: on)")
+    add = flag_adder(parser, "input and output")
+    add("audio", "Audio or video files, and folders of them", nargs="+", metavar="AUDIO")
+    add("--format", "Write plain text, JSON with word times, or subtitles", choices=FORMATS, default="txt")
+    add("--out", "Write one file for each recording here, instead of printing", type=Path, metavar="FOLDER")
+    add("--align", "Time the words of this transcript, with a CTC model", type=Path, metavar="FILE.txt")
+    add("--guards", "Skip audio without speech, and retry loops", action=BooleanOptionalAction, default=True)
     add_decoding(parser)
 
 

@@ -6,21 +6,42 @@ import logging
 import os
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import NoReturn
 
 import minasr
 from minasr.cli import flags
-from minasr.interfaces import TrainingError, UserError
-from minasr.support import log, printable
+from minasr.cli.text import is_first_rank
+from minasr.types import TrainingError, UserError
+from minasr.utils import log, printable
 
+# Each command is the module of its name. Here are its summary, its flags, and examples for --help.
 COMMANDS = {
-    "train": ("train or fine-tune a model", flags.add_train),
-    "eval": ("score a model on a corpus", flags.add_eval),
-    "transcribe": ("write transcripts or subtitles of recordings", flags.add_transcribe),
-    "check": ("find what is wrong with a corpus before training on it", flags.add_check),
-    "tune": ("search for good training settings", flags.add_tune),
-}
+    "train": ("Train or fine-tune a model", flags.add_train, [
+        "minasr train --model ctc",
+        "minasr train --model whisper --language de --train calls.csv --valid dev.csv",
+    ]),
+    "eval": ("Decode a corpus with a model, and score it", flags.add_eval, [
+        "minasr eval --checkpoint runs/whisper-calls --data test.csv --report report.html",
+        "minasr eval --checkpoint runs/whisper-calls --data test.csv --compare openai/whisper-tiny",
+    ]),
+    "score": ("Score transcripts that any system wrote", flags.add_score, [
+        "minasr score test.csv their-output.csv --by speaker",
+        "minasr score hypotheses.jsonl --normalizer whisper-english",
+    ]),
+    "transcribe": ("Write transcripts or subtitles of recordings", flags.add_transcribe, [
+        "minasr transcribe --checkpoint openai/whisper-tiny talk.mp3",
+        "minasr transcribe --checkpoint runs/ctc-calls videos/ --format srt --out subtitles",
+    ]),
+    "check": ("Find what is wrong with a corpus before training on it", flags.add_check, [
+        "minasr check --model whisper calls.csv",
+    ]),
+    "tune": ("Search for good training settings", flags.add_tune, [
+        "minasr tune --model ctc --train calls.csv --trials 20 --out search",
+    ]),
+}  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,8 +63,18 @@ def build_parser() -> Parser:
     parser = Parser(prog="minasr", description="Speech recognition in plain PyTorch.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"minasr {minasr.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, (summary, add_flags) in COMMANDS.items():
-        add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    for name, (summary, add_flags, examples) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary}.",
+            epilog="examples:\n  " + "\n  ".join(examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        add_flags(command)
+        inputs = flags.POSITIONALS.get(name, "")
+        command.usage = f"minasr {name} {inputs}[flags]"
     return parser
 
 
@@ -58,20 +89,21 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
-def main(arguments: list[str] | None = None) -> NoReturn:
+@contextmanager
+def command_line(arguments: list[str] | None) -> Iterator[argparse.Namespace]:
+    """Gives the parsed flags. Inside it, logs go to stderr, and an error becomes one message and an exit status."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a redirected Windows console cannot write most scripts
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    first_rank = os.environ.get("RANK", "0") == "0"
     log.handlers, log.propagate = [Console()], False
-    log.setLevel(logging.INFO if first_rank else logging.ERROR)
+    log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     try:
         options, unknown = build_parser().parse_known_args(arguments)
         if unknown:
             raise UserError(flags.unknown_flag(unknown[0], options))
         if getattr(options, "fast", None) is not False:
             keep_freed_memory()
-        sys.exit(import_module(f"minasr.cli.{options.command}").run(options))
+        yield options
     except (UserError, TrainingError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)
@@ -80,3 +112,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # as when piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    with command_line(arguments) as options:
+        sys.exit(import_module(f"minasr.cli.{options.command}").run(options))

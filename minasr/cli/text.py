@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minasr.support import printable
+from minasr.utils import plural, printable
 
 
 def percent(fraction: float | None) -> str:
@@ -20,7 +20,7 @@ def loops(figures: dict[str, Any], metric: str) -> str:
     """Such as "1 of 20 clips looped; without it the WER is 35.10%"."""
     count, rest = figures["looped"], percent(figures[f"{metric}_without_loops"])
     them = "it" if count == 1 else "them"
-    return f"{count} of {figures['utterances']} clips looped; without {them} the {metric.upper()} is {rest}"
+    return f"{count} of {plural(figures['utterances'], 'clip')} looped; without {them} the {metric.upper()} is {rest}"
 
 
 def short_path(path: str | Path) -> str:
@@ -28,9 +28,13 @@ def short_path(path: str | Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+
+
 def say(text: str = "") -> None:
     """Print a result. Under torchrun, only the first rank does."""
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print(printable(text), flush=True)
 
 

@@ -2,35 +2,55 @@
 
 import sys
 from argparse import Namespace
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import minasr
 from minasr.cli.flags import train_config
 from minasr.cli.text import loops, percent, say, short_path, span, table
-from minasr.support import human_time, log, progress_bar, shell_command
+from minasr.config import TrainConfig
 from minasr.training.state import Report
+from minasr.utils import human_time, log, plural, progress_bar, shell_command
 
 
 def run(options: Namespace) -> int:
     config, _ = train_config(options)
-    from minasr.training.loop import train
-
-    with closing(train(config)) as reports:  # type: ignore[type-var]
-        start = next(reports)
-        announce(start)
-        heard = 0.0
-        with progress_bar("Training", start.total_steps, "steps", initial=start.step, smoothing=0.05) as bar:
-            for report in reports:
-                if report.kind == "step":
-                    heard += report.metrics["audio_seconds"]
-                    speed = heard / max(bar.format_dict["elapsed"], 1e-3)
-                    loss = "skipped" if report.loss is None else f"loss {report.loss:.3f}"
-                    bar.set_postfix_str(f"{loss}, {speed:.1f} audio s/s", refresh=False)
-                    bar.update()
-                elif report.kind == "validation":
-                    log.info("step %d: %s", report.step, describe(report.metrics))
-    conclude(report, start.metrics["settings"], given_corpus=bool(config.train))
+    with printer(config) as show:
+        for report in minasr.train(config):
+            show(report)
     return 0
+
+
+@contextmanager
+def printer(config: TrainConfig) -> Iterator[Callable[[Report], None]]:
+    """Gives a function that prints a run's reports: the plan, a progress bar, validations, and the summary."""
+    start: Any = None
+    bar: Any = None
+    audio_seconds = 0.0
+
+    def show(report: Report) -> None:
+        nonlocal start, bar, audio_seconds
+        if report.kind == "start":
+            announce(start := report)
+            bar = progress_bar("Training", report.total_steps, "steps", initial=report.step, smoothing=0.05)
+        elif report.kind == "step":
+            audio_seconds += report.metrics["audio_seconds"]
+            speed = audio_seconds / max(bar.format_dict["elapsed"], 1e-3)
+            loss = "skipped" if report.loss is None else f"loss {report.loss:.3f}"
+            bar.set_postfix_str(f"{loss}, {speed:.1f}x real time", refresh=False)
+            bar.update()
+        elif report.kind == "validation":
+            log.info("step %d: %s", report.step, describe(report.metrics))
+        else:
+            bar.close()
+            conclude(report, start.metrics["settings"], given_corpus=bool(config.train))
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
+            bar.close()
 
 
 def announce(report: Report) -> None:
@@ -41,7 +61,7 @@ def announce(report: Report) -> None:
     weights = f"{facts['parameters'] / 1e6:.1f} M weights, {facts['trained_parameters'] / 1e6:.1f} M of them trained"
     ranks = f", {facts['ranks']} ranks" if facts["ranks"] > 1 else ""
     train, valid = (
-        f"{facts[f'{use}_clips']:,} clips, {human_time(facts[f'{use}_seconds'])}" for use in ("train", "valid")
+        f"{plural(facts[f'{use}_clips'], 'clip')}, {human_time(facts[f'{use}_seconds'])}" for use in ("train", "valid")
     )
     batches = f"batches of {settings['batch_seconds']:g} s, {facts['padding_share']:.0%} of it padding"
     disk = f"up to {facts['disk_bytes'] / 1e6:,.0f} MB of disk in {short_path(report.out)}"
@@ -49,8 +69,8 @@ def announce(report: Report) -> None:
         ["Model", f"{settings['model']} from {facts['init']}: {weights}"],
         ["Device", f"{facts['device']}, {facts['precision']}{ranks}"],
         ["Training", train],
-        ["Validation", f"{valid}, every {settings['eval_every']} steps"],
-        ["Steps", f"{report.total_steps:,}, at a peak rate of {settings['lr']:g}; {batches}"],
+        ["Validation", f"{valid}, every {plural(settings['eval_every'], 'step')}"],
+        ["Steps", f"{report.total_steps:,}, at a peak learning rate of {settings['lr']:g}; {batches}"],
         ["Expected", f"roughly {human_time(facts['expected_seconds'])}, and {disk}"],
     ]
     log.info("%s", table(rows))
@@ -105,11 +125,11 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
             + f"\n{summary['likely_cause']}"
         )
     if shared := summary["shared_clips"]:
-        say(f"\nWarning: {shared} validation clips were also trained on, so these scores flatter the model.")
+        say(f"\nWarning: the training set held {plural(shared, 'validation clip')}, so these scores flatter the model.")
     if summary["unusable_clips"]:
-        say(f"\n{summary['unusable_clips']} clips were left out; {run_folder}/unusable.jsonl says why.")
+        say(f"\nThe run left out {plural(summary['unusable_clips'], 'clip')}; {run_folder}/unusable.jsonl says why.")
     if summary["skipped_steps"]:
-        say(f"\n{summary['skipped_steps']} steps were skipped as not finite; steps.jsonl names their clips.")
+        say(f"\nThe run skipped {plural(summary['skipped_steps'], 'step')} as not finite; steps.jsonl names the clips.")
     names, examples = ("reference", "before", "after"), summary["examples"]
     if summary["likely_cause"] and summary["last_examples"]:
         names, examples = ("reference", "last/ wrote"), summary["last_examples"]  # type: ignore[assignment]

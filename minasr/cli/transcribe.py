@@ -8,14 +8,14 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from minasr.cli.eval import load_checkpoint
+from minasr.cli.eval import load_recognizer
 from minasr.cli.flags import DECODING, check_writable, picked
 from minasr.cli.text import say, short_path
-from minasr.corpus.textfile import numbered_lines
+from minasr.data.formats.textfile import numbered_lines
 from minasr.decoding import subtitles
-from minasr.interfaces import Transcript, UserError
 from minasr.recognizer import as_recording, audio_files
-from minasr.support import log, printable, write_atomically
+from minasr.types import Transcript, UserError
+from minasr.utils import log, plural, printable, write_atomically
 
 
 def run(options: Namespace) -> int:
@@ -29,13 +29,13 @@ def run(options: Namespace) -> int:
     if len(files) == 1 and not files[0].is_file():
         raise UserError(f"{files[0]} does not exist. Check the path.")
 
-    asr = load_checkpoint(options)
+    asr = load_recognizer(options)
     if options.align:
         text = " ".join(" ".join(line for _, line in numbered_lines(options.align)).split())
         results = iter([(0, Transcript(text, asr.align(files[0], text)))])
     else:
-        decoding = asr._options(**picked(options, DECODING), words=options.format != "txt", guards=options.guards)
-        results = asr._run([as_recording(file, None) for file in files], decoding, "Transcribing")
+        decoding = asr.options(**picked(options, DECODING), words=options.format != "txt", guards=options.guards)
+        results = asr.decode([as_recording(file, None) for file in files], decoding, "Transcribing")
 
     # Files are written as they finish, so an interruption loses little. Printing keeps the order given.
     waiting, next_to_print, failures = dict[int, str | None](), 0, 0
@@ -56,7 +56,7 @@ def run(options: Namespace) -> int:
                 say(ready.removesuffix("\n"))
             next_to_print += 1
     if targets:
-        log.info("Wrote %d files to %s.", len(files) - failures, options.out)
+        log.info("Wrote %s to %s.", plural(len(files) - failures, "file"), options.out)
     return 2 if failures else 0
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from minasr.cli.flags import train_config
 from minasr.cli.text import percent, say, short_path, table
-from minasr.interfaces import TrainingError, UserError
-from minasr.support import read_json, shell_command
 from minasr.training.run_folder import claimed
+from minasr.types import TrainingError, UserError
+from minasr.utils import read_json, shell_command
 
 
 def run(options: Namespace) -> int:

@@ -1,4 +1,8 @@
-"""Search by frame: from (T, V) log-probabilities to the likeliest labels."""
+"""From (T, V) CTC log-probabilities to the likeliest labels.
+
+Prefix beam search: Hannun et al., 2014, "First-Pass Large Vocabulary Continuous Speech Recognition using
+Bi-Directional Recurrent DNNs".
+"""
 
 import math
 from collections import defaultdict
@@ -8,23 +12,27 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-PRUNE_TOKENS = 12.0  # a token this far below its frame's best (1 in 160,000) starts no new prefix
-IMPOSSIBLE = -math.inf
+TOKEN_THRESHOLD = 12.0  # a token this far below its frame's best (1 in 160,000) starts no new prefix
 
 
-def greedy(log_probs: Tensor, blank: int) -> list[int]:
-    """Merge repeats first and drop blanks second, so that L, blank, L stays LL."""
-    return [token for token in log_probs.argmax(dim=-1).unique_consecutive().tolist() if token != blank]
+def greedy_search(log_probs: Tensor, blank: int) -> tuple[list[int], float]:
+    """The best path's label and score. Repeats are merged first and blanks dropped second, so L, blank, L stays LL."""
+    best = log_probs.max(dim=-1)
+    tokens = [token for token in best.indices.unique_consecutive().tolist() if token != blank]
+    return tokens, float(best.values.sum())
 
 
-class Bias(Protocol):
-    """Outside knowledge, such as a language model, as a bonus to a prefix's log-probability."""
+class Scorer(Protocol):
+    """Shallow fusion: outside knowledge, such as a language model, adds to a prefix's log-probability."""
 
-    def start(self) -> Any: ...
+    def start(self) -> Any:
+        """The state before any token."""
 
-    def extend(self, state: Any, token: int) -> tuple[Any, float]: ...
+    def extend(self, state: Any, token: int) -> tuple[Any, float]:
+        """The state after a token, and the token's score."""
 
-    def finish(self, state: Any) -> float: ...
+    def finish(self, state: Any) -> float:
+        """The score for ending here."""
 
 
 @dataclass(eq=False, slots=True)
@@ -33,8 +41,8 @@ class Prefix:
 
     parent: "Prefix | None"
     token: int
-    states: list[Any]  # one for each bias
-    bonus: float
+    states: list[Any]  # one for each scorer
+    fusion_score: float
 
     def tokens(self) -> list[int]:
         prefix, tokens = self, []
@@ -44,44 +52,59 @@ class Prefix:
         return tokens[::-1]
 
 
+@dataclass(slots=True)
+class Paths:
+    """The log-probability of the paths that spell a prefix. Only those ending in a blank can repeat its last token."""
+
+    blank: float = -math.inf
+    non_blank: float = -math.inf
+
+    def total(self) -> float:
+        return _log_add(self.blank, self.non_blank)
+
+
 def _log_add(a: float, b: float) -> float:
     if a < b:
         a, b = b, a
-    return a if b == IMPOSSIBLE else a + math.log1p(math.exp(b - a))
+    return a if b == -math.inf else a + math.log1p(math.exp(b - a))
 
 
 def prefix_beam_search(
-    log_probs: Tensor, blank: int, beam: int, biases: Sequence[Bias] = ()
+    log_probs: Tensor, blank: int, beam: int, scorers: Sequence[Scorer] = ()
 ) -> list[tuple[list[int], float]]:
     """Up to `beam` (label, score) pairs, best first. A label's probability sums all the paths that spell it."""
     children: dict[tuple[Prefix, int], Prefix] = {}
 
     def extended(prefix: Prefix, token: int) -> Prefix:
         if (prefix, token) not in children:
-            steps = [bias.extend(state, token) for bias, state in zip(biases, prefix.states, strict=True)]
-            bonus = prefix.bonus + sum(gain for _, gain in steps)
-            children[prefix, token] = Prefix(prefix, token, [state for state, _ in steps], bonus)
+            steps = [scorer.extend(state, token) for scorer, state in zip(scorers, prefix.states, strict=True)]
+            fusion_score = prefix.fusion_score + sum(score for _, score in steps)
+            children[prefix, token] = Prefix(prefix, token, [state for state, _ in steps], fusion_score)
         return children[prefix, token]
 
-    # Paths that end in a blank are kept apart from the rest, since only they can repeat the last token.
-    beams = {Prefix(None, blank, [bias.start() for bias in biases], 0.0): [0.0, IMPOSSIBLE]}
-    likely = log_probs >= log_probs.amax(dim=-1, keepdim=True) - PRUNE_TOKENS
+    empty = Prefix(None, blank, [scorer.start() for scorer in scorers], 0.0)
+    beams = {empty: Paths(blank=0.0)}
+    likely = log_probs >= log_probs.amax(dim=-1, keepdim=True) - TOKEN_THRESHOLD  # (T, V)
     likely[:, blank] = False
     for frame, candidates in zip(log_probs.numpy(), likely.numpy(), strict=True):
-        tokens, scores = candidates.nonzero()[0].tolist(), frame.tolist()
-        grown: dict[Prefix, list[float]] = defaultdict(lambda: [IMPOSSIBLE, IMPOSSIBLE])
-        for prefix, (after_blank, after_token) in beams.items():
-            either, same = _log_add(after_blank, after_token), grown[prefix]
-            same[0] = either + scores[blank]
-            same[1] = _log_add(same[1], after_token + scores[prefix.token])
+        scores, tokens = frame.tolist(), candidates.nonzero()[0].tolist()
+        next_beams: dict[Prefix, Paths] = defaultdict(Paths)
+        for prefix, paths in beams.items():
+            total = paths.total()
+            same = next_beams[prefix]  # a blank, or the last token again, leaves the label as it is
+            same.blank = total + scores[blank]
+            same.non_blank = _log_add(same.non_blank, paths.non_blank + scores[prefix.token])
             for token in tokens:
-                longer = grown[extended(prefix, token)]
-                longer[1] = _log_add(longer[1], (after_blank if token == prefix.token else either) + scores[token])
-        beams = dict(sorted(grown.items(), key=lambda item: -_log_add(*item[1]) - item[0].bonus)[:beam])
+                longer = next_beams[extended(prefix, token)]
+                before = paths.blank if token == prefix.token else total
+                longer.non_blank = _log_add(longer.non_blank, before + scores[token])
+        ranked = sorted(next_beams.items(), key=lambda item: -item[1].total() - item[0].fusion_score)
+        beams = dict(ranked[:beam])
 
     results = []
-    for prefix, ends in beams.items():
-        closing = sum(bias.finish(state) for bias, state in zip(biases, prefix.states, strict=True))
-        if (score := _log_add(*ends) + prefix.bonus + closing) > IMPOSSIBLE:
+    for prefix, paths in beams.items():
+        end_score = sum(scorer.finish(state) for scorer, state in zip(scorers, prefix.states, strict=True))
+        score = paths.total() + prefix.fusion_score + end_score
+        if score > -math.inf:
             results.append((prefix.tokens(), score))
-    return sorted(results, key=lambda result: -result[1]) or [([], IMPOSSIBLE)]
+    return sorted(results, key=lambda result: -result[1]) or [([], -math.inf)]

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from minasr.interfaces import Word
 from minasr.text.normalizers import join_texts, written_without_spaces
+from minasr.types import Word
 
 LINE_WIDTH, MOST_LINES = 42, 2
 MOST_SECONDS, LEAST_SECONDS, PAUSE_SECONDS = 7.0, 1.0, 0.8

@@ -1,16 +1,22 @@
-"""Search by token, for both encoder-decoders. Greedy decoding and sampling are this loop with one beam."""
+"""Beam search over tokens. Greedy decoding and sampling are the same loop with one beam.
+
+Sutskever et al., 2014, "Sequence to Sequence Learning with Neural Networks". The length penalty and the stopping rule
+are Transformers' defaults. Shapes: B clips, P prompt tokens, V vocabulary size; each clip has `beam` rows.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from minasr.models.transformer import Cache
+from minasr.models.masking import to_device
+from minasr.models.transformer import KVCache
 
 # Sets the (rows, V) log-probabilities of forbidden tokens to -inf, given each row's tokens so far.
-Filter = Callable[[Tensor, list[list[int]]], None]
+LogitFilter = Callable[[Tensor, list[list[int]]], None]
 
 
 @dataclass
@@ -21,75 +27,94 @@ class Hypothesis:
     truncated: bool = False  # it reached the length limit without ending
 
 
+class Candidate(NamedTuple):
+    """A row's tokens so far, and one more."""
+
+    log_prob: float  # of them all
+    row: int
+    token: int
+
+
 def token_search(
-    next_logits: Callable[[Tensor, Cache], Tensor],
-    cache: Cache,
+    next_logits: Callable[[Tensor, KVCache], Tensor],
+    cache: KVCache,
     prompts: Tensor,
     end: int,
     max_tokens: int,
     beam: int = 1,
     length_penalty: float = 1.0,
-    filters: Sequence[Filter] = (),
+    filters: Sequence[LogitFilter] = (),
     temperature: float = 0.0,
     generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
     """(B, P) prompts -> for each clip, up to `beam` hypotheses, best first. The cache is used up."""
-    device = prompts.device
     finished: list[list[Hypothesis]] = [[] for _ in prompts]
-    clips = list(range(len(prompts)))  # those still being searched; each has `beam` rows
+    clips = list(range(len(prompts)))  # those still being searched
     histories: list[list[int]] = [[] for _ in range(len(clips) * beam)]
-    totals = [-math.inf if row % beam else 0.0 for row in range(len(histories))]  # beams start out identical
-    inputs = prompts.repeat_interleave(beam, dim=0)
+    # A clip's beams start out identical, so only its first is live.
+    totals = [-math.inf if row % beam else 0.0 for row in range(len(histories))]
+    inputs = prompts.repeat_interleave(beam, dim=0)  # the first pass is the prefill; later ones take one token
 
     for length in range(1, max_tokens + 1):
         log_probs = next_logits(inputs, cache).float().log_softmax(dim=-1)  # (rows, V)
-        for forbid in filters:
-            forbid(log_probs, histories)
-        log_probs += torch.tensor(totals).to(device, non_blocking=True)[:, None]
+        for logit_filter in filters:
+            logit_filter(log_probs, histories)
+        log_probs += to_device(torch.tensor(totals), prompts.device)[:, None]
         candidates = _best_candidates(log_probs, beam, temperature, generator)
 
-        going_on = {}  # a clip's place in the batch -> its next beams, as (total, row, token)
-        for place, clip in enumerate(clips):
+        next_beams = {}  # a clip's slot in the batch -> its candidates that go on
+        for slot, clip in enumerate(clips):
             live = []
-            for rank, (total, row, token) in enumerate(candidates[place]):
+            for rank, candidate in enumerate(candidates[slot]):
+                total, row, token = candidate
                 if token != end and length < max_tokens:
-                    live.append((total, row, token))
+                    live.append(candidate)
                 elif rank < beam and total > -math.inf:
                     tokens = histories[row] + ([] if token == end else [token])
                     finished[clip].append(Hypothesis(tokens, total, total / length**length_penalty, token != end))
-            best = finished[clip] = sorted(finished[clip], key=lambda ended: -ended.score)[:beam]
-            hope = live[0][0] / length**length_penalty if live else -math.inf
-            if hope > -math.inf and (len(best) < beam or (beam > 1 and hope > best[-1].score)):
-                going_on[place] = (live + [(-math.inf, *live[0][1:])] * beam)[:beam]
-        if not going_on:
+            finished[clip] = sorted(finished[clip], key=lambda hypothesis: -hypothesis.score)[:beam]
+            if live and _can_improve(finished[clip], live[0].log_prob / length**length_penalty, beam):
+                dead_beams = [live[0]._replace(log_prob=-math.inf)] * (beam - len(live))
+                next_beams[slot] = live[:beam] + dead_beams
+        if not next_beams:
             break
 
-        # Drop finished clips by moving the last ones into their places, so that little of the cache moves.
-        last_ones = (place for place in going_on if place >= len(going_on))
-        places = [place if place in going_on else next(last_ones) for place in range(len(going_on))]
-        beams = [entry for place in places for entry in going_on[place]]
-        cache.keep([row for _, row, _ in beams], places)
-        clips = [clips[place] for place in places]
-        totals = [total for total, _, _ in beams]
-        histories = [histories[row] + [token] for _, row, token in beams]
-        inputs = torch.tensor([[token] for _, _, token in beams]).to(device, non_blocking=True)
-    return [found or [Hypothesis([], -math.inf, -math.inf)] for found in finished]
+        slots = _fill_gaps(list(next_beams))
+        beams = [candidate for slot in slots for candidate in next_beams[slot]]
+        cache.reorder([candidate.row for candidate in beams], slots)
+        clips = [clips[slot] for slot in slots]
+        totals = [candidate.log_prob for candidate in beams]
+        histories = [histories[candidate.row] + [candidate.token] for candidate in beams]
+        inputs = to_device(torch.tensor([[candidate.token] for candidate in beams]), prompts.device)
+    return [hypotheses or [Hypothesis([], -math.inf, -math.inf)] for hypotheses in finished]
+
+
+def _can_improve(finished: list[Hypothesis], best_possible_score: float, beam: int) -> bool:
+    """The stopping rule: go on until `beam` hypotheses have finished, and no live one beats the worst of them."""
+    if best_possible_score == -math.inf:
+        return False
+    return len(finished) < beam or (beam > 1 and best_possible_score > finished[-1].score)
+
+
+def _fill_gaps(live_slots: list[int]) -> list[int]:
+    """Their new order: the last ones move into the slots of finished clips, so that little of the cache moves."""
+    count = len(live_slots)
+    last_ones = (slot for slot in live_slots if slot >= count)
+    return [slot if slot in live_slots else next(last_ones) for slot in range(count)]
 
 
 def _best_candidates(
     totals: Tensor, beam: int, temperature: float, generator: torch.Generator | None
-) -> list[list[tuple[float, int, int]]]:
-    """(rows, V) -> each clip's best (total, row, token): twice the beam, so enough go on if half of them end."""
+) -> list[list[Candidate]]:
+    """(rows, V) -> each clip's best candidates: twice the beam, so that enough go on if half of them end."""
     vocabulary = totals.shape[1]
-    ranking = totals = totals.view(-1, beam * vocabulary)
-    if temperature > 0:  # the best after adding Gumbel noise is a sample from the softmax
+    ranking = totals = totals.view(-1, beam * vocabulary)  # (clips, beam * V)
+    if temperature > 0:  # the Gumbel-max trick: the best after adding this noise is a sample from the softmax
         ranking = totals / temperature - torch.empty_like(totals).exponential_(generator=generator).log()
     indices = ranking.topk(min(2 * beam, totals.shape[1])).indices
     # One copy to the host, which is the step's only wait for the GPU. float32 holds these indices exactly.
-    values, beams, tokens = torch.stack(
-        [totals.gather(1, indices), indices // vocabulary, indices % vocabulary]
-    ).tolist()
+    found = torch.stack([totals.gather(1, indices), indices // vocabulary, indices % vocabulary], dim=2).tolist()
     return [
-        [(total, place * beam + int(row), int(token)) for total, row, token in zip(*columns, strict=True)]
-        for place, columns in enumerate(zip(values, beams, tokens, strict=True))
+        [Candidate(total, slot * beam + int(beam_index), int(token)) for total, beam_index, token in best]
+        for slot, best in enumerate(found)
     ]

@@ -1,26 +1,20 @@
-"""When each word was said: from a CTC path, or from where a decoder's attention looked."""
-
-from __future__ import annotations
+"""Word timestamps: from a CTC forced alignment, or by dynamic time warping over a decoder's cross-attention."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minasr.interfaces import UserError, Word
-from minasr.models.ctc_loss import frames_needed
-from minasr.models.transformer import DecoderLayer
-from minasr.support import import_torchaudio
-from minasr.text.characters import CharacterTokenizer
+from minasr.decoding.vad import spectrogram
+from minasr.families.checkpoint import Checkpoint
+from minasr.text.characters import CharacterTokenizer, frames_needed
 from minasr.text.normalizers import written_without_spaces
-
-if TYPE_CHECKING:
-    from minasr.decoding.tokens import TokenDecoder
+from minasr.types import UserError, Word
+from minasr.utils import import_torchaudio
 
 
 def shifted(words: list[Word], seconds: float) -> list[Word]:
@@ -54,7 +48,7 @@ def _ctc_word(text: str, spans: list, frame_seconds: float, first_frame: int = 0
 
 
 def from_ctc(
-    log_probs: Tensor, tokens: list[int], tokenizer: CharacterTokenizer, frame_seconds: float, first_frame: int
+    log_probs: Tensor, tokens: list[int], tokenizer: CharacterTokenizer, frame_seconds: float, first_frame: int = 0
 ) -> list[Word]:
     spans = _ctc_spans(log_probs, tokens, tokenizer.blank) if tokens else []
     pieces = [tokenizer.decode([token]) or " " for token in tokens]
@@ -84,65 +78,62 @@ def align_text(log_probs: Tensor, text: str, tokenizer: CharacterTokenizer, fram
 
 
 def from_attention(
-    decoder: TokenDecoder, memory: Tensor, frames: Tensor, prompt: list[int], tokens: list[int], bels: Tensor
+    checkpoint: Checkpoint, memory: Tensor, frames: Tensor, prompt: list[int], tokens: list[int], wave: np.ndarray
 ) -> list[Word]:
-    """Words of one clip, from its (1, T, D) encoder output and its (100 frames a second, 80) spectrogram."""
+    """The words of one clip, from its (1, T, D) encoder output."""
     if not tokens:
         return []
-    step = round(decoder.frame_seconds * 100)
-    loudness = F.max_pool1d(bels.amax(dim=1)[None], step, ceil_mode=True)[0, : int(frames)].numpy()
-    attention, chances = _teacher_force(decoder, memory, frames, prompt, tokens, len(loudness))
-    starts = _monotonic_path(attention)
+    frame_seconds = checkpoint.model.frame_seconds
+    loudness = spectrogram(wave).amax(dim=1)  # 100 frames a second
+    loudness = F.max_pool1d(loudness[None], round(frame_seconds * 100), ceil_mode=True)[0, : int(frames)]
+    attention, probs = _cross_attention(checkpoint, memory, frames, prompt, tokens, len(loudness))
+    starts = dynamic_time_warping(attention)
 
-    texts = [decoder.tokenizer.decode(tokens[:count]) for count in range(len(tokens) + 1)]
+    texts = [checkpoint.tokenizer.decode(tokens[:count]) for count in range(len(tokens) + 1)]
     pieces = [text[len(before) :] for before, text in zip(texts, texts[1:], strict=False)]
     words = []
     for word in group_words(pieces):
-        voiced = [at for at in word if any(map(str.isalnum, pieces[at]))] or word  # a full stop has no sound
-        first, last = starts[voiced[0]], max(starts[voiced[-1] + 1], starts[voiced[0]] + 1)
-        interest = attention[voiced[0] : voiced[-1] + 1, first:last].max(axis=0).clip(min=0)
-        start, end = _without_silence(loudness[first:last], interest)
-        began, ended = (round((first + frame) * decoder.frame_seconds, 3) for frame in (start, end))
-        words.append(Word("".join(pieces[at] for at in word).strip(), began, ended, fmean(chances[at] for at in word)))
+        spoken = [at for at in word if any(map(str.isalnum, pieces[at]))] or word  # a full stop has no sound
+        first = starts[spoken[0]]
+        last = max(starts[spoken[-1] + 1], first + 1)
+        weights = attention[spoken[0] : spoken[-1] + 1, first:last].max(axis=0).clip(min=0)
+        span = _without_silence(loudness[first:last].numpy(), weights)
+        start, end = (round((first + frame) * frame_seconds, 3) for frame in span)
+        text = "".join(pieces[at] for at in word).strip()
+        words.append(Word(text, start, end, confidence=fmean(probs[at] for at in word)))
     # Two words can be given the same frame; they still come out in order.
     for at in range(len(words) - 2, -1, -1):
         words[at] = replace(words[at], end=max(min(words[at].end, words[at + 1].start), words[at].start))
     return words
 
 
-def _teacher_force(
-    decoder: TokenDecoder, memory: Tensor, frames: Tensor, prompt: list[int], tokens: list[int], heard: int
+def _cross_attention(
+    checkpoint: Checkpoint, memory: Tensor, frames: Tensor, prompt: list[int], tokens: list[int], audio_frames: int
 ) -> tuple[np.ndarray, list[float]]:
-    """-> (tokens + 1, heard): where attention looks while predicting each token. And each token's chance."""
-    stack = decoder.model.decoder
-    attentions = [layer.encoder_attn for layer in stack.layers if isinstance(layer, DecoderLayer)]
-    queries: list[Tensor] = []
-    hooks = [each.q_proj.register_forward_hook(lambda _, __, output: queries.append(output)) for each in attentions]
-    try:
-        cache = stack.start(memory, frames)
-        hidden = stack(torch.tensor([prompt + tokens], device=memory.device), cache)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    """By teacher forcing: the (tokens + 1, audio_frames) attention that predicts each token, and its probability."""
+    model = checkpoint.model
+    cache = model.decoder.new_cache(memory, frames)
+    cache.cross_queries = []
+    hidden = model.decoder(torch.tensor([prompt + tokens], device=memory.device), cache)
     predicting = slice(len(prompt) - 1, None)
-    chances = decoder.model.head(hidden[0, predicting]).float().softmax(dim=-1)[range(len(tokens)), tokens]
+    probs = model.head(hidden[0, predicting]).float().softmax(dim=-1)[range(len(tokens)), tokens]
 
-    upper_half = [
-        (layer, head) for layer in range(len(attentions) // 2, len(attentions)) for head in range(attentions[0].heads)
-    ]
+    layers = len(cache.cross_kv)
+    alignment_heads = [(layer, head) for layer, head in checkpoint.generation.alignment_heads if layer < layers]
+    upper_half = [(layer, head) for layer in range(layers // 2, layers) for head in range(model.decoder.heads)]
     maps = []
-    for layer, head in [pair for pair in decoder.alignment_heads if pair[0] < len(attentions)] or upper_half:
-        query = attentions[layer].split_heads(queries[layer])[0, head].float()
-        keys = cache.audio[layer][0][0, head, :heard].float()
-        weights = (query @ keys.T / keys.shape[1] ** 0.5).softmax(dim=-1)
+    for layer, head in alignment_heads or upper_half:
+        queries = cache.cross_queries[layer][0, head].float()
+        keys = cache.cross_kv[layer][0][0, head, :audio_frames].float()
+        weights = (queries @ keys.T / keys.shape[1] ** 0.5).softmax(dim=-1)
         # Compare tokens within each frame, since some frames draw every token's attention.
         weights = (weights - weights.mean(dim=0)) / (weights.std(dim=0, correction=0) + 1e-9)
-        smoothed = F.pad(weights[predicting], (3, 3), mode="replicate").unfold(1, 7, 1).median(dim=-1).values
-        maps.append(smoothed)
-    return torch.stack(maps).mean(dim=0).cpu().numpy(), chances.tolist()
+        windows = F.pad(weights[predicting], (3, 3), mode="replicate").unfold(1, 7, 1)
+        maps.append(windows.median(dim=-1).values)  # a median filter along time
+    return torch.stack(maps).mean(dim=0).cpu().numpy(), probs.tolist()
 
 
-def _monotonic_path(attention: np.ndarray) -> list[int]:
+def dynamic_time_warping(attention: np.ndarray) -> list[int]:
     """The first frame of each row, on the path that only moves forward and gathers the most attention."""
     rows, frames = attention.shape
     running = np.pad(attention.astype(float).cumsum(axis=1), ((0, 0), (1, 0)))  # attention before each frame
@@ -158,9 +149,9 @@ def _monotonic_path(attention: np.ndarray) -> list[int]:
     return [min(start, frames - 1) for start in [0, *starts[:0:-1]]]
 
 
-def _without_silence(loudness: np.ndarray, interest: np.ndarray) -> tuple[int, int]:
+def _without_silence(loudness: np.ndarray, weights: np.ndarray) -> tuple[int, int]:
     """The path gives pauses to the words beside them. Keep the stretch of sound that drew most attention."""
     sounding = np.flatnonzero(loudness > loudness.max() - 3)
     stretches = np.split(sounding, np.flatnonzero(np.diff(sounding) > 10) + 1)
-    chosen = max(stretches, key=lambda stretch: interest[stretch].sum())
+    chosen = max(stretches, key=lambda stretch: weights[stretch].sum())
     return int(chosen[0]), int(chosen[-1]) + 1

@@ -1,1 +1,1 @@
-"""The networks. They take plain values, do no I/O, and use Hugging Face's parameter names."""
+"""The neural networks. They take plain values, do no I/O, and use Hugging Face's parameter names."""

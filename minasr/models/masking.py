@@ -1,15 +1,32 @@
-"""Masks: those that hide padding, and the random spans that training hides on purpose."""
+"""Padding and the masks that hide it; and SpecAugment, which hides parts of the input on purpose.
 
+SpecAugment: Park et al., 2019, "SpecAugment: A Simple Data Augmentation Method for Automatic Speech Recognition".
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+def pad(rows: Sequence[Any], dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+    """Sequences -> (B, longest) padded with zeros, and their (B,) lengths."""
+    padded = pad_sequence([torch.as_tensor(row, dtype=dtype) for row in rows], batch_first=True)
+    return padded, torch.tensor([len(row) for row in rows])
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy that does not wait for a CUDA device. On MPS, such a copy can read memory that has been freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def valid_mask(lengths: Tensor, padded: Tensor) -> Tensor:
-    """(B,) lengths of a (B, T, ...) tensor -> (B, T), true on the real positions."""
+    """(B,) lengths of a (B, T, ...) tensor -> (B, T), true where it is not padding."""
     positions = torch.arange(padded.shape[1], device=padded.device)
-    return positions < lengths.to(padded.device, non_blocking=True)[:, None]
+    return positions < to_device(lengths, padded.device)[:, None]
 
 
 def zero_padding(x: Tensor, lengths: Tensor) -> Tensor:
@@ -32,19 +49,20 @@ def random_spans(lengths: Tensor, width: int, share: float, span: int, min_spans
     Starts are distinct but spans may overlap. A short row gets fewer spans, or none.
     """
     mask = torch.zeros(len(lengths), width, dtype=torch.bool)
-    rounding = float(torch.rand(()))
+    rounding = float(torch.rand(()))  # rounds up or down at random, so that the mean is right
     for row, length in enumerate(lengths.tolist()):
-        # The minimum yields where it would hide over half of a clip, since no label can be learnt from that.
-        count = max(int(share * length / span + rounding), min(min_spans, length // (2 * span)))
+        fewest = min(min_spans, length // (2 * span))  # cap the minimum number of spans at half of the clip
+        count = max(int(share * length / span + rounding), fewest)
         starts = torch.randperm(max(length - span + 1, 0))[:count]
         mask[row, (starts[:, None] + torch.arange(span)).flatten()] = True
     return mask
 
 
 @dataclass(kw_only=True)
-class SpanMasking:
-    """The masking settings, with the names and defaults that Hugging Face configs give them."""
+class SpecAugmentConfig:
+    """Names and defaults are Hugging Face's."""
 
+    apply_spec_augment: bool = False
     mask_time_prob: float = 0.05
     mask_time_length: int = 10
     mask_time_min_masks: int = 2
@@ -52,15 +70,16 @@ class SpanMasking:
     mask_feature_length: int = 10
     mask_feature_min_masks: int = 0
 
-    def mask_spans(self, x: Tensor, lengths: Tensor, filler: Tensor | float = 0.0) -> Tensor:
-        """SpecAugment on (B, T, C): spans of time become `filler`, and spans of channels become zero."""
-        batch, frames, channels = x.shape
-        if self.mask_time_prob > 0:
-            settings = self.mask_time_prob, self.mask_time_length, self.mask_time_min_masks
-            hidden = random_spans(lengths, frames, *settings).to(x.device, non_blocking=True)
-            x = torch.where(hidden[:, :, None], filler, x)
-        if self.mask_feature_prob > 0:
-            settings = self.mask_feature_prob, self.mask_feature_length, self.mask_feature_min_masks
-            hidden = random_spans(torch.full((batch,), channels), channels, *settings)
-            x = x.masked_fill(hidden.to(x.device, non_blocking=True)[:, None, :], 0)
-        return x
+
+def spec_augment(x: Tensor, lengths: Tensor, config: SpecAugmentConfig, fill: Tensor | float = 0.0) -> Tensor:
+    """(B, T, C) with spans of time set to `fill`, and spans of channels set to zero."""
+    batch, frames, channels = x.shape
+    if config.mask_time_prob > 0:
+        settings = config.mask_time_prob, config.mask_time_length, config.mask_time_min_masks
+        masked = random_spans(lengths, frames, *settings)  # (B, T)
+        x = torch.where(to_device(masked, x.device)[:, :, None], fill, x)
+    if config.mask_feature_prob > 0:
+        settings = config.mask_feature_prob, config.mask_feature_length, config.mask_feature_min_masks
+        masked = random_spans(torch.full((batch,), channels), channels, *settings)  # (B, C)
+        x = x.masked_fill(to_device(masked, x.device)[:, None, :], 0)
+    return x

@@ -1,4 +1,8 @@
-"""Speech2Text: filterbank features, two strided convolutions, and a plain encoder-decoder transformer."""
+"""Speech2Text: filterbank features, two strided convolutions, and a plain encoder-decoder transformer.
+
+Wang et al., 2020, "fairseq S2T: Fast Speech-to-Text Modeling with fairseq".
+Shapes: B batch, S samples, T encoder frames, D model width.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minasr.models.encoder_decoder import EncoderDecoder, TextDecoder
 from minasr.models.features import kaldi_filterbank, standardize
-from minasr.models.masking import SpanMasking, attention_mask, zero_padding
+from minasr.models.masking import SpecAugmentConfig, attention_mask, spec_augment, zero_padding
+from minasr.models.seq2seq import Seq2Seq, TextDecoder
 from minasr.models.transformer import LayerConfig, encoder_layers, sinusoids
 
 
 @dataclass
-class Speech2TextConfig(LayerConfig, SpanMasking):
+class Speech2TextConfig(LayerConfig, SpecAugmentConfig):
     """Names and defaults are Hugging Face's: the defaults describe s2t-small."""
 
     vocab_size: int = 10_000
@@ -38,7 +42,6 @@ class Speech2TextConfig(LayerConfig, SpanMasking):
     eos_token_id: int = 2
     decoder_start_token_id: int = 2  # the end token also starts the text
     # SpecAugment. Hugging Face's model has none, so these are not in its files.
-    apply_spec_augment: bool = False
     mask_time_prob: float = 0.1
     mask_time_length: int = 5
     mask_time_min_masks: int = 0
@@ -99,16 +102,16 @@ class Decoder(TextDecoder):
         # Positions count from just above the pad id, and a pad token has none.
         real = tokens != self.config.pad_token_id
         positions = real.cumsum(dim=1) + first_position + self.config.pad_token_id
-        waves = sinusoids(positions, self.config.d_model) * real[..., None]
-        return self.embed_tokens(tokens) * self.config.embedding_scale + waves
+        position_embeddings = sinusoids(positions, self.config.d_model) * real[..., None]
+        return self.embed_tokens(tokens) * self.config.embedding_scale + position_embeddings
 
 
-class Speech2Text(EncoderDecoder):
+class Speech2Text(Seq2Seq):
     head_name = "lm_head"
 
     def __init__(self, config: Speech2TextConfig) -> None:
         super().__init__(config, Encoder(config), Decoder(config))
-        self.config = config
+        self.frame_seconds = 0.01 * 2 ** len(config.conv_kernel_sizes)
 
     def features(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, S) -> (B, 100 frames a second, bins) and (B,) frame counts."""
@@ -116,5 +119,5 @@ class Speech2Text(EncoderDecoder):
         if self.config.do_ceptral_normalize:
             features = standardize(features, lengths, epsilon=1e-8)  # silence has no variance to divide by
         if self.training and self.config.apply_spec_augment:
-            features = self.config.mask_spans(features, lengths)
+            features = spec_augment(features, lengths, self.config)
         return features, lengths

@@ -1,4 +1,6 @@
-"""Transformer parts that all three families share.
+"""Transformer parts that every model shares.
+
+Vaswani et al., 2017, "Attention Is All You Need". LayerDrop: Fan et al., 2020, "Reducing Transformer Depth on Demand".
 
 Shapes: B batch, T positions, D model width, H heads, and D/H each head's width.
 """
@@ -13,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from minasr.models.masking import to_device
+
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "gelu": nn.GELU,
     "gelu_new": lambda: nn.GELU("tanh"),
@@ -23,6 +27,8 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class Attention(nn.Module):
+    """Multi-head attention."""
+
     def __init__(self, width: int, heads: int, dropout: float, key_bias: bool = True) -> None:
         super().__init__()
         self.heads = heads
@@ -41,10 +47,12 @@ class Attention(nn.Module):
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return self.split_heads(self.q_proj(x)), *self.keys_values(x)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        """Each query takes a mean of the values, weighted by its likeness to their keys. -> (B, T, D)"""
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
+    ) -> Tensor:
+        """softmax(Q K' / sqrt(D/H)) V for each head, and the heads joined again: -> (B, T, D)."""
         dropout = self.dropout.p if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, dropout)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal=causal)
         return mixed.transpose(1, 2).flatten(2)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
@@ -117,38 +125,41 @@ class EncoderLayer(nn.Module):
 
 
 @dataclass
-class Cache:
-    """What the decoder need not compute twice. The caller owns it; each list has one entry a layer.
+class KVCache:
+    """The keys and values that the decoder need not compute twice. The caller owns it; each list has one entry a layer.
 
-    A clip may have several rows (its beams). They lie next to each other and share the clip's audio.
+    A clip may have several rows (its beams). They lie next to each other and share the clip's cross-attention entries.
     """
 
-    audio: list[tuple[Tensor, Tensor]]  # cross-attention keys and values, (clips, H, frames, D/H)
-    audio_mask: Tensor | None  # (clips, 1, 1, frames)
-    text: list[tuple[Tensor, Tensor]]  # self-attention keys and values, (rows, H, capacity, D/H)
-    length: int = 0  # the positions of `text` that are filled
+    cross_kv: list[tuple[Tensor, Tensor]]  # of the encoder's output: (clips, H, frames, D/H)
+    cross_mask: Tensor | None  # (clips, 1, 1, frames)
+    self_kv: list[tuple[Tensor, Tensor]]  # of the tokens so far: (rows, H, capacity, D/H). Empty in teacher forcing.
+    length: int = 0  # the positions of `self_kv` that are filled
+    cross_queries: list[Tensor] | None = None  # set it to a list to collect each layer's queries, for word times
 
-    def keep(self, rows: list[int], clips: list[int]) -> None:
+    def reorder(self, rows: list[int], clips: list[int]) -> None:
         """Make row i a copy of `rows[i]` and clip i of `clips[i]`, and drop the rest."""
-        self.text = _keep(self.text, rows, slice(self.length))
-        self.audio = _keep(self.audio, clips, slice(None))
-        if self.audio_mask is not None and clips != list(range(len(self.audio_mask))):
-            self.audio_mask = self.audio_mask[torch.tensor(clips).to(self.audio_mask.device, non_blocking=True)]
+        self.self_kv = _reordered(self.self_kv, rows, slice(self.length))
+        self.cross_kv = _reordered(self.cross_kv, clips, slice(None))
+        if self.cross_mask is not None and clips != list(range(len(self.cross_mask))):
+            self.cross_mask = self.cross_mask[to_device(torch.tensor(clips), self.cross_mask.device)]
 
 
-def _keep(pairs: list[tuple[Tensor, Tensor]], order: list[int], filled: slice) -> list[tuple[Tensor, Tensor]]:
+def _reordered(pairs: list[tuple[Tensor, Tensor]], order: list[int], filled: slice) -> list[tuple[Tensor, Tensor]]:
     # In place, and only the rows that move: one clip's keys can be many megabytes.
-    if moves := [(new, old) for new, old in enumerate(order) if new != old]:
-        new, old = torch.tensor(moves).to(pairs[0][0].device, non_blocking=True).unbind(1)
+    moves = [(new, old) for new, old in enumerate(order) if new != old]
+    if moves:
+        new, old = to_device(torch.tensor(moves), pairs[0][0].device).unbind(1)
         for keys, values in pairs:  # both are read before either is written, since they may be one tensor
-            moved = [stored[:, :, filled].index_select(0, old) for stored in (keys, values)]
-            keys[:, :, filled].index_copy_(0, new, moved[0])
-            values[:, :, filled].index_copy_(0, new, moved[1])
+            moved_keys = keys[:, :, filled].index_select(0, old)
+            moved_values = values[:, :, filled].index_select(0, old)
+            keys[:, :, filled].index_copy_(0, new, moved_keys)
+            values[:, :, filled].index_copy_(0, new, moved_values)
     return [(keys[: len(order)], values[: len(order)]) for keys, values in pairs]
 
 
 class DecoderLayer(EncoderLayer):
-    """An encoder layer that sees only earlier tokens, and also attends to the audio."""
+    """Causal self-attention, then cross-attention to the encoder's output, then the feed-forward block."""
 
     def __init__(self, config: LayerConfig, index: int, key_bias: bool) -> None:
         heads = config.decoder_attention_heads
@@ -157,21 +168,31 @@ class DecoderLayer(EncoderLayer):
         self.encoder_attn_layer_norm = nn.LayerNorm(config.d_model)
         self.encoder_attn = Attention(config.d_model, heads, config.attention_dropout, key_bias)
 
-    def forward(self, x: Tensor, mask: Tensor | None, cache: Cache) -> Tensor:  # type: ignore[override]
-        queries, keys, values = self.self_attn.project(self.self_attn_layer_norm(x))
-        if cache.text:  # decoding: x holds only the new tokens
-            all_keys, all_values = cache.text[self.index]
-            end = cache.length + x.shape[1]
-            all_keys[:, :, cache.length : end], all_values[:, :, cache.length : end] = keys, values
-            keys, values = all_keys[:, :, :end], all_values[:, :, :end]
-        x = x + self.dropout(self.self_attn.out_proj(self.self_attn.attend(queries, keys, values, mask)))
-
-        # A clip's beams become extra queries to the same keys, so those are never copied.
-        attention, (keys, values) = self.encoder_attn, cache.audio[self.index]
-        by_clip = attention.q_proj(self.encoder_attn_layer_norm(x)).reshape(len(keys), -1, x.shape[2])
-        heard = attention.attend(attention.split_heads(by_clip), keys, values, cache.audio_mask)
-        x = x + self.dropout(attention.out_proj(heard).reshape(x.shape))
+    def forward(self, x: Tensor, cache: KVCache) -> Tensor:  # type: ignore[override]
+        """(rows, L, D) -> (rows, L, D)."""
+        x = x + self.dropout(self.self_attention(self.self_attn_layer_norm(x), cache))
+        x = x + self.dropout(self.cross_attention(self.encoder_attn_layer_norm(x), cache))
         return self.feed_forward(x)
+
+    def self_attention(self, x: Tensor, cache: KVCache) -> Tensor:
+        queries, keys, values = self.self_attn.project(x)
+        if cache.self_kv:  # decoding: x holds only the new tokens
+            all_keys, all_values = cache.self_kv[self.index]
+            end = cache.length + x.shape[1]
+            all_keys[:, :, cache.length : end] = keys
+            all_values[:, :, cache.length : end] = values
+            keys, values = all_keys[:, :, :end], all_values[:, :, :end]
+        # No token may see a later one. A single new token is the latest, so it needs no mask.
+        return self.self_attn.out_proj(self.self_attn.attend(queries, keys, values, None, causal=x.shape[1] > 1))
+
+    def cross_attention(self, x: Tensor, cache: KVCache) -> Tensor:
+        attention = self.encoder_attn
+        keys, values = cache.cross_kv[self.index]
+        # A clip's beams become extra queries to the same keys, so those are never copied.
+        queries = attention.split_heads(attention.q_proj(x).reshape(len(keys), -1, x.shape[2]))
+        if cache.cross_queries is not None:
+            cache.cross_queries.append(queries)
+        return attention.out_proj(attention.attend(queries, keys, values, cache.cross_mask)).reshape(x.shape)
 
 
 def encoder_layers(config: LayerConfig, key_bias: bool) -> LayerStack:
@@ -183,6 +204,6 @@ def encoder_layers(config: LayerConfig, key_bias: bool) -> LayerStack:
 def sinusoids(positions: Tensor, width: int) -> Tensor:
     """(...) positions -> (..., width): all the sines, then all the cosines, of wavelengths up to 10,000."""
     half = width // 2
-    rates = torch.exp(torch.arange(half, device=positions.device) * -(math.log(10_000) / (half - 1)))
-    angles = positions[..., None] * rates
+    frequencies = torch.exp(torch.arange(half, device=positions.device) * -(math.log(10_000) / (half - 1)))
+    angles = positions[..., None] * frequencies
     return F.pad(torch.cat([angles.sin(), angles.cos()], dim=-1), (0, width % 2))

@@ -1,27 +1,31 @@
 """wav2vec2: convolutions turn the waveform into 50 frames a second, and a transformer gives them context.
 
+Baevski et al., 2020, "wav2vec 2.0: A Framework for Self-Supervised Learning of Speech Representations".
+CTC: Graves et al., 2006, "Connectionist Temporal Classification".
+
 Shapes: B batch, S samples, T frames, C convolution channels, D model width, V alphabet size.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minasr.interfaces import Batch, Loss
-from minasr.models.ctc_loss import ctc_loss
 from minasr.models.features import standardize
-from minasr.models.masking import SpanMasking, attention_mask, zero_padding
+from minasr.models.masking import SpecAugmentConfig, attention_mask, spec_augment, zero_padding
 from minasr.models.transformer import ACTIVATIONS, Attention, LayerStack
+from minasr.types import SAMPLE_RATE, Batch, Output
 
 
 @dataclass
-class Wav2Vec2Config(SpanMasking):
+class Wav2Vec2Config(SpecAugmentConfig):
     """Names and defaults are Hugging Face's: the defaults describe wav2vec2-base."""
 
+    model_type: str = "wav2vec2"
     vocab_size: int = 32
     pad_token_id: int = 0  # doubles as CTC's blank
     do_normalize: bool = True
@@ -54,16 +58,20 @@ class Wav2Vec2Config(SpanMasking):
         return math.prod(self.conv_stride)
 
     @property
-    def window(self) -> int:
-        """Samples that one frame hears: 400."""
+    def receptive_field(self) -> int:
+        """Samples that one frame is computed from: 400."""
         steps = (math.prod(self.conv_stride[:layer]) for layer in range(len(self.conv_kernel)))
         return 1 + sum((kernel - 1) * step for kernel, step in zip(self.conv_kernel, steps, strict=True))
+
+    def frame_count(self, seconds: float) -> int:
+        return max((round(seconds * SAMPLE_RATE) - self.receptive_field) // self.hop + 1, 0)
 
 
 class ConvLayer(nn.Module):
     def __init__(self, config: Wav2Vec2Config, index: int) -> None:
         super().__init__()
-        inputs, channels = config.conv_dim[index - 1] if index else 1, config.conv_dim[index]
+        inputs = config.conv_dim[index - 1] if index else 1
+        channels = config.conv_dim[index]
         self.kernel, self.stride = config.conv_kernel[index], config.conv_stride[index]
         self.conv = nn.Conv1d(inputs, channels, self.kernel, self.stride, bias=config.conv_bias)
         nn.init.kaiming_normal_(self.conv.weight)  # keeps the signal's size through layers with no norm
@@ -86,7 +94,9 @@ class ConvLayer(nn.Module):
         return self.activation(x), lengths
 
 
-class FrontEnd(nn.Module):
+class FeatureEncoder(nn.Module):
+    """The convolutional front end."""
+
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
         self.config = config
@@ -94,7 +104,7 @@ class FrontEnd(nn.Module):
 
     def waveform(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """(B, S) -> (B, S, 1), long enough for one frame, and with nothing but zeros in the padding."""
-        x = F.pad(audio, (0, max(self.config.window - audio.shape[1], 0)))[..., None]
+        x = F.pad(audio, (0, max(self.config.receptive_field - audio.shape[1], 0)))[..., None]
         return standardize(x, lengths, 1e-7) if self.config.do_normalize else zero_padding(x, lengths)
 
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,7 +140,8 @@ class WeightNormConv(nn.Module):
         nn.init.normal_(self.weight_v, std=2 / math.sqrt(kernel * width))
 
     def weight(self) -> Tensor:
-        return self.weight_v * (self.weight_g * self.weight_v.square().sum(dim=(0, 1), keepdim=True).rsqrt())
+        inverse_norm = self.weight_v.square().sum(dim=(0, 1), keepdim=True).rsqrt()
+        return self.weight_v * (self.weight_g * inverse_norm)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.conv1d(x, self.weight(), self.bias, padding=self.weight_v.shape[2] // 2, groups=self.groups)
@@ -163,75 +174,104 @@ class FeedForward(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Wav2Vec2Config) -> None:
+    def __init__(self, config: Wav2Vec2Config, attention: nn.Module) -> None:
         super().__init__()
         self.pre_norm = config.do_stable_layer_norm
-        self.attention = Attention(config.hidden_size, config.num_attention_heads, config.attention_dropout)
+        self.attention = attention
         self.layer_norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.feed_forward = FeedForward(config)
         self.final_layer_norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout)
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, *attention_inputs: Any) -> Tensor:
         if self.pre_norm:
-            x = x + self.dropout(self.attention(self.layer_norm(x), mask))
+            x = x + self.dropout(self.attention(self.layer_norm(x), *attention_inputs))
             return x + self.dropout(self.feed_forward(self.final_layer_norm(x)))
-        x = self.layer_norm(x + self.dropout(self.attention(x, mask)))
+        x = self.layer_norm(x + self.dropout(self.attention(x, *attention_inputs)))
         return self.final_layer_norm(x + self.dropout(self.feed_forward(x)))
 
 
 class Encoder(nn.Module):
+    """The transformer. A variant of wav2vec2 overrides `make_layer` and `attention_inputs`: see wavlm.py and mms.py."""
+
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
         self.pre_norm = config.do_stable_layer_norm
         self.pos_conv_embed = PositionalConv(config)
         self.layer_norm = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.dropout = nn.Dropout(config.hidden_dropout)
-        self.layers = LayerStack((Layer(config) for _ in range(config.num_hidden_layers)), config.layerdrop)
+        layers = (self.make_layer(config, index) for index in range(config.num_hidden_layers))
+        self.layers = LayerStack(layers, config.layerdrop)
+
+    def make_layer(self, config: Any, index: int) -> nn.Module:
+        return Layer(config, Attention(config.hidden_size, config.num_attention_heads, config.attention_dropout))
+
+    def attention_inputs(self, x: Tensor, lengths: Tensor) -> tuple[Tensor | None, ...]:
+        return (attention_mask(lengths, x),)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         """(B, T, D) -> (B, T, D). The one `layer_norm` comes after pre-norm layers, but before post-norm."""
         x = zero_padding(x, lengths)
         x = x + self.pos_conv_embed(x)
-        mask = attention_mask(lengths, x)
+        attention_inputs = self.attention_inputs(x, lengths)
         if self.pre_norm:
-            return self.layer_norm(self.layers(self.dropout(x), mask))
-        return self.layers(self.dropout(self.layer_norm(x)), mask)
+            return self.layer_norm(self.layers(self.dropout(x), *attention_inputs))
+        return self.layers(self.dropout(self.layer_norm(x)), *attention_inputs)
 
 
 class Wav2Vec2(nn.Module):
-    def __init__(self, config: Wav2Vec2Config) -> None:
+    def __init__(self, config: Wav2Vec2Config, encoder: type[Encoder] = Encoder) -> None:
         super().__init__()
         self.config = config
-        self.feature_extractor = FrontEnd(config)
+        self.feature_extractor = FeatureEncoder(config)
         self.feature_projection = FeatureProjection(config)
         if config.mask_time_prob > 0 or config.mask_feature_prob > 0:
-            self.masked_spec_embed = nn.Parameter(torch.rand(config.hidden_size))  # stands in for a frame
-        self.encoder = Encoder(config)
+            self.masked_spec_embed = nn.Parameter(torch.rand(config.hidden_size))  # replaces a masked frame
+        self.encoder = encoder(config)
 
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, S) -> (B, T, D) and (B,) frame counts."""
         features, lengths = self.feature_extractor(audio, lengths)
         x, _ = self.feature_projection(features)
         if self.training and self.config.apply_spec_augment:
-            x = self.config.mask_spans(x, lengths, getattr(self, "masked_spec_embed", 0.0))
+            x = spec_augment(x, lengths, self.config, fill=getattr(self, "masked_spec_embed", 0.0))
         return self.encoder(x, lengths), lengths
 
 
+def ctc_loss(
+    logits: Tensor, frames: Tensor, targets: Tensor, lengths: Tensor, blank: int, skip_impossible: bool = False
+) -> Tensor:
+    """Minus the log-probability of each label, summed over all of its alignments to the frames, and over the clips.
+
+    (B, T, V) logits and (B, L) targets, each with their lengths -> a scalar.
+    """
+    log_probs = logits.float().log_softmax(dim=-1).transpose(0, 1)  # (T, B, V)
+    if log_probs.device.type == "mps":  # which has no CTC kernel
+        log_probs, targets = log_probs.cpu(), targets.cpu()
+    targets = targets.to(torch.int64)  # also keeps this away from cuDNN's kernel, which limits their length
+    loss = F.ctc_loss(log_probs, targets, frames, lengths, blank, "sum", zero_infinity=skip_impossible)
+    return loss.to(logits.device)
+
+
 class Wav2Vec2ForCTC(nn.Module):
-    def __init__(self, config: Wav2Vec2Config) -> None:
+    def __init__(self, config: Wav2Vec2Config, encoder: type[Encoder] = Encoder) -> None:
         super().__init__()
         self.config = config
-        self.wav2vec2 = Wav2Vec2(config)
+        self.add_module(config.model_type, Wav2Vec2(config, encoder))  # Hugging Face names it after the architecture
         self.dropout = nn.Dropout(config.final_dropout)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size)
 
-    def logits(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, S) -> (B, T, V), a score for each character in each frame, and (B,) frame counts."""
-        hidden, frames = self.wav2vec2(audio, lengths)
-        return self.lm_head(self.dropout(hidden)), frames
+    def encode(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, S) -> (B, T, D) and (B,) frame counts."""
+        return self.get_submodule(self.config.model_type)(audio, lengths)
 
-    def forward(self, batch: Batch) -> Loss:
-        logits, frames = self.logits(batch.audio, batch.audio_lengths)
-        total = ctc_loss(logits, frames, batch.targets, batch.target_lengths, blank=self.config.pad_token_id)
-        return Loss(total, int(batch.target_lengths.sum()))
+    def logits(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """For decoding: (B, S) -> (B, T, V), a score for each character in each frame, and (B,) frame counts."""
+        hidden, frames = self.encode(audio, lengths)
+        return self.lm_head(hidden), frames
+
+    def forward(self, batch: Batch) -> Output:
+        hidden, frames = self.encode(batch.audio, batch.audio_lengths)
+        logits = self.lm_head(self.dropout(hidden))  # (B, T, V)
+        loss_sum = ctc_loss(logits, frames, batch.targets, batch.target_lengths, blank=self.config.pad_token_id)
+        return Output(loss_sum, int(batch.target_lengths.sum()), logits, hidden, frames)

@@ -1,22 +1,26 @@
-"""Whisper: an encoder-decoder that always hears 30 s of log-mel frames, and is told its task by a prompt."""
+"""Whisper: an encoder-decoder whose input is always 30 s of log-mel frames, and whose task is set by a prompt.
+
+Radford et al., 2022, "Robust Speech Recognition via Large-Scale Weak Supervision".
+Shapes: B batch, S samples, T encoder frames, D model width.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from minasr.models.encoder_decoder import EncoderDecoder, TextDecoder
 from minasr.models.features import HOP, whisper_features
-from minasr.models.masking import SpanMasking, attention_mask, zero_padding
+from minasr.models.masking import SpecAugmentConfig, attention_mask, spec_augment, zero_padding
+from minasr.models.seq2seq import Seq2Seq, TextDecoder
 from minasr.models.transformer import LayerConfig, encoder_layers, sinusoids
 
 # A model trained without the 30 s padding still gets some silence after a clip, and more after a very short one:
-# given less than it has ever heard, it says the same word again and again. A position is 20 ms.
+# on a shorter input than it was trained on, it loops. A position is 20 ms.
 TRAILING_POSITIONS, FEWEST_POSITIONS = 64, 256
 
 
 @dataclass
-class WhisperConfig(LayerConfig, SpanMasking):
+class WhisperConfig(LayerConfig, SpecAugmentConfig):
     """Names and defaults are Hugging Face's: the defaults describe whisper-tiny."""
 
     vocab_size: int = 51_865
@@ -32,7 +36,6 @@ class WhisperConfig(LayerConfig, SpanMasking):
     dropout: float = 0.0
     num_mel_bins: int = 80
     max_source_positions: int = 1500  # one for every two mel frames
-    apply_spec_augment: bool = False
 
 
 class FixedPositions(nn.Module):
@@ -65,7 +68,8 @@ class Encoder(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, 2T, bins) -> (B, T, D) and (B,) frame counts. With the usual padding, T is always 1,500."""
-        x, lengths = self.convolve(features, lengths), lengths // 2
+        x = self.convolve(features, lengths)
+        lengths = lengths // 2
         x = self.dropout(self.embed_positions.weight[: x.shape[1]] + x)
         return self.layer_norm(self.layers(x, attention_mask(lengths, x))), lengths
 
@@ -82,20 +86,22 @@ class Decoder(TextDecoder):
         return self.embed_tokens(tokens) + positions
 
 
-class Whisper(EncoderDecoder):
+class Whisper(Seq2Seq):
     head_name = "proj_out"
+    frame_seconds = 0.02
 
     def __init__(self, config: WhisperConfig) -> None:
         super().__init__(config, Encoder(config), Decoder(config))
-        self.config = config
-        self.padded = True  # a published Whisper needs its 30 s; only fine-tuning can wean it off them
+        self.window_seconds = config.max_source_positions * self.frame_seconds  # 30
+        self.padded = True  # a published Whisper needs the whole window; only one fine-tuned without it does not
 
     def features(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, S) -> (B, 100 frames a second, bins) and (B,) frame counts, the added silence included."""
         positions = torch.full_like(lengths, self.config.max_source_positions)
         if not self.padded:
-            positions = positions.minimum((lengths // (2 * HOP) + TRAILING_POSITIONS).clamp(min=FEWEST_POSITIONS))
+            needed = lengths // (2 * HOP) + TRAILING_POSITIONS
+            positions = positions.minimum(needed.clamp(min=FEWEST_POSITIONS))
         features = whisper_features(audio, lengths, self.config.num_mel_bins, 2 * int(positions.max()))
         if self.training and self.config.apply_spec_augment:
-            features = self.config.mask_spans(features, lengths // HOP)
+            features = spec_augment(features, lengths // HOP, self.config)
         return features, 2 * positions

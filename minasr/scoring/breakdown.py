@@ -5,16 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minasr.interfaces import Clip, UserError
 from minasr.scoring import error_rates, intervals
 from minasr.scoring.error_rates import Scored
+from minasr.types import Clip, UserError
 
 DURATION_EDGES = (2, 5, 10, 20, 30)
 _DURATION_NAMES = ("under 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 to 30 s", "over 30 s")
 
 
 def _cells(clip: Clip) -> dict[str, str | None]:
-    duration = _DURATION_NAMES[bisect(DURATION_EDGES, clip.seconds or 0)]
+    duration = None if clip.seconds is None else _DURATION_NAMES[bisect(DURATION_EDGES, clip.seconds)]
     others = {name.casefold(): value for name, value in (clip.columns or {}).items()}
     return {**others, "speaker": clip.speaker, "language": clip.language, "duration": duration}
 
@@ -49,7 +49,7 @@ def by_column(rows: Sequence[Scored], column: str) -> list[dict[str, Any]]:
         for value, members in groups.items()
     ]
     if column == "duration":
-        return sorted(results, key=lambda result: _DURATION_NAMES.index(result["value"]))
+        return sorted(results, key=lambda result: (*_DURATION_NAMES, "(empty)").index(result["value"]))
     return sorted(results, key=lambda result: -result["wer"])
 
 
@@ -57,4 +57,4 @@ def confusions(rows: Sequence[Scored], count: int) -> list[dict[str, Any]]:
     """The commonest errors. A deletion has no hypothesis, and an insertion no reference."""
     pairs = (pair for row in rows if row.words.count for pair in error_rates.aligned_words(*row.normalized))
     commonest = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(count)
-    return [{"reference": said, "hypothesis": heard, "count": times} for (said, heard), times in commonest]
+    return [{"reference": said, "hypothesis": written, "count": times} for (said, written), times in commonest]

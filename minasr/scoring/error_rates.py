@@ -1,14 +1,16 @@
 """WER and CER: all the errors divided by all the reference's words, never a mean of each clip's rate."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import jiwer
+from rapidfuzz.distance import Levenshtein
 
-from minasr.interfaces import Clip
 from minasr.text.normalizers import get_normalizer
 from minasr.text.repetition import is_loop
+from minasr.types import Clip
 
 
 class Errors(NamedTuple):
@@ -38,18 +40,10 @@ def capped_rate(clips: Sequence[Errors]) -> float:
     return errors / max(total(clips).length, 1)
 
 
-def _errors(result: jiwer.WordOutput | jiwer.CharacterOutput) -> Errors:
-    length = result.hits + result.substitutions + result.deletions
-    return Errors(result.substitutions, result.deletions, result.insertions, length)
-
-
-def word_errors(reference: str, hypothesis: str) -> Errors:
-    """Both sides must be normalised already."""
-    return _errors(jiwer.process_words([reference], [hypothesis]))
-
-
-def character_errors(reference: str, hypothesis: str) -> Errors:
-    return _errors(jiwer.process_characters([reference], [hypothesis]))
+def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
+    """Levenshtein alignment of two lists of words, or of two strings' characters."""
+    edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
+    return Errors(edits["replace"], edits["delete"], edits["insert"], len(reference))
 
 
 @dataclass
@@ -68,17 +62,18 @@ class Scored:
         return is_loop(self.hypothesis, self.clip.text)
 
 
-def score_clip(clip: Clip, hypothesis: str, normalizer: str, alternatives: list[Any]) -> Scored:
+def score_clip(clip: Clip, hypothesis: str, normalizer: str, alternatives: Sequence[Any] = ()) -> Scored:
     normalize = get_normalizer(normalizer)
-    pair = normalize(clip.text), normalize(hypothesis)
-    return Scored(clip, hypothesis, pair, word_errors(*pair), character_errors(*pair), alternatives)
+    expected, written = normalize(clip.text), normalize(hypothesis)
+    words, characters = count_errors(expected.split(), written.split()), count_errors(expected, written)
+    return Scored(clip, hypothesis, (expected, written), words, characters, list(alternatives))
 
 
 def aligned_words(reference: str, hypothesis: str) -> list[tuple[str, str]]:
     """(reference word, hypothesis word) in order. The side with no word has "" there."""
-    wanted, found = reference.split(), hypothesis.split()
+    expected, written = reference.split(), hypothesis.split()
     pairs: list[tuple[str, str]] = []
-    for chunk in jiwer.process_words([reference], [hypothesis]).alignments[0]:
-        left, right = (wanted[chunk.ref_start_idx : chunk.ref_end_idx], found[chunk.hyp_start_idx : chunk.hyp_end_idx])
-        pairs += zip(left or [""] * len(right), right or [""] * len(left), strict=True)
+    for edit in Levenshtein.opcodes(expected, written):
+        left, right = expected[edit.src_start : edit.src_end], written[edit.dest_start : edit.dest_end]
+        pairs += zip_longest(left, right, fillvalue="")
     return pairs

@@ -1,4 +1,7 @@
-"""How far a WER would move on another sample of clips, found by drawing the clips again with replacement."""
+"""Bootstrap intervals: how far a WER would move on another sample of clips.
+
+Bisani and Ney, 2004, "Bootstrap Estimates for Confidence Intervals in ASR Performance Evaluation".
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ from minasr.scoring.error_rates import Errors
 DRAWS = 2000
 
 
-def _redrawn_rates(errors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _resampled_rates(errors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     # Many clips have the same two counts, so drawing how often each pair comes up is far quicker.
     pairs, counts = np.unique(np.stack([errors, lengths], axis=1), axis=0, return_counts=True)
     sums = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), DRAWS) @ pairs
@@ -26,7 +29,7 @@ def interval(clips: Sequence[Errors]) -> tuple[float, float] | None:
     """The 95% bootstrap interval of the error rate. One clip is too few to give one."""
     if len(clips) < 2:
         return None
-    return _middle_95(_redrawn_rates(*np.array([(clip.count, clip.length) for clip in clips]).T))
+    return _middle_95(_resampled_rates(*np.array([(clip.count, clip.length) for clip in clips]).T))
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Difference:
 def paired_difference(first: Sequence[Errors], second: Sequence[Errors]) -> Difference:
     """Both systems get the same clips in each draw, so a hard clip counts against neither."""
     gaps, lengths = np.array([(a.count - b.count, a.length) for a, b in zip(first, second, strict=True)]).T
-    low, high = _middle_95(_redrawn_rates(gaps, lengths))
+    low, high = _middle_95(_resampled_rates(gaps, lengths))
     # With under six clips that differ, even a clean sweep happens by chance more than one time in twenty.
     real = (low > 0 or high < 0) and np.count_nonzero(gaps) >= 6
     return Difference(float(gaps.sum() / max(lengths.sum(), 1)), (low, high), bool(real))

@@ -1,67 +1,50 @@
-"""One self-contained HTML page that explains a WER. It has no scripts, and all users' text is escaped."""
+"""One self-contained HTML page that explains a WER. report.html is its template, which escapes all users' text."""
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
-from html import escape
-from pathlib import Path
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jinja2
 import soundfile
 
-from minasr.corpus import audio
-from minasr.interfaces import SAMPLE_RATE, UserError
+from minasr.data import audio
 from minasr.scoring.error_rates import Scored, aligned_words
+from minasr.types import SAMPLE_RATE, Clip, UserError
+from minasr.utils import plural
 
 # Together these keep a page under about 10 MB, whatever the corpus.
-MOST_CLIPS, MOST_WORDS, MOST_GROUPS, MOST_CHARACTERS = 100, 400, 50, 200
-MOST_CLIP_SECONDS, MOST_AUDIO_BYTES = 30, 6_000_000
-
-_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>minasr report</title>
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; media-src data:">
-<style>
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #1c1c1c }
-table { border-collapse: collapse } th, td { text-align: left; padding: .15rem 1.5rem .15rem 0 }
-th { border-bottom: 1px solid #999 } .tables { display: flex; flex-wrap: wrap; gap: 0 3rem }
-article { border-top: 1px solid #ddd; padding: .7rem 0; overflow-wrap: anywhere } p { margin: .3rem 0 }
-small { color: #595959 } audio { height: 2rem }
-del { background: #ffdcd7; color: #8a1200 } ins { background: #d9e8ff; color: #003a8c }
-</style>"""
+MAX_CLIPS, MAX_WORDS, MAX_GROUPS, MAX_CHARACTERS = 100, 400, 50, 200
+MAX_CLIP_SECONDS, MAX_AUDIO_BYTES = 30, 6_000_000
 
 
-def _text(value: object) -> str:
+def _short(value: object) -> str:
     text = str(value)
-    return escape(text if len(text) <= MOST_CHARACTERS else text[:MOST_CHARACTERS] + "…")
+    return text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + "…"
 
 
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = ["".join(f"<th>{_text(name)}</th>" for name in header)]
-    lines += ["".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows]
-    return f"<section><h2>{_text(title)}</h2><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></section>"
+def _mp3(clip: Clip) -> str:
+    """The start of the clip, in base 64."""
+    file = io.BytesIO()
+    end = min(clip.end or float("inf"), clip.start + MAX_CLIP_SECONDS)
+    soundfile.write(file, audio.read(clip._replace(end=end)).clip(-1, 1), SAMPLE_RATE, format="MP3")
+    return base64.b64encode(file.getvalue()).decode()
 
 
-def _differences(row: Scored) -> str:
-    pairs, words = aligned_words(*row.normalized), []
-    for said, heard in pairs[:MOST_WORDS]:
-        if said == heard:
-            words.append(_text(said))
-        else:
-            words.append(
-                "".join(f"<{tag}>{_text(word)}</{tag}>" for tag, word in (("del", said), ("ins", heard)) if word)
-            )
-    return " ".join(words) + (f" <small>and {len(pairs) - MOST_WORDS} more words</small>" if pairs[MOST_WORDS:] else "")
-
-
-def _player(row: Scored) -> str:
-    clip, file = row.clip, io.BytesIO()
-    end = min(clip.end or float("inf"), clip.start + MOST_CLIP_SECONDS)
-    try:
-        soundfile.write(file, audio.read(clip._replace(end=end)).clip(-1, 1), SAMPLE_RATE, format="MP3")
-    except (UserError, soundfile.LibsndfileError):
-        return "<small>The audio could not be read.</small>"
-    cut = f" <small>the first {MOST_CLIP_SECONDS} s</small>" if (clip.seconds or 0) > MOST_CLIP_SECONDS else ""
-    return f'<audio controls src="data:audio/mpeg;base64,{base64.b64encode(file.getvalue()).decode()}"></audio>{cut}'
+def _entries(rows: Sequence[Scored]) -> Iterator[tuple[Scored, list[tuple[str, str]], str, str]]:
+    """Each row with its aligned words, its sound, and a note on the sound."""
+    audio_bytes = 0
+    for row in rows:
+        sound, note = "", "No audio, to keep the page small."
+        if audio_bytes < MAX_AUDIO_BYTES:
+            try:
+                sound = _mp3(row.clip)
+                note = f"the first {MAX_CLIP_SECONDS} s" if (row.clip.seconds or 0) > MAX_CLIP_SECONDS else ""
+            except (UserError, soundfile.LibsndfileError):
+                note = "The audio could not be read."
+        audio_bytes += len(sound)
+        yield row, aligned_words(*row.normalized), sound, note
 
 
 def render(
@@ -69,31 +52,15 @@ def render(
 ) -> str:
     """`tables` maps a title to its rows, of which the first is the header."""
 
-    def badness(row: Scored) -> tuple[int, float]:
+    def severity(row: Scored) -> tuple[int, float]:
         errors = row.characters if by_characters else row.words
         return errors.count, errors.rate
 
-    wrong = sorted((row for row in rows if row.words.count), key=badness, reverse=True)
-    page = [
-        _HEAD,
-        "<h1>Evaluation report</h1>",
-        *(f"<p>{escape(line)}</p>" for line in headline),
-        '<div class="tables">',
-    ]
-    for title, (header, *body) in tables.items():
-        shown = f" (the first {MOST_GROUPS} of {len(body)})" if len(body) > MOST_GROUPS else ""
-        page.append(_table(title + shown, header, body[:MOST_GROUPS]))
-    page.append(f"</div><h2>The clips with the most errors</h2><p>{len(wrong)} of {len(rows)} clips have errors; up to")
-    page.append(f"{MOST_CLIPS} are shown. <del>Said, but missed.</del> <ins>Written, but not said.</ins></p>")
-    audio_bytes = 0
-    for row in wrong[:MOST_CLIPS]:
-        player = _player(row) if audio_bytes < MOST_AUDIO_BYTES else "<small>No audio, to keep the page small.</small>"
-        audio_bytes += len(player)
-        page.append(
-            f"<article><p><b>{_text(Path(row.clip.audio).name)}</b> "
-            f"<small>{row.words.count} errors in {row.words.length} "
-            f'words, {row.clip.seconds or 0:.1f} s</small></p><p dir="auto">{_differences(row)}</p>'
-            f"<p><small>Reference: <bdi>{_text(row.clip.text)}</bdi><br>Hypothesis: <bdi>{_text(row.hypothesis)}</bdi>"
-            f"</small></p>{player}</article>"
-        )
-    return "\n".join(page) + "\n</html>\n"
+    wrong = sorted((row for row in rows if row.words.count), key=severity, reverse=True)
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("minasr", "scoring"), autoescape=True)
+    templates.filters["short"] = _short
+    templates.globals |= {"plural": plural, "basename": os.path.basename}
+    templates.globals |= {"max_clips": MAX_CLIPS, "max_words": MAX_WORDS, "max_groups": MAX_GROUPS}
+    return templates.get_template("report.html").render(
+        headline=headline, tables=tables, clips=_entries(wrong[:MAX_CLIPS]), wrong=len(wrong), total=len(rows)
+    )

@@ -1,16 +1,12 @@
 """CTC's tokenizer: one id for each character."""
 
+import operator
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
-import numpy as np
-
-from minasr.interfaces import UserError
-from minasr.support import log
 from minasr.text.normalizers import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATION, CharacterMap, is_punctuation
+from minasr.types import UserError
 
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>", "|")
 _NUMBER_PUNCTUATION = re.compile(r"([.,:/])(?<=\d.)(?=\d)")
@@ -18,7 +14,9 @@ _NUMBER_PUNCTUATION = re.compile(r"([.,:/])(?<=\d.)(?=\d)")
 
 class CharacterTokenizer:
     def __init__(self, vocabulary: dict[str, int], blank: int, delimiter: str = "|", lower: bool = False):
-        self.vocabulary, self.blank, self.delimiter = vocabulary, blank, delimiter
+        self.vocabulary = vocabulary
+        self.blank = blank  # CTC's "no character in this frame"
+        self.delimiter = delimiter  # the token that stands for a space
         self.lower = lower  # write in lower case, whatever the alphabet's case
         self.tokens = {index: token for token, index in vocabulary.items()}
         self.space = vocabulary.get(delimiter, vocabulary.get(" "))
@@ -60,35 +58,7 @@ class CharacterTokenizer:
         return text.strip().lower() if self.lower else text.strip()
 
 
-def _is_unspelt(character: str) -> bool:
-    """Numerals, symbols and tags: text whose sound cannot be told from its spelling."""
-    return unicodedata.category(character)[0] in "NS" or character in MEANINGFUL_PUNCTUATION
-
-
-def survey_labels(texts: Iterable[str], tokenizer: CharacterTokenizer, quietly: bool = False) -> Counter[str]:
-    """Count the characters of the folded labels. Say what folding changes, and what should be spelt out."""
-    counts, unspelt, example, changed = Counter[str](), Counter[str](), None, 0
-    texts = iter(texts)
-    while some := list(islice(texts, 1000)):
-        labels = [tokenizer.fold(text) for text in some]
-        differing = [pair for pair in zip(some, labels, strict=True) if pair[0] != pair[1]]
-        changed, example = changed + len(differing), example or next(iter(differing), None)
-        codes = np.bincount(np.frombuffer("".join(labels).encode("utf-32-le"), np.uint32))
-        here = {chr(code): int(codes[code]) for code in np.flatnonzero(codes) if chr(code) != " "}
-        counts.update(here)
-        if symbols := set(filter(_is_unspelt, here)):
-            unspelt.update(word for word in " ".join(some).split() if not symbols.isdisjoint(word))
-    if example and not quietly:
-        log.info(
-            "%d labels are folded to the alphabet's case and punctuation: %r -> %r",
-            changed,
-            *(text[:60] for text in example),
-        )
-    if unspelt and not quietly:
-        log.warning(
-            "The labels hold %d numerals, symbols or tags, such as %s. They are kept, but CTC learns sounds: "
-            "spell them out as they are spoken, and remove tags.",
-            unspelt.total(),
-            ", ".join(f"{word!r} ({count})" for word, count in unspelt.most_common(8)),
-        )
-    return counts
+def frames_needed(label: Sequence[int]) -> int:
+    """The fewest frames that CTC can align a label to. Repeats need a blank between them: HELP needs 4, HELL 5."""
+    repeats = sum(map(operator.eq, label, label[1:]))
+    return len(label) + repeats

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cache
 
-from minasr.interfaces import UserError
+from minasr.types import UserError
 
 NORMALIZERS = ("basic", "whisper-english", "none")
 APOSTROPHES = "'’"

@@ -1,12 +1,12 @@
 """Rewrite labels in a model's own style, so that fine-tuning teaches it words and not capitals.
 
-To Whisper, "HELLO WORLD" is a string of rare tokens and "hello world" an order to stop punctuating.
+To Whisper, "HELLO WORLD" is a string of rare tokens and "hello world" an instruction to stop punctuating.
 """
 
 import re
 from collections.abc import Sequence
 
-import jiwer
+from rapidfuzz.distance import Levenshtein
 
 from minasr.text.normalizers import MEANINGFUL_PUNCTUATION, basic, is_punctuation
 
@@ -31,13 +31,12 @@ def _split(word: str) -> tuple[str, str, str]:
 def restyle(reference: str, transcript: str) -> str:
     """The reference's words, with the case and punctuation of the transcript's words that align with them."""
     words = (reference.lower() if reference.isupper() else reference).split()
-    heard = [word for word in re.sub(r"(?<=\w)[-—](?=\w)", " ", transcript).split() if basic(word)]
-    keys = [" ".join(basic(word).replace(" ", "") or "-" for word in side) for side in (words, heard)]
-    partners: dict[int, str] = {}
-    for chunk in jiwer.process_words(keys[0], keys[1]).alignments[0]:
-        if chunk.type in ("equal", "substitute"):
-            aligned = heard[chunk.hyp_start_idx : chunk.hyp_end_idx]
-            partners.update(enumerate(aligned, chunk.ref_start_idx))
+    written = [word for word in re.sub(r"(?<=\w)[-—](?=\w)", " ", transcript).split() if basic(word)]
+    keys = [[basic(word).replace(" ", "") for word in side] for side in (words, written)]
+    partners: dict[int, str] = {}  # the index of a reference word -> the transcript's word for it
+    for edit in Levenshtein.opcodes(*keys):
+        if edit.tag in ("equal", "replace"):
+            partners.update(enumerate(written[edit.dest_start : edit.dest_end], edit.src_start))
 
     styled: list[str] = []
     for index, word in enumerate(words):
@@ -51,7 +50,7 @@ def restyle(reference: str, transcript: str) -> str:
             before = ""
             if len(core) > 1 and core.istitle() and len(core) < 4 and index < len(words) - 1:
                 after = after.lstrip(".")  # the point of "Mr." does not belong after "mister"
-        if index == len(words) - 1 and heard:
-            after = _split(heard[-1])[2] or after
+        if index == len(words) - 1 and written:
+            after = _split(written[-1])[2] or after
         styled.append(before + word + ("" if is_punctuation(word[-1]) else after))
     return " ".join(styled) if basic(" ".join(styled)) == basic(reference) else reference

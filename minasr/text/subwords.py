@@ -1,4 +1,7 @@
-"""Speech2Text's tokenizer: sentencepiece splits the text, and a separate vocabulary numbers the pieces."""
+"""Speech2Text's tokenizer: sentencepiece splits the text, and a separate vocabulary numbers the pieces.
+
+Kudo and Richardson, 2018, "SentencePiece".
+"""
 
 import io
 import math
@@ -7,7 +10,7 @@ from collections.abc import Sequence
 
 import sentencepiece
 
-from minasr.interfaces import UserError
+from minasr.types import UserError
 
 SPECIAL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")
 
@@ -17,7 +20,8 @@ def tidy(text: str) -> str:
 
 
 class SubwordTokenizer:
-    def __init__(self, model: bytes, vocabulary: dict[str, int], upper: bool = False) -> None:
+    def __init__(self, model: bytes, vocabulary: dict[str, int], start: int, end: int, upper: bool = False) -> None:
+        self.start, self.end = start, end
         self.splitter = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.vocabulary, self.upper = vocabulary, upper
         self.pieces = {index: piece for piece, index in vocabulary.items()}
@@ -46,7 +50,7 @@ class SubwordTokenizer:
 def train_subwords(texts: Sequence[str], characters: set[str], size: int | None) -> tuple[bytes, dict[str, int]]:
     """A sentencepiece model and its vocabulary, covering every one of `characters`.
 
-    A piece must be heard many times to be learnt, so by default their number is the root of the text's words.
+    A piece must occur many times to be learnt, so by default their number is the root of the text's words.
     """
     texts = [tidy(text) for text in texts]
     alphabet = set(tidy(" ".join(characters))) - {" "}

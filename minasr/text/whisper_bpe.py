@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from minasr.interfaces import UserError
 from minasr.text.languages import language_code
+from minasr.types import UserError
 
 TASKS = ("transcribe", "translate")
 
@@ -38,7 +38,7 @@ class WhisperTokenizer:
         return text.replace("\ufffd", "").strip()  # a token may end in the middle of a character
 
     def resolve_language(self, language: str) -> str:
-        code = language_code(language)
+        code = language if language in self.languages else language_code(language)
         if not self.multilingual and code != "en":
             raise UserError(f"This Whisper knows only English, not {language!r}. Use a multilingual one.")
         if self.multilingual and code not in self.languages:
@@ -47,7 +47,10 @@ class WhisperTokenizer:
         return code
 
     def prompt(self, language: str, task: str, timestamps: bool = False, context: Sequence[int] = ()) -> list[int]:
-        """What the decoder reads before its first word, in training and in decoding alike."""
+        """What the decoder reads before its first word, in training and in decoding alike.
+
+        [<|startofprev|> earlier text] <|startoftranscript|> <|language|> <|task|> [<|notimestamps|>]
+        """
         if task not in TASKS or (task == "translate" and not self.multilingual):
             raise UserError(f"This Whisper cannot do the task {task!r}. Use --task transcribe.")
         ids = [self.control["startofprev"], *context] if context else []

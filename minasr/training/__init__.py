@@ -1,1 +1,1 @@
-"""Settings, the loop, and what keeps a run safe."""
+"""The training loop (loop.py), and the run that is wrapped around it (run.py)."""

@@ -1,21 +1,24 @@
-"""What the loop works on: the model, its data, its optimiser and its run folder."""
+"""All that a run has in hand: its settings, data, model, optimiser and folder."""
 
-import copy
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from minasr.config import TrainConfig
+from minasr.data.batching import Loader, Sampler
+from minasr.data.checks import Unusable
 from minasr.distributed import World
-from minasr.hf.bundle import Bundle
-from minasr.recognizer import Recognizer
-from minasr.speed import lora
-from minasr.training.config import TrainConfig
-from minasr.training.data import Data
-from minasr.training.feed import Feed
+from minasr.families.checkpoint import Checkpoint
+from minasr.families.files import WEIGHTS
+from minasr.models.seq2seq import Seq2Seq
+from minasr.models.whisper import Whisper
+from minasr.training import lora
+from minasr.training.corpora import Data
 from minasr.training.run_folder import TENSORS, RunFolder
 from minasr.training.state import RunState
 
@@ -23,44 +26,60 @@ from minasr.training.state import RunState
 @dataclass
 class Job:
     config: TrainConfig  # with every default filled in
+    given: dict[str, Any]  # the settings as the run's first command gave them
     world: World
     folder: RunFolder
+    state: RunState
+    total_steps: int
+    resumed: bool
+
     data: Data
-    feed: Feed
-    bundle: Bundle
-    model: nn.Module  # the bundle's model, or a faster twin that shares its parameters
+    sampler: Sampler
+    loader: Loader
+    valid_loader: Loader  # of `data.loss_clips`
+    found_unusable: Unusable  # what the loaders have met since the last step
+
+    checkpoint: Checkpoint
+    model: nn.Module  # the checkpoint's model, or a faster copy that shares its parameters
     precision: str
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
-    gradient: Tensor  # one flat buffer; each trained parameter's .grad is a view of it
-    state: RunState
-    total_steps: int
-    given: dict[str, Any]  # the settings as the run's first command gave them
-    resumed: bool
 
-    def snapshot(self) -> Bundle:
-        """The model as it would be saved now. It shares the weights."""
-        bundle = copy.copy(self.bundle)
-        bundle.model = lora.merged(self.bundle.model)
-        bundle.notes = bundle.notes | {"normalizer": self.config.normalizer, "step": self.state.step}
-        if self.state.step:
-            bundle.notes |= bundle.training_notes(self.data.train.seconds)
-        return bundle
-
-    def recognizer(self) -> Recognizer:
-        """Exactly what `minasr.load` would make of the saved model, so the two give the same WER."""
-        return Recognizer(self.snapshot(), self.world.device, fast=self.config.fast)
+    def snapshot(self) -> Checkpoint:
+        """The checkpoint as it would be saved now. It shares the weights."""
+        model = lora.merged(self.checkpoint.model)
+        meta = replace(self.checkpoint.meta, step=self.state.step, normalizer=self.config.normalizer)
+        if self.state.step and isinstance(model, Seq2Seq):
+            seconds = self.data.train.seconds
+            meta.trained_seconds = [float(np.median(seconds)), float(seconds.max())]
+        if isinstance(model, Whisper):
+            if self.state.step:
+                meta.padding, meta.timestamps = meta.train_padding, False
+            model.padded = bool(meta.padding)
+        return replace(self.checkpoint, model=model, meta=meta)
 
     def save(self) -> None:
-        def write_model(folder: Path) -> None:
-            snapshot = self.snapshot()
-            snapshot.save(folder)
-            saved = snapshot.weights()
-            ours = (name for name, _ in self.bundle.model.named_parameters() if name not in saved)
-            extras = {name: self.bundle.model.get_parameter(name).data for name in ours}  # LoRA, the CTC head
-            state = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
-            torch.save({**state, "extras": extras}, folder / TENSORS)
+        split_seconds = self.sampler.split_seconds
+        record = {
+            "settings": asdict(self.config),
+            "given": self.given,
+            "corpus": self.data.fingerprint,
+            "split_seconds": None if math.isinf(split_seconds) else split_seconds,
+        }
+        self.world.on_rank_zero(lambda: self.folder.save(self.state, record, self._write_tensors))
 
-        split = None if math.isinf(self.feed.split_seconds) else self.feed.split_seconds
-        record = {"settings": asdict(self.config), "given": self.given, "corpus": self.data.fingerprint}
-        self.world.on_first(lambda: self.folder.save(self.state, {**record, "split_seconds": split}, write_model))
+    def _write_tensors(self, folder: Path) -> None:
+        snapshot = self.snapshot()
+        snapshot.save(folder)
+        saved = snapshot.family.export(snapshot)[WEIGHTS]
+        # What Transformers has no place for: LoRA's matrices, and an auxiliary CTC head.
+        extras = {name: weight.data for name, weight in self.checkpoint.model.named_parameters() if name not in saved}
+        state = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict(), "extras": extras}
+        torch.save(state, folder / TENSORS)
+
+    def restore_tensors(self) -> None:
+        tensors = torch.load(self.folder.last / TENSORS, "cpu", weights_only=True)
+        self.optimizer.load_state_dict(tensors["optimizer"])
+        self.checkpoint.model.load_state_dict(tensors["extras"], strict=False)
+        if tensors["scaler"]:
+            self.scaler.load_state_dict(tensors["scaler"])

@@ -1,165 +1,128 @@
-"""The training loop: one for every model, device, precision and number of ranks."""
+"""The training loop: one for every model, device, precision and number of ranks.
+
+It needs only a model and batches. Validation, checkpoints and resuming are wrapped around it, in run.py.
+"""
 
 import math
-import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
 
-from minasr import devices
-from minasr.interfaces import SAMPLE_RATE, TrainingError
-from minasr.support import log
-from minasr.training.config import TrainConfig
-from minasr.training.feed import Loaded
-from minasr.training.job import Job
-from minasr.training.preparation import open_job
-from minasr.training.state import Report
-from minasr.training.stopping import StopRequest, stop_requests
-from minasr.training.summary import summarise
-from minasr.training.validation import validate
-from minasr.training.watch import watcher
+from minasr.data.batching import Step
+from minasr.distributed import World
+from minasr.types import SAMPLE_RATE, Batch
 
-MAX_SKIPS, SKIP_WINDOW = 5, 20  # this many bad steps among the last so many end the run
+HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def train(config: TrainConfig) -> Iterator[Report]:
-    """Train, yielding a report at the start, after each step and validation, and at the end.
+@dataclass
+class StepResult:
+    """Totals over every rank's micro-batches."""
 
-    Nothing happens until it is iterated. If the run folder holds this run already, it is resumed.
-    """
-    with open_job(config) as (job, facts), watcher(job) as watch:
-        try:
-            for kind, metrics in _run(job, facts):
-                report = Report(kind, job.state.step, job.total_steps, str(job.folder.path), metrics)
-                watch(report)
-                yield report
-        except (RuntimeError, MemoryError) as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            half = min(job.feed.split_seconds, job.feed.budget) / 2
-            raise TrainingError(
-                f"Out of memory at step {job.state.step + 1}. The last checkpoint is whole. Resume with "
-                f"--split-seconds {half:g}, which gives the same gradient, and perhaps --checkpointing."
-            ) from error
+    loss_sum: float
+    count: int  # the tokens in that sum
+    grad_norm: float  # before clipping
+    lr: float
+    audio_seconds: float
+    updated: bool  # false if the loss or the gradient was not finite, or there was nothing to train on
 
 
-def _run(job: Job, facts: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    config, state, world = job.config, job.state, job.world
-    assert config.eval_every is not None
-    yield "start", facts
-    steps, saved_at = job.feed.steps(state), time.monotonic()
-    with stop_requests() as stop:
-        while True:
-            due = state.step % config.eval_every == 0 or state.step >= job.total_steps
-            if due and not state.validated:
-                try:
-                    line = validate(job, stop)
-                except InterruptedError:
-                    _save_and_leave(job, stop)
-                job.save()
-                saved_at = time.monotonic()
-                yield "validation", line
-            if fault := state.history[-1].get("fault"):
-                raise TrainingError(fault)
-            if state.step >= job.total_steps or state.out_of_patience(config.patience):
-                break
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, HALF_PRECISIONS.get(precision), enabled=precision in HALF_PRECISIONS)
 
-            state.epoch, state.position, micro_batches = next(steps)
-            metrics = train_step(job, micro_batches)
-            # Clocks and signals differ between ranks, so they decide together.
-            wishes = (
-                stop(),
-                time.monotonic() - saved_at > 60 * config.save_minutes,
-                job.feed.found_unusable.take_all(),
-            )
-            stops, saves, newly_unusable = zip(*world.gather(wishes), strict=True)
-            _record(job, metrics, [row for rows in newly_unusable for row in rows])
-            yield "step", metrics
-            if any(stops):
-                _save_and_leave(job, stop)
-            if any(saves):
-                job.save()
-                saved_at = time.monotonic()
-    yield "end", summarise(job)
+
+def make_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
+    """AdamW, with weight decay on matrices but not on biases or norms. `train_step` sets its learning rate."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in trained if parameter.squeeze().dim() > 1]
+    vectors = [parameter for parameter in trained if parameter.squeeze().dim() <= 1]
+    groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, lr=0.0, betas=(0.9, 0.98), fused=True)
 
 
 def learning_rate(step: int, total_steps: int, peak: float, warmup: float) -> float:
-    """For steps counted from 1: a straight line up to the peak, and another down towards zero."""
-    rising = max(round(warmup * total_steps), 1)
-    return peak * min(step / rising, (total_steps + 1 - step) / (total_steps + 1 - rising))
+    """Linear warm-up over the first `warmup` of the steps, then linear decay towards zero. Steps count from 1."""
+    warmup_steps = max(round(warmup * total_steps), 1)
+    rising = step / warmup_steps
+    falling = (total_steps + 1 - step) / (total_steps + 1 - warmup_steps)
+    return peak * min(rising, falling)
 
 
-def train_step(job: Job, micro_batches: list[Loaded]) -> dict[str, Any]:
+def zero_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """Zeros and not None, so that ranks sum the same tensors even when LayerDrop skips different layers."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+    return [parameter.grad for parameter in parameters]
+
+
+def train_step(
+    model: nn.Module,
+    batches: list[Batch],
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    lr: float,
+    clip_norm: float,
+    world: World,
+    precision: str = "fp32",
+) -> StepResult:
     """One update, equal to that of a single batch holding every rank's micro-batches."""
-    config, state, world = job.config, job.state, job.world
-    assert config.lr is not None
-    state.step += 1
-    # Seeding each step makes a resumed run draw the same dropout, with no generator state to save.
-    torch.manual_seed(hash((config.seed, state.step, world.rank)) % 2**32)
+    gradients = zero_gradients(optimizer)
+    totals = torch.zeros(3, device=world.device)  # the summed loss, its tokens, and the seconds of audio
+    for batch in batches:
+        with autocast(world.device, precision):
+            output = model(batch.to(world.device))
+        if output.loss_sum.requires_grad:  # LayerDrop can skip all that LoRA trains
+            scaler.scale(output.loss_sum).backward()  # the scaler does nothing except in fp16
+        totals[0] += output.loss_sum.detach()
+        totals[1] += output.count
+        totals[2] += int(batch.audio_lengths.sum()) / SAMPLE_RATE
+        del output  # frees its logits before the next forward pass
 
-    job.gradient.zero_()
-    loss_sum, count, samples = torch.zeros((), device=world.device), 0, 0
-    for _, batch in micro_batches:
-        with devices.autocast(world.device, job.precision):
-            loss = job.model(batch._replace(progress=state.step / job.total_steps))
-        if loss.total.requires_grad:  # LayerDrop can skip all that LoRA trains
-            job.scaler.scale(loss.total).backward()
-        loss_sum += loss.total.detach()
-        count, samples = count + loss.count, samples + int(batch.audio_lengths.sum())
+    # Losses are sums, so the gradients of micro-batches and of ranks just add up.
+    world.all_reduce([*gradients, totals])
+    scaler.scale(totals[0])  # sets the scaler up, even on a rank that had no batch
+    scaler.unscale_(optimizer)
+    chunks = [chunk for gradient in gradients for chunk in gradient.flatten().split(1 << 20)]
+    summed_norm = torch.nn.utils.get_total_norm(chunks)  # in chunks, or rounding errors pile up
+    loss_sum, count, seconds, norm = torch.cat([totals, summed_norm[None]]).tolist()  # one wait for the GPU
 
-    # Losses are sums, so the gradients just add up. They are divided once, by the count over all ranks.
-    world.sum(job.gradient)
-    totals = torch.tensor([0.0, count, samples]).to(world.device, non_blocking=True)
-    totals[0] = loss_sum
-    world.sum(totals)
-    job.scaler.scale(loss_sum)  # sets the scaler up, even on a rank that had no batch
-    job.scaler.unscale_(job.optimizer)
-    norm = torch.nn.utils.get_total_norm(job.gradient.split(1 << 20))  # in parts, or rounding errors pile up
-    total, count, samples, norm = torch.cat([totals, norm[None]]).tolist()  # the step's one wait for the GPU
-    norm /= max(count, 1)
-
-    rate = learning_rate(state.step, job.total_steps, config.lr, config.warmup)
-    metrics = {"loss": None, "lr": rate, "grad_norm": None, "audio_seconds": samples / SAMPLE_RATE, "skipped": True}
-    if count and math.isfinite(total) and math.isfinite(norm):
-        job.gradient.mul_(min(config.clip_norm / (norm + 1e-6), 1.0) / count)
-        for group in job.optimizer.param_groups:
-            group["lr"] = rate
-        job.optimizer.step()
-        state.loss_sum, state.loss_count = state.loss_sum + total, state.loss_count + count
-        metrics |= {"loss": total / count, "grad_norm": norm, "skipped": False}
-    elif count and not (math.isfinite(total) and job.scaler.get_scale() > 1):  # else fp16 is finding its scale
-        mine = [clip.where for clips, _ in micro_batches for clip in clips]
-        metrics["clips"] = [clip for clips in world.gather(mine) for clip in clips]
-    job.scaler.update()
-    return metrics
+    grad_norm = norm / max(count, 1)
+    updated = count > 0 and math.isfinite(loss_sum) and math.isfinite(grad_norm)
+    if updated:
+        clipping = min(clip_norm / (grad_norm + 1e-6), 1.0)
+        for gradient in gradients:
+            # This is where the loss is divided: once, through its gradient, by the tokens of the whole step.
+            gradient.mul_(clipping / count)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+    scaler.update()
+    return StepResult(loss_sum, int(count), grad_norm, lr, seconds, updated)
 
 
-def _record(job: Job, metrics: dict[str, Any], newly_unusable: list[dict[str, Any]]) -> None:
-    """Log a step, and end the run if too much has gone wrong."""
-    state, folder, unusable = job.state, job.folder, job.data.unusable
-    if job.world.rank == 0:
-        folder.log_step(state, metrics)
-    if newly_unusable:
-        unusable.rows += newly_unusable
-        listing = folder.path / "unusable.jsonl"
-        job.world.on_first(lambda: unusable.write(listing))
-        if len(unusable.rows) > job.config.max_unusable * job.data.rows_read:
-            job.save()
-            unusable.judge(0, job.data.rows_read, job.config.max_unusable, "listed", listing)
-    if clips := metrics.get("clips"):
-        state.skipped_steps.append(state.step)
-        log.warning(
-            "Step %d is skipped: its loss or gradient is not finite. Its clips: %s", state.step, "; ".join(clips[:8])
-        )
-        if sum(step > state.step - SKIP_WINDOW for step in state.skipped_steps) >= MAX_SKIPS:
-            raise TrainingError(
-                f"{MAX_SKIPS} of the last {SKIP_WINDOW} steps were not finite. The last good checkpoint is whole, "
-                f"in {folder.last}. Look at the clips in steps.jsonl, or try a lower --lr or --precision fp32."
-            )
-
-
-def _save_and_leave(job: Job, stop: StopRequest) -> None:
-    job.save()
-    log.warning("Saved at step %d. Run the same command to go on.", job.state.step)
-    stop.leave()
+def train_loop(
+    model: nn.Module,
+    steps: Iterable[Step],
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    world: World,
+    *,
+    peak_lr: float,
+    total_steps: int,
+    steps_done: int = 0,
+    warmup: float = 0.1,
+    clip_norm: float = 1.0,
+    precision: str = "fp32",
+    seed: int = 0,
+) -> Iterator[tuple[Step, StepResult]]:
+    """Train, and after each update yield its data and its result. Between two, the caller may validate or save."""
+    for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
+        # Seeding each step makes a resumed run draw the same dropout, with no generator state to save.
+        torch.manual_seed(hash((seed, number, world.rank)) % 2**32)
+        model.train()
+        batches = [batch._replace(progress=number / total_steps) for batch in step.batches]
+        lr = learning_rate(number, total_steps, peak_lr, warmup)
+        yield step, train_step(model, batches, optimizer, scaler, lr, clip_norm, world, precision)

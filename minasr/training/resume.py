@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from minasr.interfaces import UserError
-from minasr.support import log, shell_command
-from minasr.training.config import CORPORA, FIELDS, TrainConfig, flag
+from minasr.config import CORPORA, FIELDS, TrainConfig, flag
+from minasr.types import UserError
+from minasr.utils import log, shell_command
 
 
 def continued_config(config: TrainConfig, stored: dict[str, Any]) -> TrainConfig:

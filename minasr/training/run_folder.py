@@ -1,4 +1,4 @@
-"""The run folder: who may write to it, and checkpoints that are whole at every moment. See docs/run-folder.md."""
+"""The run folder: who may write to it, and checkpoints that are complete at every moment. See docs/run-folder.md."""
 
 import os
 import shutil
@@ -10,9 +10,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from minasr.interfaces import TrainingError, UserError
-from minasr.support import FORMAT_VERSION, check_format, json_lines, read_json, write_atomically, write_json
 from minasr.training.state import RunState
+from minasr.types import TrainingError, UserError
+from minasr.utils import FORMAT_VERSION, check_format, json_lines, read_json, write_atomically, write_json
 
 STATE, TENSORS = "training_state.json", "training_state.pt"
 LOCK = ".minasr.lock"
@@ -42,7 +42,7 @@ def claimed(folder: Path, marker: str) -> Iterator[None]:
 
 
 def replace_folder(target: Path, fill: Callable[[Path], object]) -> None:
-    """Write beside the target, and swap only once the new one is whole. A name ending in .new is always whole."""
+    """Write beside the target, and swap only once the new one is complete. A name ending in .new is always complete."""
     partial = target.with_name(target.name + ".tmp")
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -94,7 +94,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         free = shutil.disk_usage(folder).free
         raise TrainingError(
             f"Writing to {folder} failed ({str(error).strip()[:150]}); {free / 1e6:,.0f} MB are free there. "
-            "The last checkpoint is whole. Make room, and run the same command to go on."
+            "The last checkpoint is intact. Make room, and run the same command to go on."
         ) from error
 
 

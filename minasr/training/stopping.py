@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from minasr.support import log
+from minasr.utils import log
 
 
 @dataclass

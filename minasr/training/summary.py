@@ -3,15 +3,14 @@
 from typing import Any
 
 from minasr.evaluation import score_corpus
-from minasr.hf.bundle import Bundle
-from minasr.hf.families import load_bundle
-from minasr.interfaces import DecodeOptions, UserError
+from minasr.families.checkpoint import Checkpoint
+from minasr.families.table import load_checkpoint, starting_checkpoint
 from minasr.recognizer import Recognizer
-from minasr.support import log, quiet, read_json
-from minasr.training.data import read_test_corpus
-from minasr.training.defaults import starting_bundle
+from minasr.training.corpora import read_test_corpus
 from minasr.training.job import Job
 from minasr.training.state import RunState
+from minasr.types import DecodeOptions, UserError
+from minasr.utils import log, quiet, read_json
 
 
 def summarise(job: Job) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def summarise(job: Job) -> dict[str, Any]:
         "shared_clips": job.data.shared_clips,
         "test": _test_scores(job) if job.config.test else None,
     }
-    job.world.on_first(lambda: job.folder.write("summary.json", summary))
+    job.world.on_rank_zero(lambda: job.folder.write("summary.json", summary))
     return summary
 
 
@@ -64,22 +63,25 @@ def _test_scores(job: Job) -> dict[str, Any]:
     config, path = job.config, job.folder.path / "summary.json"
     corpus, skipped = read_test_corpus(config)
     key = {"corpus": corpus.fingerprint(), "best_step": job.state.best["step"], "skipped": skipped}
-    earlier = job.world.on_first(lambda: read_json(path).get("test") if path.exists() else None)
+    earlier = job.world.on_rank_zero(lambda: read_json(path).get("test") if path.exists() else None)
     if earlier and key.items() <= earlier.items() and job.resumed:
         return earlier
 
-    def score(bundle: Bundle) -> dict[str, Any]:
-        asr, options = (Recognizer(bundle, job.world.device, fast=config.fast), DecodeOptions(language=config.language))
+    def score(checkpoint: Checkpoint) -> dict[str, Any]:
+        asr, options = (
+            Recognizer(checkpoint, job.world.device, fast=config.fast),
+            DecodeOptions(language=config.language),
+        )
         return score_corpus(
             asr, corpus, options, config.normalizer, config.max_unusable, job.world, warn=False
         ).as_dict()
 
     with quiet():  # the summary says so if this is the starting model
-        bundle = load_bundle(job.folder.best)
-    best = score(bundle)
+        checkpoint = load_checkpoint(job.folder.best)
+    best = score(checkpoint)
     try:
         with quiet():  # what it has to say was said at the start
-            start = starting_bundle(config, job.data.vocabulary_source, job.world.device)
+            start = starting_checkpoint(config, job.data.vocabulary_source)
     except UserError as error:
         log.warning("The starting model cannot be scored on the test set: %s", error)
         return key | {"start": None, "best": best}

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from minasr import devices
-from minasr.corpus.plan import fill_batches
-from minasr.evaluation import Evaluation, score_corpus
-from minasr.interfaces import DecodeOptions
-from minasr.support import FORMAT_VERSION, log
+from minasr.data.batching import Position, StepPlan, fill_batches
+from minasr.evaluation import score_corpus
+from minasr.recognizer import Recognizer
+from minasr.scoring.result import Evaluation
 from minasr.training.job import Job
+from minasr.training.loop import autocast
+from minasr.types import DecodeOptions
+from minasr.utils import FORMAT_VERSION, log
 
 LOGGED = (
     *("wer", "cer", "wer_interval", "normalizer", "utterances"),
@@ -29,25 +31,19 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
     line: dict[str, Any] = {"format": FORMAT_VERSION, "step": state.step, "epoch": state.epoch, "metric": state.metric}
     result = None
     if not job.data.crop:
+        # Exactly what `minasr.load` would make of the saved model, so that the two give the same WER.
+        asr = Recognizer(job.snapshot(), job.world.device, fast=config.fast)
         options = DecodeOptions(language=config.language)
-        with devices.tensor_float32(False):
-            result = score_corpus(
-                job.recognizer(),
-                job.data.valid,
-                options,
-                config.normalizer,
-                config.max_unusable,
-                job.world,
-                interrupted,
-                warn=False,
-            )
+        result = score_corpus(
+            asr, job.data.valid, options, config.normalizer, config.max_unusable, job.world, interrupted, warn=False
+        )
         line |= {name: getattr(result, name) for name in LOGGED}
     line |= held_out_loss(job)
     line["train_loss"] = state.loss_sum / state.loss_count if state.loss_count else None
     line = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value for name, value in line.items()
     }
-    if state.step and (fault := job.bundle.fatal_fault(line)):
+    if state.step and (fault := _codebook_collapse(job, line)):
         line["fault"] = fault
     state.history.append(line)
     state.loss_sum = state.loss_count = 0.0
@@ -60,24 +56,36 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
 @torch.no_grad()
 def held_out_loss(job: Job) -> dict[str, float]:
     """The loss and the model's other figures. For an encoder-decoder, the loss is teacher-forced."""
-    probe, feed = job.data.probe, job.feed
-    costs = job.bundle.cost(probe.seconds)
-    batches = list(enumerate(fill_batches(np.argsort(costs), costs, min(feed.budget, feed.split_seconds))))
+    costs = job.checkpoint.family.cost(job.checkpoint, job.data.loss_clips.seconds)
+    batches = fill_batches(np.argsort(costs), costs, min(job.sampler.batch_seconds, job.sampler.split_seconds))
     sums = Counter[str]()
     job.model.eval()
-    for number, indices in batches[job.world.rank :: job.world.size]:
-        for _, batch in filter(None, feed.load([[feed.cropped(probe[index], index, 0) for index in indices.tolist()]])):
-            torch.manual_seed(number)  # the same masks at every validation
-            with devices.autocast(job.world.device, job.precision):
-                loss = job.model(batch)
-            sums.update(
-                {name: float(value) for name, value in {"loss": loss.total, "count": loss.count, **loss.sums}.items()}
-            )
-    job.model.train()
+    for number in range(job.world.rank, len(batches), job.world.size):
+        one_clip_examples = list(batches[number][:, None])
+        for batch in job.valid_loader.load_step(StepPlan(0, [one_clip_examples], Position())).batches:
+            torch.manual_seed(number)  # pre-training gets the same masks at every validation
+            with autocast(job.world.device, job.precision):
+                output = job.model(batch.to(job.world.device))
+            figures = {"loss": output.loss_sum, "count": output.count, **output.metric_sums}
+            sums.update({name: float(value) for name, value in figures.items()})
     shares = job.world.gather(sums)
     totals = {name: sum(share.get(name, 0) for share in shares) for share in shares for name in share}
     count = totals.pop("count", 0)
     return {name: total / count for name, total in totals.items()} or {"loss": math.nan}
+
+
+def _codebook_collapse(job: Job, line: dict[str, Any]) -> str | None:
+    """Why pre-training cannot go on, if the perplexity shows that it cannot."""
+    if line.get("perplexity") is None:
+        return None
+    groups = job.checkpoint.model.config.num_codevector_groups
+    if line["perplexity"] > 1.5 * groups:
+        return None
+    return (
+        f"The codebook has collapsed: its perplexity is {line['perplexity']:.1f} over {groups} groups, so nearly "
+        "every frame gets the same code and the loss means nothing. Start again with a lower --lr, a larger "
+        "--batch-seconds, or more varied audio."
+    )
 
 
 def _keep_examples(job: Job, result: Evaluation) -> None:
@@ -89,7 +97,7 @@ def _keep_examples(job: Job, result: Evaluation) -> None:
     elif state.best["step"] == state.step:
         for example, (_, text) in zip(state.examples, rows, strict=False):
             example[2] = text
-    worst = sorted(result._rows, key=lambda row: -row.characters.count)[:EXAMPLES]
+    worst = sorted(result.rows, key=lambda row: -row.characters.count)[:EXAMPLES]
     state.last_examples = [[row.clip.text[:200], row.hypothesis[:200]] for row in worst]
 
 

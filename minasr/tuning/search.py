@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from minasr.hf.families import FAMILIES
-from minasr.interfaces import UserError
-from minasr.support import FORMAT_VERSION, check_format, log, read_json, write_json
-from minasr.training.config import TrainConfig, flag, kind_of, known_setting
+from minasr.config import TrainConfig, flag, kind_of, known_setting
+from minasr.families.table import FAMILIES
 from minasr.training.defaults import resolve_config
-from minasr.training.loop import train
+from minasr.training.run import train
 from minasr.training.run_folder import copy_model, finish_swap, writing_to
+from minasr.types import UserError
+from minasr.utils import FORMAT_VERSION, check_format, log, read_json, write_json
 
 MARKER = "search.json"
 # Trials must start from the same weights and be scored on the same clips, so these cannot vary.
@@ -124,7 +124,7 @@ def remove_models(folder: Path) -> None:
 def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, float]]:
     """Train, keeping `trial` up to date, and yield (rung, capped value) at each validation. Closing it prunes."""
     try:
-        with closing(train(TrainConfig(**settings))) as reports:  # type: ignore[type-var]
+        with closing(train(TrainConfig(**settings))) as reports:
             for report in reports:
                 if report.kind != "validation":
                     continue

@@ -4,9 +4,9 @@ import shutil
 from contextlib import closing
 from typing import Any
 
-from minasr.support import quiet, require
-from minasr.training.config import kind_of
+from minasr.config import kind_of
 from minasr.tuning.search import Search, Trial, run_trial
+from minasr.utils import quiet, require
 
 
 def suggest(handle: Any, name: str, options: Any) -> Any:

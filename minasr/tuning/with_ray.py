@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 import minasr
-from minasr.interfaces import UserError
-from minasr.support import require
-from minasr.training.config import kind_of
+from minasr.config import kind_of
 from minasr.tuning.search import RUNGS, Search, Trial, run_trial
+from minasr.types import UserError
+from minasr.utils import require
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -1,0 +1,89 @@
+"""`minasr score`: score transcripts that are already written, by minasr or by any other system."""
+
+from argparse import Namespace
+from collections.abc import Callable, Hashable
+from pathlib import PurePath
+
+from minasr.cli import scores
+from minasr.cli.flags import READING, check_writable, picked
+from minasr.data.audio import AUDIO_SUFFIXES
+from minasr.data.formats.columns import ID_NAMES, ReadOptions, simplified
+from minasr.data.formats.sources import open_corpus
+from minasr.scoring.error_rates import score_clip
+from minasr.scoring.result import totalled
+from minasr.types import Clip, UserError
+from minasr.utils import log, plural
+
+REFERENCE_NAMES = ("reference", "ref")
+HYPOTHESIS_NAMES = ("hypothesis", "hyp", "prediction", "predtext")
+
+
+def run(options: Namespace) -> int:
+    def read(source: str, text_names: tuple[str, ...]) -> list[Clip]:
+        reading = ReadOptions(**picked(options, READING), needs_audio=False, text_names=text_names)
+        return list(open_corpus(source, "test", reading))
+
+    references = read(options.references, REFERENCE_NAMES)
+    columns = scores.group_columns(options, references)
+    if options.hypotheses:
+        systems = [read(options.hypotheses, HYPOTHESIS_NAMES)]
+    elif all(_cell(clip, HYPOTHESIS_NAMES) is not None for clip in references):
+        systems = [[clip._replace(text=_cell(clip, HYPOTHESIS_NAMES) or "") for clip in references]]
+    else:
+        raise UserError(f"{options.references} has no hypothesis column. Name the transcripts to score after it.")
+    if options.compare:
+        systems.append(read(options.compare, HYPOTHESIS_NAMES))
+    check_writable(
+        options.report,
+        {path for clips in (references, *systems) for clip in clips for path in (clip.source, clip.audio)},
+    )
+
+    normalizer, results = options.normalizer or "basic", []
+    for hypotheses in systems:
+        pairs = zip(references, matched(references, hypotheses), strict=True)
+        results.append(totalled([score_clip(clip, theirs.text, normalizer) for clip, theirs in pairs], normalizer))
+    scores.show(options, f"Transcripts: {options.hypotheses or options.references}", columns, *results)
+    return 0
+
+
+def _cell(clip: Clip, names: tuple[str, ...]) -> str | None:
+    return next((value for name, value in (clip.columns or {}).items() if simplified(name) in names), None)
+
+
+def _times(clip: Clip) -> tuple[float, float]:
+    return round(clip.start, 2), round(clip.end or 0, 2)
+
+
+# Ways to tell which rows belong together, the surest first. A table with no audio column has its id as `audio`.
+KEYS: list[Callable[[Clip], Hashable]] = [
+    lambda clip: (clip.audio, clip.embedded and clip.embedded[1], _times(clip)),
+    lambda clip: _cell(clip, ID_NAMES) or PurePath(clip.audio).name,
+    lambda clip: (PurePath(clip.audio).parts[-2:], _times(clip)),
+    lambda clip: (PurePath(clip.audio).name, _times(clip)),
+    lambda clip: _without_audio_suffix(clip.audio),
+]
+
+
+def _without_audio_suffix(path: str) -> str:
+    return PurePath(path).stem if PurePath(path).suffix.lower() in AUDIO_SUFFIXES else PurePath(path).name
+
+
+def matched(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
+    """Each reference's hypothesis. A missing one is an error, since leaving its clip out would flatter the system."""
+    if list(map(KEYS[0], references)) == list(map(KEYS[0], hypotheses)):
+        return hypotheses
+    missing = references
+    for key in KEYS:
+        by_key = {key(clip): clip for clip in hypotheses}
+        if len(by_key) < len(hypotheses) or len(set(map(key, references))) < len(references):
+            continue  # it does not tell the rows apart
+        unmatched = [clip for clip in references if key(clip) not in by_key]
+        if not unmatched:
+            if extra := len(hypotheses) - len(references):
+                log.warning("Leaving out %s with no reference.", plural(extra, "transcript"))
+            return [by_key[key(clip)] for clip in references]
+        missing = min(missing, unmatched, key=len)
+    raise UserError(
+        f"No single hypothesis matches {len(missing)} of {plural(len(references), 'reference')}; the first is "
+        f"{missing[0].where}. Give each the same audio or id in both files, once. Its text may be empty."
+    )

@@ -1,0 +1,259 @@
+"""Every setting of a run, as plain data. The flags and the TOML keys are these fields."""
+
+import difflib
+import math
+import os
+import re
+import tomllib
+import typing
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import absolute_source, as_list, parse_source, sample_folder
+from minasr.data.formats.textfile import numbered_lines
+from minasr.text.normalizers import NORMALIZERS
+from minasr.types import UserError
+
+MODELS = ("ctc", "s2t", "whisper", "pretrain")
+CORPORA = ("train", "valid", "test")
+
+
+def setting(help: str, default: Any = None, *, may_change: bool = False, **details: Any) -> Any:
+    """`may_change` marks what a run can be continued with.
+
+    `details` are the limits `choices`, `least`, `above` and `below`; `auto`, which says what a default of None comes
+    to; and `group`, which starts a new section of --help.
+    """
+    return field(default=default, metadata={"help": help, "may_change": may_change, **details})
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """None means a default that suits the model and the corpus. A run records what it chose in settings.json."""
+
+    model: str = setting(
+        "What to train: a CTC model (wav2vec2, HuBERT, WavLM, MMS), Speech2Text, Whisper, or wav2vec2 on audio alone",
+        "ctc", choices=MODELS, group="model and data",
+    )
+    init: str | None = setting(
+        "Start from this hub name, model folder or run folder, or from random weights with 'scratch'",
+        auto="facebook/wav2vec2-base-960h for ctc, openai/whisper-tiny for whisper, else scratch",
+    )
+    size: str | None = setting(
+        "The size of a new model: small, base or large; for s2t, tiny, mini or small", auto="by the corpus's hours"
+    )
+    train: str | list[str] | None = setting("Train on these corpora", auto="the bundled synthetic sample")
+    valid: str | list[str] | None = setting("Choose the best checkpoint on these corpora", auto="part of --train")
+    test: str | list[str] | None = setting("Score these corpora once, at the end", may_change=True)
+    out: str | None = setting("Write the run to this folder", auto="runs/MODEL-CORPUS", may_change=True)
+    language: str | None = setting(
+        "Whisper's language for rows that name none, by code or name; or which MMS adapter to use", auto="detected"
+    )
+    task: str | None = setting(
+        "Whether Whisper's labels are transcripts or English translations",
+        auto="transcribe", choices=("transcribe", "translate"),
+    )
+    normalizer: str | None = setting(
+        "Normalise both texts like this before counting errors",
+        auto="whisper-english for Whisper on English, else basic", choices=NORMALIZERS,
+    )
+
+    max_steps: int | None = setting("Stop after this many steps", may_change=True, least=0, group="optimisation")
+    epochs: int | None = setting(
+        "Stop after this many passes over the corpus", auto="2 to 25, by model and corpus", may_change=True, least=1
+    )
+    patience: int | None = setting("Stop early after this many validations with no gain", may_change=True, least=1)
+    lr: float | None = setting(
+        "The peak learning rate", auto="1e-4 for ctc, 2e-5 for whisper-tiny, about 1e-3 from scratch", above=0
+    )
+    warmup: float = setting("The share of the steps over which the learning rate rises", 0.1, least=0, below=1)
+    batch_seconds: float | None = setting(
+        "The seconds of audio in a micro-batch, padding included", auto="8 to 480", may_change=True, above=0
+    )
+    accumulate: int = setting("Add up the gradients of this many micro-batches in a step", 1, may_change=True, least=1)
+    eval_every: int | None = setting(
+        "Validate after this many steps", auto="2 to 10 times in a run", may_change=True, least=1
+    )
+    seed: int = setting("Seeds new weights, the order of the data and dropout", 0, least=0, below=2**32)
+
+    freeze: str | None = setting(
+        "Leave this part of the model unchanged; all-but-adapter trains only MMS's adapter and the CTC head",
+        auto="front-end for ctc, all-but-adapter for MMS, encoder for whisper under 5 hours",
+        choices=("none", "front-end", "encoder", "all-but-adapter"), group="regularisation",
+    )
+    lora: int | None = setting("Train LoRA matrices of this rank instead of all the weights", least=1)
+    weight_decay: float | None = setting("AdamW's weight decay, which spares biases and norms", auto="0.01", least=0)
+    clip_norm: float = setting("Clip the gradient to this norm", 1.0, above=0)
+    augment: bool | None = setting(
+        "Use SpecAugment: mask spans of time and of features", auto="on for s2t, and for ctc from an hour"
+    )
+    dropout: float | None = setting("Set every dropout to this probability", auto="the model's own", least=0, below=1)
+    layerdrop: float | None = setting(
+        "The probability of skipping a layer", auto="the model's own; 0 for ctc under an hour", least=0, below=1
+    )
+    label_smoothing: float | None = setting(
+        "Smooth an encoder-decoder's labels by this much", auto="0.1 for s2t, else 0", least=0, below=1
+    )
+    ctc_weight: float | None = setting(
+        "The weight of an encoder-decoder's auxiliary CTC loss", auto="0.3 for a new s2t, else 0", least=0, below=1
+    )
+    vocab_size: int | None = setting("The number of subwords for a new s2t", auto="by the amount of text", least=5)
+    restyle: bool = setting("Give Whisper's labels its own case and punctuation if they lack them", True)
+    padding: bool | None = setting("Pad Whisper's input to 30 s; --no-padding trains it to do without", auto="on")
+
+    valid_share: float | None = setting(
+        "Hold out this share of --train if there is no --valid",
+        auto="0.1, and at most 2,000 clips", above=0, below=1, group="reading corpora",
+    )
+    min_seconds: float | None = setting("Leave out shorter training clips", auto="0; 0.25 for pretrain", least=0)
+    max_seconds: float | None = setting(
+        "Leave out longer training clips; pretrain crops them", auto="60 for ctc, 10 for pretrain, else 30", above=0
+    )
+    max_unusable: float = setting(
+        "Stop if over this share of the rows cannot be used", 0.05, may_change=True, least=0, below=1.001
+    )
+    audio_column: str | None = setting("The column that holds the audio", auto="found by its name")
+    text_column: str | None = setting("The column that holds the transcript", auto="found by its name")
+    encoding: str | None = setting("The encoding of text files, such as cp1251", auto="Unicode or Windows-1252")
+
+    device: str = setting(
+        "Run on this device: auto, cpu, mps, cuda or cuda:N", "auto", may_change=True, group="hardware"
+    )
+    precision: str = setting(
+        "Compute in this number format; auto is bf16 or fp16 on CUDA, and otherwise fp32",
+        "auto", may_change=True, choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    split_seconds: float | None = setting(
+        "Split micro-batches to this size, to save memory", auto="what fits", may_change=True, above=0
+    )
+    checkpointing: bool = setting("Recompute activations in the backward pass, to save memory", False, may_change=True)
+    workers: int | None = setting(
+        "Load audio on this many extra threads", auto="0 on a CPU, else up to 4", may_change=True, least=0
+    )
+    fast: bool = setting("Use the faster CPU kernels", True, may_change=True)
+    compile: bool = setting("Compile the encoder's layers with torch.compile", False, may_change=True)
+
+    save_minutes: float = setting(
+        "Besides at each validation, save last/ this often", 10.0, may_change=True, least=0, group="output"
+    )
+    keep: int = setting("Also keep the models of the last N validations", 0, may_change=True, least=0)
+    tensorboard: bool = setting("Write TensorBoard logs to the run folder", False, may_change=True)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            object.__setattr__(self, each.name, _checked(each.name, getattr(self, each.name), each.metadata))
+
+    def with_absolute_paths(self, rows_in_memory: bool = False) -> "TrainConfig":
+        """The same run, from any working directory. With nothing to train on, it takes the bundled sample."""
+        corpora: dict[str, Any] = {name: as_list(getattr(self, name)) for name in CORPORA}
+        out = self.out or f"runs/{self.model}-{'rows' if rows_in_memory else _corpus_name(corpora['train'])}"
+        if not self.train and not rows_in_memory:
+            if self.valid:
+                raise UserError("--valid was given without --train. Name the training corpus too.")
+            corpora = {name: corpora[name] or [str(sample_folder() / f"{name}.jsonl")] for name in CORPORA}
+            corpora["test"] = as_list(self.test) if self.model == "pretrain" else corpora["test"]
+        corpora = {name: [absolute_source(source) for source in sources] or None for name, sources in corpora.items()}
+        init = self.init and os.path.expanduser(self.init)
+        if init and init != "scratch" and os.path.exists(init):
+            init = os.path.abspath(init)
+        return replace(self, init=init, out=os.path.abspath(os.path.expanduser(out)), **corpora)
+
+    def read_options(self, needs_text: bool = True) -> ReadOptions:
+        return ReadOptions(self.audio_column, self.text_column, self.encoding, needs_text)
+
+    def as_flags(self) -> list[str]:
+        """The command-line words for the settings that are not at their defaults."""
+        words = []
+        for name, value in asdict(self).items():
+            if isinstance(value, bool) and value != FIELDS[name].default:
+                words.append(flag(name if value else f"no_{name}"))
+            elif value != FIELDS[name].default or name == "model":
+                words += [flag(name), *map(str, value if isinstance(value, list) else [value])]
+        return words
+
+
+# fmt: on
+FIELDS = {each.name: each for each in fields(TrainConfig)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def kind_of(name: str) -> type:
+    """bool, int, float or str."""
+    annotation: Any = TrainConfig.__annotations__[name]
+    return (typing.get_args(annotation) or [annotation])[0]
+
+
+def _checked(name: str, value: Any, limits: Any) -> Any:
+    kind = kind_of(name)
+    if value is None and TrainConfig.__dataclass_fields__[name].default is None:
+        return None
+    if name in CORPORA and isinstance(value, list | tuple):
+        return [_checked(name, each, limits) for each in value]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if type(value) in (int, float) and kind in (int, float) and math.isfinite(value) and kind(value) == value:
+        value = kind(value)
+    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool) or value == "":
+        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
+        raise UserError(f"{flag(name)} must be {wanted}, not {value!r}.")
+    if value not in limits.get("choices", [value]):
+        raise UserError(f"{flag(name)} must be one of {', '.join(limits['choices'])}, not {value!r}.")
+    if kind in (int, float):
+        above_floor = value >= limits.get("least", -math.inf) and value > limits.get("above", -math.inf)
+        if not (above_floor and value < limits.get("below", math.inf)):
+            names = {"least": "at least", "above": "above", "below": "below"}
+            bounds = " and ".join(f"{words} {limits[key]:g}" for key, words in names.items() if key in limits)
+            raise UserError(f"{flag(name)} must be {bounds}, not {value}.")
+    return value
+
+
+def _corpus_name(sources: list[str]) -> str:
+    if not sources:
+        return "sample"
+    path = Path(parse_source(sources[0])[0]).absolute()
+    generic = path.stem.lower() in ("train", "metadata", "validated", "manifest")
+    return re.sub(r"[^\w.-]+", "-", path.parent.name if generic and path.parent.name else path.stem)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A config file's settings, and its [space] table if it has one. Paths start from the file's folder."""
+    lines = [line for _, line in numbered_lines(path)]
+    try:
+        table = tomllib.loads("\n".join(lines))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}. Write Windows paths in 'single quotes'.") from None
+    settings = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        number = next((at for at, line in enumerate(lines, 1) if line.strip(" \t[\"'").startswith(key)), 1)
+        try:
+            if name == "space" and isinstance(value, dict):
+                settings[name] = {inner.replace("-", "_"): options for inner, options in value.items()}
+            else:
+                limits = FIELDS[known_setting(name)].metadata
+                settings[name] = _beside(path, name, _checked(name, value, limits))
+        except UserError as error:
+            raise UserError(f"{path}, line {number}: {error}") from None
+    return settings
+
+
+def known_setting(name: str) -> str:
+    if name not in FIELDS:
+        close = difflib.get_close_matches(name.lower(), FIELDS, n=1)
+        raise UserError(f"there is no setting {name!r}. " + (f"Did you mean {close[0]!r}?" if close else "See --help."))
+    return name
+
+
+def _beside(config_file: Path, name: str, value: Any) -> Any:
+    if name not in (*CORPORA, "init", "out") or value == "scratch":
+        return value
+    if isinstance(value, list):
+        return [_beside(config_file, name, each) for each in value]
+    candidate = str(config_file.parent / os.path.expanduser(value.replace("\\", "/")))
+    return candidate if name == "out" or os.path.exists(parse_source(candidate)[0]) else value

@@ -1,0 +1,91 @@
+"""Readers for corpora that are folders: Kaldi, LibriSpeech, and audio with or without `.txt` files beside it."""
+
+import os
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+from minasr.data.audio import AUDIO_SUFFIXES
+from minasr.data.formats.columns import ReadOptions, parse_seconds, resolve_audio
+from minasr.data.formats.textfile import numbered_lines
+from minasr.types import Clip, UserError
+
+
+def walk(folder: Path, skip: Container[str] = ()) -> Iterator[Path]:
+    """Every file below a folder, in a fixed order, without hidden ones such as macOS's `._a.wav`."""
+    visited = set()
+    for parent, folders, files in os.walk(folder.absolute(), followlinks=True):
+        visited.add(os.path.realpath(parent))
+        fresh = (name for name in folders if os.path.realpath(os.path.join(parent, name)) not in visited)
+        folders[:] = sorted(name for name in fresh if not name.startswith((".", "__MACOSX")) and name not in skip)
+        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+
+
+def _keyed_lines(path: Path, options: ReadOptions) -> dict[str, tuple[int, str]]:
+    """Lines of "KEY the rest" -> {key: (line number, the rest)}."""
+    entries: dict[str, tuple[int, str]] = {}
+    for number, line in numbered_lines(path, options.encoding):
+        if fields := line.split(maxsplit=1):
+            if fields[0] in entries:
+                raise UserError(f"{path}, line {number}: {fields[0]} appears twice. Remove one.")
+            entries[fields[0]] = number, "".join(fields[1:]).strip()
+    return entries
+
+
+def read_librispeech(folder: Path, options: ReadOptions) -> Iterator[Clip]:
+    for listing in (path for path in walk(folder) if path.name.endswith(".trans.txt")):
+        for name, (line, text) in _keyed_lines(listing, options).items():
+            choices = [listing.parent / (name + suffix) for suffix in (".flac", ".wav")]
+            audio = next(filter(Path.exists, choices), choices[0])
+            yield Clip(str(audio), text, speaker=name.split("-")[0], source=str(listing), line=line)
+
+
+def read_kaldi(folder: Path, options: ReadOptions) -> Iterator[Clip]:
+    def optional(name: str) -> dict[str, tuple[int, str]]:
+        return _keyed_lines(folder / name, options) if (folder / name).exists() else {}
+
+    recordings, segments, speakers = optional("wav.scp"), optional("segments"), optional("utt2spk")
+    for line, entry in recordings.values():
+        if entry.endswith("|"):
+            raise UserError(
+                f"{folder / 'wav.scp'}, line {line}: a piped command, which minasr never runs. "
+                "Put the audio file's path there instead."
+            )
+    texts = _keyed_lines(folder / "text", options) if options.needs_text else {}
+    utterances = segments or recordings
+    listing = folder / ("segments" if segments else "wav.scp")
+    for name, (line, _) in texts.items():
+        if name not in utterances:
+            raise UserError(f"{folder / 'text'}, line {line}: {name} is not in {listing.name}. Add it there.")
+    # Kaldi's paths start from the recipe's folder, which is usually two above data/train.
+    roots = [str(root) for root in (folder.absolute(), Path.cwd(), *folder.absolute().parents[:2])]
+    for name, (line, entry) in utterances.items():
+        recording, start, end = name, 0.0, None
+        try:
+            if segments:
+                recording, first, last = entry.split()[:3]
+                start, end = parse_seconds(first) or 0.0, None if last == "-1" else parse_seconds(last)
+            if recording not in recordings or (end is not None and end <= start):
+                raise ValueError
+        except ValueError:
+            raise UserError(
+                f"{listing}, line {line}: expected an utterance, a recording from wav.scp, a start and a later end."
+            ) from None
+        audio, text = resolve_audio(recordings[recording][1], roots), texts.get(name, (0, ""))[1]
+        speaker = speakers[name][1] if name in speakers else None
+        yield Clip(audio, text, end and end - start, start, end, speaker, source=str(listing), line=line)
+
+
+def read_audio_files(folder: Path, options: ReadOptions) -> Iterator[Clip]:
+    """Every recording below a folder. One without a transcript gets empty text, and the check names it."""
+    transcribed = False
+    for audio in (path for path in walk(folder) if path.suffix.lower() in AUDIO_SUFFIXES):
+        beside = (audio.with_suffix(".txt"), audio.with_suffix(".TXT"), audio.with_name(audio.name + ".txt"))
+        transcript = next(filter(Path.is_file, beside), None) if options.needs_text else None
+        lines = [line for _, line in numbered_lines(transcript, options.encoding)] if transcript else []
+        transcribed |= transcript is not None
+        yield Clip(str(audio), " ".join(" ".join(lines).split()))
+    if options.needs_text and not transcribed:
+        raise UserError(
+            f"{folder} has no transcripts. Add a table with audio and text columns, or a .txt file beside each "
+            "recording (see docs/data.md)."
+        )

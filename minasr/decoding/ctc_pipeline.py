@@ -1,0 +1,130 @@
+"""What a CTC model adds to ctc.py in use: voice activity detection, word times, long recordings and alignment.
+
+seq2seq_pipeline.py has the same public functions, and the recogniser calls those of one of the two.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minasr.decoding import ctc, word_times
+from minasr.decoding.recordings import Piece, Progress, Recording, in_batches
+from minasr.decoding.segmentation import overlapping_windows
+from minasr.decoding.shallow_fusion import scorers_for
+from minasr.decoding.vad import has_speech
+from minasr.families.checkpoint import Checkpoint
+from minasr.text.characters import CharacterTokenizer
+from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError, Word
+
+WINDOW_SECONDS, MARGIN_SECONDS = 20, 2  # of a long recording; each margin is computed twice and used once
+MAX_ALIGN_SECONDS = 900  # forced alignment keeps a table of frames times characters
+
+
+def check_options(checkpoint: Checkpoint, options: DecodeOptions) -> None:
+    """Refuse what this model cannot do, before any work is done."""
+    options.refuse("CTC", "prompt", "task")
+    if options.long_form != "auto":
+        raise UserError("--long-form does not apply to a CTC model, which joins windows by frame.")
+    scorers_for(checkpoint.tokenizer, options)
+
+
+def one_pass_seconds(checkpoint: Checkpoint, options: DecodeOptions) -> float:
+    """A longer recording goes to `decode_long`."""
+    return 60.0
+
+
+def batches(checkpoint: Checkpoint, pieces: Iterator[Piece], options: DecodeOptions) -> Iterator[list[Piece]]:
+    default = 60.0 if checkpoint.device.type == "cpu" else 240.0
+    return in_batches(pieces, lambda seconds: seconds, options.batch_seconds or default)
+
+
+def decode_batch(
+    checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
+) -> list[Transcript]:
+    tokenizer, scorers = checkpoint.tokenizer, scorers_for(checkpoint.tokenizer, options)
+    if not options.guards and not options.words:
+        return ctc.decode(checkpoint.model, tokenizer, waves, options, scorers)
+    transcripts = []
+    for log_probs in _log_probs(checkpoint, waves, options.guards):
+        labels = ctc.search(log_probs, tokenizer.blank, options.beam, scorers)
+        transcripts.append(ctc.to_transcript(tokenizer, labels, options.nbest))
+        if options.words:
+            transcripts[-1].words = word_times.from_ctc(log_probs, labels[0][0], tokenizer, _frame_seconds(checkpoint))
+    return transcripts
+
+
+def decode_long(
+    checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
+) -> Iterator[tuple[int, Transcript]]:
+    tokenizer, frame_seconds = checkpoint.tokenizer, _frame_seconds(checkpoint)
+    scorers = scorers_for(tokenizer, options)
+    for index, recording in recordings.items():
+        tokens, words, first_frame = [], [], 0
+        try:
+            for log_probs in _cut_between_words(_long_log_probs(checkpoint, recording, options, vad=True), tokenizer):
+                best, _ = ctc.search(log_probs, tokenizer.blank, options.beam, scorers)[0]
+                tokens += best
+                if options.words:
+                    words += word_times.from_ctc(log_probs, best, tokenizer, frame_seconds, first_frame)
+                first_frame += len(log_probs)
+                progress(len(log_probs) * frame_seconds)
+        except UserError as error:
+            yield index, Transcript("", error=str(error))
+        else:
+            yield index, Transcript(" ".join(tokenizer.decode(tokens).split()), words)
+
+
+def align(checkpoint: Checkpoint, recording: Recording, text: str) -> list[Word]:
+    """Forced alignment: when each word of a known transcript is said."""
+    if recording.seconds > MAX_ALIGN_SECONDS:
+        raise UserError(f"Alignment takes up to {MAX_ALIGN_SECONDS // 60} minutes of audio. Split it first.")
+    log_probs = torch.cat(list(_long_log_probs(checkpoint, recording, DecodeOptions(), vad=False)))
+    return word_times.align_text(log_probs, text, checkpoint.tokenizer, _frame_seconds(checkpoint))
+
+
+def _frame_seconds(checkpoint: Checkpoint) -> float:
+    return checkpoint.model.config.hop / SAMPLE_RATE
+
+
+def _log_probs(checkpoint: Checkpoint, waves: list[np.ndarray], vad: bool) -> list[Tensor]:
+    """(T, V) for each clip. With voice activity detection, a clip without speech is all blanks."""
+    batch = ctc.frame_log_probs(checkpoint.model, waves)
+    for log_probs, wave in zip(batch, waves, strict=True):
+        if vad and not has_speech(wave):
+            log_probs[:] = -100.0
+            log_probs[:, checkpoint.tokenizer.blank] = 0.0
+    return batch
+
+
+def _long_log_probs(
+    checkpoint: Checkpoint, recording: Recording, options: DecodeOptions, vad: bool
+) -> Iterator[Tensor]:
+    """A long recording's frames, each exactly once and in order."""
+    hop = checkpoint.model.config.hop
+    size, margin = (seconds * SAMPLE_RATE // hop * hop for seconds in (WINDOW_SECONDS, MARGIN_SECONDS))
+    kept_frames: list[slice] = []  # of each window; the rest is only context
+
+    def windows() -> Iterator[Piece]:
+        for window, start, end in overlapping_windows(recording.stream(), size, margin):
+            kept_frames.append(slice(start // hop, end // hop))
+            yield Piece(0, window)
+
+    for batch in batches(checkpoint, windows(), options):
+        for log_probs in _log_probs(checkpoint, [piece.wave for piece in batch], vad):
+            yield log_probs[kept_frames.pop(0)]
+
+
+def _cut_between_words(chunks: Iterator[Tensor], tokenizer: CharacterTokenizer) -> Iterator[Tensor]:
+    """The same frames, regrouped to end between words, so that each part can be searched and forgotten."""
+    pending = next(chunks)
+    for chunk in chunks:
+        best = pending.argmax(dim=-1)
+        is_blank = best[1:] == tokenizer.blank
+        after_word = is_blank if tokenizer.space is None else is_blank & (best[:-1] == tokenizer.space)
+        places = (after_word if after_word.any() else is_blank).nonzero()
+        cut = int(places[-1]) + 1 if len(places) else len(pending)
+        yield pending[:cut]
+        pending = torch.cat([pending[cut:], chunk])
+    yield pending

@@ -1,0 +1,98 @@
+"""Whisper's sequential long-form decoding: its own timestamps say where the next 30 s window begins.
+
+Radford et al., 2022, "Robust Speech Recognition via Large-Scale Weak Supervision", section 3.8.
+"""
+
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minasr.decoding import seq2seq, word_times
+from minasr.decoding.fallback import decode_with_fallback
+from minasr.decoding.logit_filters import timestamp_rules
+from minasr.decoding.prompts import filters_for, prompt_for
+from minasr.decoding.recordings import Progress
+from minasr.decoding.segmentation import Reader
+from minasr.decoding.vad import has_speech
+from minasr.families.checkpoint import Checkpoint
+from minasr.models.features import HOP, LOG_MEL_FLOOR, WINDOW, log_mel, whisper_scale
+from minasr.types import AudioStream, DecodeOptions, Transcript
+
+EDGE = WINDOW // 2
+
+
+def _mirrored(stream: AudioStream) -> Iterator[np.ndarray]:
+    """The recording with a reflection at each end, which centres the frames."""
+    reader, size = Reader(stream()), 1000 * HOP
+    tail = np.zeros(0, np.float32)
+    for position in count(0, size):
+        if not len(block := reader.read(position, size)):
+            break
+        yield np.pad(block, (0 if position else EDGE, 0), "reflect")
+        tail = np.concatenate([tail, block])[-EDGE - 1 :]
+    yield tail[-2::-1][: WINDOW - HOP - EDGE]  # a whole reflection would add the frame that Whisper drops
+
+
+def _window(reader: Reader, first_frame: int, frames: int) -> np.ndarray:
+    return reader.read(first_frame * HOP, (frames - 1) * HOP + WINDOW)
+
+
+def _loudest(stream: AudioStream, bins: int, frames: int) -> Tensor:
+    """The features' floor is set by the loudest moment of the whole recording, which takes a pass to find."""
+    reader, seek, peak = Reader(_mirrored(stream)), 0, torch.tensor(LOG_MEL_FLOOR)
+    while len(samples := _window(reader, seek, frames)) >= WINDOW:
+        peak = peak.maximum(log_mel(torch.from_numpy(samples)[None], bins).max())
+        seek += frames
+    return peak
+
+
+def closed_segments(tokens: list[int], zero: int, window_frames: int) -> tuple[list[int], int]:
+    """The tokens to keep from a window, and the mel frames to move on by. `zero` is the first timestamp."""
+    is_time = [token >= zero for token in tokens]
+    boundaries = [at for at in range(1, len(tokens)) if is_time[at - 1] and is_time[at]]
+    if not boundaries or is_time[-2:] == [False, True]:
+        return tokens, window_frames
+    # The last segment was cut off by the window's edge, so the next window starts where it does.
+    advance = 2 * (tokens[boundaries[-1] - 1] - zero)
+    return (tokens[: boundaries[-1]], advance) if advance > 0 else (tokens, window_frames)
+
+
+def decode_sequentially(
+    checkpoint: Checkpoint, stream: AudioStream, language: str | None, options: DecodeOptions, progress: Progress
+) -> Transcript:
+    model, tokenizer = checkpoint.model, checkpoint.tokenizer
+    bins, size = model.config.num_mel_bins, 2 * model.config.max_source_positions
+    filters = [*filters_for(checkpoint), timestamp_rules(tokenizer, checkpoint.generation.max_initial_timestamp_index)]
+    prompt = prompt_for(checkpoint, language, options, timestamps=True)
+    peak = _loudest(stream, bins, size)
+
+    result, all_tokens = Transcript("", language=language), []
+    reader, seek = Reader(_mirrored(stream)), 0  # in mel frames, 100 a second
+    while len(samples := _window(reader, seek, size)) >= WINDOW:
+        mel = log_mel(torch.from_numpy(samples)[None], bins)
+        advance = mel.shape[1]
+        if not options.guards or has_speech(samples):
+            features = F.pad(whisper_scale(mel, peak), (0, 0, 0, size - advance))
+            memory, frames = model.encoder(features.to(checkpoint.device), torch.tensor([size]))
+            (hypotheses,) = seq2seq.search(model, tokenizer, memory, frames, [prompt], filters, options)
+            if options.guards:
+                hypotheses, warnings = decode_with_fallback(
+                    checkpoint, hypotheses, memory, frames, prompt, filters, options
+                )
+                result.warnings += [f"at {seek / 100:.0f} s, {warning}" for warning in warnings]
+            tokens, advance = closed_segments(hypotheses[0].tokens, tokenizer.first_timestamp, advance)
+            text_tokens = [token for token in tokens if token < tokenizer.end]
+            all_tokens += text_tokens
+            if options.words:
+                plain_prompt = prompt_for(checkpoint, language, options)
+                wave = samples[: (advance - 1) * HOP + WINDOW]
+                words = word_times.from_attention(checkpoint, memory, frames, plain_prompt, text_tokens, wave)
+                result.words += word_times.shifted(words, seek / 100)
+        seek += advance
+        progress(advance / 100)
+    result.text = tokenizer.decode(all_tokens)
+    return result

@@ -1,0 +1,1 @@
+"""Hugging Face model folders, in and out, and what differs from one `--model` to another."""

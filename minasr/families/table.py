@@ -1,0 +1,64 @@
+"""The table of model families, and the two ways to get a checkpoint: as it is stored, or ready to train on a corpus."""
+
+import os
+
+import torch
+
+from minasr.config import TrainConfig
+from minasr.data.corpus import Corpus
+from minasr.families import speech2text, wav2vec2, wav2vec2_ctc, whisper
+from minasr.families.checkpoint import Checkpoint, Family
+from minasr.families.files import META, ModelFiles, Weights, locate, read_weights
+from minasr.types import UserError
+from minasr.utils import log
+
+FAMILIES = {
+    "ctc": wav2vec2_ctc.FAMILY,
+    "s2t": speech2text.FAMILY,
+    "whisper": whisper.FAMILY,
+    "pretrain": wav2vec2.PRETRAINING,
+}
+
+
+def load_checkpoint(
+    checkpoint: str | os.PathLike, *, language: str | None = None, model: str | None = None
+) -> Checkpoint:
+    """The plain model and its tokenizer, from a hub name, a model folder, or a run folder (which means its best/).
+
+    `language` is that of Whisper's prompt, or of MMS's adapter. `model` names the family, as `--model` does.
+    """
+    family, files, weights = _open(checkpoint, model)
+    return family.build(files, weights, language)
+
+
+def starting_checkpoint(config: TrainConfig, corpus: Corpus) -> Checkpoint:
+    """The model that a run starts from."""
+    torch.manual_seed(config.seed)
+    family = FAMILIES[config.model]
+    init = config.init or family.default_init
+    stored = None if init == "scratch" else _open(init, config.model)[1:]
+    return family.start(stored, corpus, config)
+
+
+def _open(checkpoint: str | os.PathLike, wanted: str | None) -> tuple[Family, ModelFiles, Weights]:
+    folder = locate(checkpoint)
+    files = ModelFiles.read(folder, os.fspath(checkpoint))
+    model_type = files.json("config.json").get("model_type")
+    matching = [name for name, family in FAMILIES.items() if model_type in family.model_types]
+    if not matching:
+        known = ", ".join(sorted({name for family in FAMILIES.values() for name in family.model_types}))
+        raise UserError(f"{checkpoint} holds a {model_type!r} model (see its config.json). minasr reads: {known}.")
+    if wanted and wanted not in matching:
+        raise UserError(
+            f"{checkpoint} holds a {model_type} model, not one for --model {wanted}. Use --model {matching[0]}."
+        )
+    if files.json(META).get("step") == 0 and folder.name == "best":
+        last = folder.with_name("last")
+        log.warning(
+            "%s is the model that its run started from: no trained checkpoint has beaten it on validation.%s",
+            folder,
+            f" The trained weights are in {last}." if last.exists() else "",
+        )
+    weights = read_weights(folder)
+    only_pretrained = "quantizer.codevectors" in weights and "lm_head.weight" not in weights
+    return FAMILIES[wanted or matching[-1 if only_pretrained else 0]], files, weights

@@ -1,0 +1,177 @@
+"""`--model whisper`: Whisper's folders, labels and recipe."""
+
+import warnings
+from collections import Counter
+
+import numpy as np
+import torch
+
+from minasr.config import TrainConfig
+from minasr.data import audio
+from minasr.data.batching import check_duration
+from minasr.data.corpus import Corpus
+from minasr.decoding.prompts import detect_language
+from minasr.decoding.seq2seq import encode
+from minasr.families import seq2seq
+from minasr.families.checkpoint import Checkpoint, Family, Generation, Meta, Recipe
+from minasr.families.files import META, ModelFiles, Weights
+from minasr.models.features import HOP, WINDOW
+from minasr.models.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS, Whisper, WhisperConfig
+from minasr.text.whisper_bpe import WhisperTokenizer
+from minasr.types import SAMPLE_RATE, Clip, UserError
+from minasr.utils import log, plural
+
+GENERATION = "generation_config.json"
+ENGLISH_ONLY_VOCABULARY = 51_864
+DETECTION_CLIPS = 16
+
+
+def build(files: ModelFiles, weights: Weights, language: str | None = None) -> Checkpoint:
+    files.require("preprocessor_config.json", n_fft=WINDOW, hop_length=HOP, dither=0.0)
+    files.update("config.json", architectures=["WhisperForConditionalGeneration"])
+    config = files.config(WhisperConfig)
+    model = seq2seq.load_model(Whisper, config, files, weights)
+    multilingual = files.json(GENERATION).get("is_multilingual", config.vocab_size != ENGLISH_ONLY_VOCABULARY)
+    tokenizer = _read_tokenizer(files, multilingual)
+    _complete_generation_config(files, tokenizer, config)
+
+    generation = files.record(Generation, GENERATION)
+    for name in ("suppress_tokens", "begin_suppress_tokens"):
+        setattr(generation, name, [token for token in getattr(generation, name) if 0 <= token < config.vocab_size])
+    meta = files.record(Meta, META, padding=True, timestamps=True)
+    model.padded = meta.padding
+    checkpoint = Checkpoint(model, tokenizer, files, meta, FAMILY, generation)
+    if language or not multilingual:
+        meta.label_language = tokenizer.resolve_language(language or "en")
+        _set_prompt(checkpoint, meta.label_language, generation.task)
+    return checkpoint
+
+
+def _read_tokenizer(files: ModelFiles, multilingual: bool) -> WhisperTokenizer:
+    if "merges.txt" in files.contents and "tokenizer.json" not in files.contents:
+        vocabulary = files.json("vocab.json", required=True) | files.added_tokens()
+        lines = files.bytes("merges.txt").decode().splitlines()
+        merges = [line for line in lines if line and not line.startswith("#version")]
+    else:
+        stored = files.json("tokenizer.json", required=True)
+        vocabulary = stored["model"]["vocab"] | {entry["content"]: entry["id"] for entry in stored["added_tokens"]}
+        merges = stored["model"]["merges"]
+    pairs = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+    return WhisperTokenizer(vocabulary, pairs, multilingual)  # type: ignore[arg-type]
+
+
+def _complete_generation_config(files: ModelFiles, tokenizer: WhisperTokenizer, config: WhisperConfig) -> None:
+    """Add what Transformers needs to build the same prompt. It drops these keys if `_from_model_config` is set."""
+    needed: dict[str, object] = {
+        "is_multilingual": tokenizer.multilingual,
+        "no_timestamps_token_id": tokenizer.no_timestamps,
+        "decoder_start_token_id": tokenizer.start,
+        "eos_token_id": tokenizer.end,
+        "pad_token_id": tokenizer.end,
+        "max_length": config.max_target_positions,
+    }
+    if tokenizer.multilingual:
+        needed["lang_to_id"] = {f"<|{code}|>": index for code, index in tokenizer.languages.items()}
+        needed["task_to_id"] = {task: tokenizer.control[task] for task in ("transcribe", "translate")}
+    in_old_place = {key: value for key, value in files.json("config.json").items() if key.endswith("suppress_tokens")}
+    stored = files.json(GENERATION) or in_old_place
+    stored.pop("_from_model_config", None)
+    files.set(GENERATION, needed | stored)
+
+
+def _set_prompt(checkpoint: Checkpoint, language: str | None, task: str) -> None:
+    """Record the language and the task, so that decoding gives the prompt that training gave."""
+    checkpoint.tokenizer.prompt(language or "en", task)  # refuses a task that this model cannot do
+    checkpoint.generation.language, checkpoint.generation.task = language, task
+    if checkpoint.tokenizer.multilingual:
+        checkpoint.files.update(GENERATION, ("forced_decoder_ids",), language=language, task=task)
+        checkpoint.files.update("config.json", ("forced_decoder_ids",))
+
+
+def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
+    if stored is None:
+        raise UserError(
+            "Whisper's vocabulary comes with its checkpoint, so it cannot start from scratch. "
+            "To train an encoder-decoder with no download, use --model s2t."
+        )
+    checkpoint = build(*stored)
+    tokenizer, meta = checkpoint.tokenizer, checkpoint.meta
+    languages = set()  # of the rows; None for those that name none
+    for language, clip in {clip.language: clip for clip in corpus}.items():
+        try:
+            languages.add(language and tokenizer.resolve_language(language))
+        except UserError as error:
+            raise UserError(f"{clip.where}: {error}") from None
+
+    default = config.language or checkpoint.generation.language
+    if None in languages and not default:
+        default = _commonest_language(checkpoint, corpus)
+    default = default and tokenizer.resolve_language(default)
+    if config.language and (others := languages - {None, default}):
+        log.warning("Rows with a language of their own (%s) keep it, whatever --language says.", min(map(str, others)))
+    trained = {language or default for language in languages}
+    only_language = trained.pop() if len(trained) == 1 else None
+    _set_prompt(checkpoint, only_language, config.task or checkpoint.generation.task)
+    meta.label_language = default if None in languages else only_language
+    meta.train_padding = meta.padding if config.padding is None else config.padding
+    return checkpoint
+
+
+@torch.no_grad()
+def _commonest_language(checkpoint: Checkpoint, corpus: Corpus) -> str:
+    window = checkpoint.model.window_seconds
+    clips = corpus.select(corpus.seconds <= window).sample(DETECTION_CLIPS)
+    votes = Counter[str]()
+    for clip in clips:
+        wave = audio.read(clip)[: int(window * SAMPLE_RATE)]
+        votes.update(detect_language(checkpoint, *encode(checkpoint.model, [wave]))[0])
+    ((language, count),) = votes.most_common(1) or [("en", 0)]
+    say = log.info if count > 0.7 * len(clips) else log.warning
+    say(
+        f"Detected the language {language!r} in {count} of {plural(len(clips), 'clip')}, and will use it for all. "
+        "To choose, set --language, or give each row a language."
+    )
+    return language
+
+
+def targets(checkpoint: Checkpoint, clip: Clip) -> list[int]:
+    tokenizer = checkpoint.tokenizer
+    check_duration(clip, checkpoint.model.window_seconds)
+    language = clip.language or checkpoint.meta.label_language or checkpoint.generation.language
+    if not language:
+        warnings.warn("Whisper's prompt says English. To choose, pass language= to load_checkpoint.", stacklevel=3)
+    prompt = tokenizer.prompt(language or "en", checkpoint.generation.task)
+    return checkpoint.model.check_length([*prompt, *tokenizer.encode(clip.text), tokenizer.end])
+
+
+def cost(checkpoint: Checkpoint, seconds: np.ndarray) -> np.ndarray:
+    model = checkpoint.model
+    silence = model.window_seconds if checkpoint.meta.train_padding else TRAILING_POSITIONS * model.frame_seconds
+    return np.clip(seconds + silence, FEWEST_POSITIONS * model.frame_seconds, model.window_seconds)
+
+
+def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> Recipe:
+    hours = corpus.seconds.sum() / 3600
+    # A few hours cannot teach the encoder much, and freezing it more than halves the work. Doing without the
+    # padding is the exception: that is the encoder's to learn.
+    freeze = "encoder" if hours < 5 and checkpoint.meta.train_padding else "none"
+    clips_in_a_batch = 8 if hours < 20 else 16
+    batch_seconds = round(clips_in_a_batch * float(cost(checkpoint, corpus.seconds).mean()))
+    lr = 2e-5 * 384 / checkpoint.model.config.d_model
+    return Recipe(lr, batch_seconds, epochs=2 if hours < 1 else 3, min_steps=40, freeze=freeze)
+
+
+FAMILY = Family(
+    model_types=("whisper",),
+    default_init="openai/whisper-tiny",
+    build=build,
+    start=start,
+    targets=targets,
+    cost=cost,
+    recipe=recipe,
+    export=seq2seq.export,
+    freezable=seq2seq.FREEZABLE,
+    max_seconds=30.0,
+    options=(*seq2seq.OPTIONS, "task", "padding"),
+    space={"dropout": {"low": 0.0, "high": 0.1}},
+)

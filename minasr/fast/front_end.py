@@ -1,0 +1,93 @@
+"""wav2vec2's front end, a second at a time.
+
+Its first layer writes 6.5 MB for each second of audio. In tiles, that stays in the CPU's cache.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minasr.fast.convolutions import MatmulConv, WinogradConv, as_matrix, windows
+from minasr.fast.kernels import PackedLinear, has_avx512
+from minasr.fast.tricks import enabled
+from minasr.models.wav2vec2 import ConvLayer, FeatureEncoder
+
+TILE_FRAMES = 64
+
+
+def _packed_layer(layer: ConvLayer, precision: str) -> nn.Module:
+    """(T, C) -> (fewer frames, C), without any group norm."""
+    conv, norm = layer.conv, layer.layer_norm if isinstance(layer.layer_norm, nn.LayerNorm) else None
+    fused = nn.Identity() if norm else layer.activation  # a norm comes between the matmul and the activation
+    matmul: nn.Module
+    if (
+        (layer.kernel, layer.stride) == (3, 2) and precision != "bf16" and enabled("winograd")
+    ):  # whose differences would lose digits
+        matmul = WinogradConv(conv, precision, fused)
+    else:
+        matmul = MatmulConv(conv, PackedLinear(as_matrix(conv), conv.bias, precision, fused))
+    return nn.Sequential(matmul, norm, layer.activation) if norm else matmul
+
+
+def _fold_group_norm(layer: ConvLayer, wave: Tensor) -> nn.Module:
+    """The first layer with one clip's norm folded in.
+
+    The norm spans the whole clip, which tiles never see. But the convolution is linear, so each channel's mean
+    and variance follow from the mean and covariance of the waveform's windows.
+    """
+    norm, weight = layer.layer_norm, as_matrix(layer.conv).double()
+    assert isinstance(norm, nn.GroupNorm)
+    rows = windows(wave, layer.kernel, layer.stride).double()
+    mean = rows.mean(dim=0)
+    centred = rows - mean
+    variance = ((weight @ (centred.T @ centred / len(rows))) * weight).sum(dim=1)
+    gain = norm.weight * torch.rsqrt(variance + norm.eps)
+    bias = norm.bias - gain * (weight @ mean)  # the convolution's own bias cancels
+    folded = PackedLinear((weight * gain[:, None]).float(), bias.float(), "fp32", layer.activation)
+    return MatmulConv(layer.conv, folded)
+
+
+class TiledFrontEnd(nn.Module):
+    """The same result as `FeatureEncoder`, with no gradient and no work spent on padding."""
+
+    def __init__(self, plain: FeatureEncoder, precision: str) -> None:
+        super().__init__()
+        self.plain = plain
+        if precision == "fp32" and not has_avx512():
+            precision = "plain"  # with only AVX2, MKL is the faster on these tall matmuls
+        self.steps = nn.ModuleList()
+        for index, layer in enumerate(plain.conv_layers):
+            assert isinstance(layer, ConvLayer)
+            self.steps.append(_packed_layer(layer, precision if index else "fp32"))
+
+    def samples_for(self, frames: int) -> int:
+        """The input from which each layer writes whole pairs, and the last one at least so many frames."""
+        config = self.plain.config
+        for kernel, stride in zip(reversed(config.conv_kernel), reversed(config.conv_stride), strict=True):
+            frames = (frames + frames % 2 - 1) * stride + kernel
+        return frames
+
+    @torch.no_grad()
+    def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.plain.config
+        receptive_field, hop = config.receptive_field, config.hop
+        frames = ((lengths - receptive_field) // hop + 1).clamp(min=0)
+        features = audio.new_zeros(len(audio), max(int(frames.max()), 1), config.conv_dim[-1])
+        for wave, length, count, row in zip(
+            self.plain.waveform(audio, lengths), lengths, frames.tolist(), features, strict=True
+        ):
+            steps = list(self.steps)
+            if count and config.feat_extract_norm == "group":
+                steps[0] = _fold_group_norm(self.plain.conv_layers[0], wave[:length])  # type: ignore[arg-type]
+            for first in range(0, count, TILE_FRAMES):
+                last = min(first + TILE_FRAMES, count)
+                # The last tile is rounded up to 4 frames, since oneDNN compiles a kernel for each new shape.
+                size = self.samples_for(math.ceil((last - first) / 4) * 4)
+                x = wave[first * hop : first * hop + size]
+                x = F.pad(x, (0, 0, 0, size - len(x)))
+                for step in steps:
+                    x = step(x)
+                row[first:last] = x[: last - first]
+        return features, frames

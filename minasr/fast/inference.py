@@ -1,0 +1,145 @@
+"""A copy of a model that computes the same thing faster, for inference. `--no-fast` turns this off."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from minasr.data.batching import fill_batches
+from minasr.fast.convolutions import FourierConv
+from minasr.fast.front_end import TiledFrontEnd
+from minasr.fast.kernels import PackedLinear, cpu_supports, mkl_is_slow, onednn_linear
+from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
+from minasr.fast.tricks import enabled
+from minasr.fast.whisper import DirectDecoder, SilenceSkippingEncoder
+from minasr.models import speech2text, wav2vec2, whisper
+from minasr.models.surgery import copy_sharing_weights
+from minasr.models.transformer import Attention, DecoderLayer, EncoderLayer
+from minasr.types import SAMPLE_RATE
+
+M = TypeVar("M", bound=nn.Module)
+
+QUERY_TILE = 512  # queries at a time, so that their scores stay in the cache
+# How much input an encoder takes at once, in its own unit: samples or feature frames.
+PIECE_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
+
+
+class PackedAttention(Attention):
+    """Self-attention with packed projections."""
+
+    def __init__(self, plain: Attention, precision: str) -> None:
+        take_parts(self, plain)
+        self.heads = plain.heads
+        self.dtype = torch.bfloat16 if precision != "fp32" and cpu_supports("bf16") else torch.float32
+        self.by_head = mkl_is_slow() and enabled("onednn-attention")
+        for name, part in plain.named_children():
+            if type(part) is nn.Linear:
+                setattr(self, name, PackedLinear(part.weight, part.bias, precision))
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
+    ) -> Tensor:
+        clips, heads, count, width = queries.shape
+        if not self.by_head or mask is not None or causal or clips > 1 or count < 250:
+            return super().attend(queries, keys, values, mask, causal)
+        # torch's fused attention calls MKL. For a long clip, oneDNN is faster even with a separate softmax.
+        mixed = queries.new_empty(count, heads, width)
+        for head in range(heads):
+            scaled = (queries[0, head] * width**-0.5).to(self.dtype)
+            own_keys, own_values = (x[0, head].to(self.dtype).contiguous() for x in (keys, values))
+            for first in range(0, count, QUERY_TILE):
+                weights = onednn_linear(scaled[first : first + QUERY_TILE], own_keys).softmax(dim=-1)
+                mixed[first : first + QUERY_TILE, head] = onednn_linear(weights, own_values.T)
+        return mixed.view(1, count, -1)
+
+
+class InPieces(nn.Module):
+    """Runs an encoder on one long clip at a time, or a few short ones: no padding, and small temporaries."""
+
+    def __init__(self, encoder: nn.Module, size: int) -> None:
+        super().__init__()
+        self.encoder, self.size = encoder, size
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        outputs: Tensor | None = None
+        frames = torch.zeros_like(lengths)
+        # The longest piece goes first, since its output tells how much room all of them need.
+        batches = fill_batches(np.arange(len(x)), lengths.numpy(), self.size)
+        for piece in sorted((slice(*ends) for ends in batches.bounds), key=lambda rows: -int(lengths[rows].max())):
+            output, frames[piece] = self.encoder(x[piece, : max(int(lengths[piece].max()), 1)], lengths[piece])
+            if outputs is None:
+                outputs = output.new_zeros(len(x), *output.shape[1:])
+            outputs[piece, : output.shape[1]] = output
+        assert outputs is not None
+        return outputs, frames
+
+
+def _at_least_16_bits(precision: str) -> str:
+    """int8 costs accuracy in the convolutions, and after a feed-forward's activation, whose outliers are large."""
+    if precision != "int8":
+        return precision
+    return "bf16" if cpu_supports("bf16") else "fp32"
+
+
+def _pack_feed_forward(block: nn.Module, first: str, second: str, precision: str) -> None:
+    """The activation moves into the first matmul."""
+    up, down = getattr(block, first), getattr(block, second)
+    if type(up) is nn.Linear and type(down) is nn.Linear:
+        setattr(block, first, PackedLinear(up.weight, up.bias, precision, block.get_submodule("activation")))
+        setattr(block, second, PackedLinear(down.weight, down.bias, _at_least_16_bits(precision)))
+        block.activation = nn.Identity()
+
+
+@torch.no_grad()
+def faster(module: nn.Module, precision: str) -> nn.Module:
+    """What to call in place of a module, which is taken apart for the purpose. An unknown one is left alone."""
+    kind, wide_precision = type(module), _at_least_16_bits(precision)
+    if not is_known(module):
+        return module
+
+    # Modules that are replaced whole.
+    if type(module) is nn.Linear:
+        return PackedLinear(module.weight, module.bias, wide_precision)
+    if type(module) is wav2vec2.WeightNormConv and enabled("fourier-conv"):
+        return FourierConv(module)
+    if type(module) is wav2vec2.FeatureEncoder and is_all_known(module) and enabled("tiled-front-end"):
+        return TiledFrontEnd(module, wide_precision)
+
+    # Modules that keep their forward pass, and get faster parts.
+    if kind is wav2vec2.FeedForward:
+        _pack_feed_forward(module, "intermediate_dense", "output_dense", precision)
+    if kind in (EncoderLayer, DecoderLayer):
+        _pack_feed_forward(module, "fc1", "fc2", precision)
+    if type(module) is whisper.Decoder and is_all_known(module) and enabled("direct-cross-attention"):
+        module = DirectDecoder(module, wide_precision)
+    for name, child in list(module.named_children()):
+        if name in ("attention", "self_attn") and type(child) is Attention:
+            setattr(module, name, PackedAttention(child, precision))
+        else:
+            setattr(module, name, faster(child, precision))
+
+    # Wrappers.
+    if type(module) is whisper.Encoder and is_all_known(module) and enabled("skip-silence"):
+        module = SilenceSkippingEncoder(module)
+    return InPieces(module, PIECE_SIZES[kind]) if kind in PIECE_SIZES and enabled("pieces") else module
+
+
+def for_inference(model: M, device: torch.device, precision: str, fast: bool = True, compiled: bool = False) -> M:
+    """`model` must be on `device`. It is left as it is."""
+    model = copy_sharing_weights(model)
+    if device.type != "cpu" and precision in ("bf16", "fp16"):
+        _to_half(model, torch.bfloat16 if precision == "bf16" else torch.float16)
+    if compiled:
+        compile_layers(model)
+    elif device.type == "cpu" and (fast or precision != "fp32"):
+        faster(model, precision)
+    return model.eval()
+
+
+def _to_half(model: nn.Module, dtype: torch.dtype) -> None:
+    """Store what autocast would otherwise convert at every call. Norms and features stay in float32."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Conv1d):
+            for name, parameter in list(module.named_parameters()):
+                setattr(module, name, nn.Parameter(parameter.to(dtype), requires_grad=False))

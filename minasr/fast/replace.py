@@ -1,0 +1,29 @@
+"""What replacing modules by faster ones needs. Only those whose exact type is known are ever replaced."""
+
+from torch import nn
+
+from minasr.models.transformer import EncoderLayer
+from minasr.models.wav2vec2 import Layer
+
+
+def is_known(module: nn.Module) -> bool:
+    """Whether its class is torch's or minasr's own. A subclass from elsewhere may compute anything."""
+    return type(module).__module__.startswith(("torch.nn.modules.", "minasr."))
+
+
+def is_all_known(module: nn.Module) -> bool:
+    return all(map(is_known, module.modules()))
+
+
+def take_parts(new: nn.Module, old: nn.Module) -> None:
+    """Initialise a subclass's instance with the submodules and parameters of the instance that it replaces."""
+    nn.Module.__init__(new)
+    for name, part in (*old.named_children(), *old.named_parameters(recurse=False)):
+        setattr(new, name, part)
+
+
+def compile_layers(model: nn.Module) -> None:
+    """Compile one encoder layer for any batch and length. The others share its graph, so it is soon done."""
+    for module in model.modules():
+        if isinstance(module, Layer) or type(module) is EncoderLayer:
+            module.compile(dynamic=True)

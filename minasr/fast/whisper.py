@@ -1,0 +1,104 @@
+"""Work that Whisper's 30 s of mostly silent input makes needless.
+
+Shapes: B clips, T encoder frames, L new tokens, D model width, H heads.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minasr.fast.kernels import PackedLinear
+from minasr.fast.replace import take_parts
+from minasr.models import whisper
+from minasr.models.masking import attention_mask
+from minasr.models.transformer import Attention, KVCache
+
+SILENT_FRAMES = 8  # enough for one position whose receptive field is all silence, with a position on either side
+
+
+class SilenceSkippingEncoder(whisper.Encoder):
+    """Every frame of added silence is the same, so the convolutions need see only a few of them."""
+
+    def __init__(self, plain: whisper.Encoder) -> None:
+        take_parts(self, plain)
+
+    def convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
+        differs = (features != features[:, -1:]).any(dim=2).any(dim=0).nonzero()
+        kept = (int(differs.max()) if len(differs) else 0) // 2 * 2 + 2 + SILENT_FRAMES
+        if kept >= features.shape[1] or int(lengths.min()) < features.shape[1]:
+            return super().convolve(features, lengths)
+        x = super().convolve(features[:, :kept], lengths.clamp(max=kept))
+        silence = x[:, -2:-1].expand(-1, (features.shape[1] - kept) // 2, -1)
+        return torch.cat([x[:, :-1], silence, x[:, -1:]], dim=1)  # the last position also sees the zeros past the end
+
+
+class SharedKVCache(KVCache):
+    """Every layer's keys and values are one (B, 1, T, D) tensor: the encoder's output itself."""
+
+    def reorder(self, rows: list[int], clips: list[int]) -> None:
+        layers, self.cross_kv = len(self.cross_kv), self.cross_kv[:1]
+        super().reorder(rows, clips)
+        self.cross_kv *= layers
+
+
+class DirectAttention(Attention):
+    """Cross-attention that can do without keys and values of its own.
+
+    A score is q . (K m) for a frame m, which equals (K' q) . m. And a mean of the values V m is V times the mean
+    of the frames. So the few queries can be projected, in place of 1,500 frames in every layer.
+    """
+
+    def __init__(self, plain: Attention, precision: str) -> None:
+        nn.Module.__init__(self)
+        self.heads, self.dropout = plain.heads, plain.dropout
+        self.key_weight, self.value_weight = (  # (H, D/H, D)
+            part.weight.detach().unflatten(0, (self.heads, -1)) for part in (plain.k_proj, plain.v_proj)
+        )
+        self.value_bias = plain.v_proj.bias.detach()  # a key's bias would shift every score alike
+        for name, part in plain.named_children():
+            if isinstance(part, nn.Linear):
+                self.add_module(name, PackedLinear(part.weight, part.bias, precision))
+
+    def keys_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A long clip at a time, straight into the cache's layout, with no batch-sized temporary."""
+        clips, frames, width = x.shape
+        keys, values = (x.new_empty(clips, self.heads, frames, width // self.heads) for _ in range(2))
+        step = max(1500 // frames, 1)
+        for first in range(0, clips, step):
+            some = slice(first, first + step)
+            keys[some], values[some] = super().keys_values(x[some])
+        return keys, values
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
+    ) -> Tensor:
+        if keys.shape[1] == self.heads:
+            return super().attend(queries, keys, values, mask)
+        clips, heads, count, head_width = queries.shape
+        if count > head_width:  # a long prompt has so many queries that the frames are cheaper after all
+            return super().attend(queries, *self.keys_values(keys[:, 0]), mask)
+        wide = torch.einsum("bhlw,hwd->bhld", queries, self.key_weight).reshape(clips, 1, heads * count, -1)
+        means = F.scaled_dot_product_attention(wide, keys, keys, mask, scale=head_width**-0.5)
+        mixed = torch.einsum("bhld,hwd->blhw", means.reshape(clips, heads, count, -1), self.value_weight)
+        return mixed.flatten(2) + self.value_bias
+
+
+class DirectDecoder(whisper.Decoder):
+    """A greedy search of several clips attends straight to the encoder's output.
+
+    Each step costs a little more, and the cache is smaller by twice the number of layers. With beams, or with one
+    clip that leaves cores idle, the steps would cost more than is saved.
+    """
+
+    def __init__(self, plain: whisper.Decoder, precision: str) -> None:
+        take_parts(self, plain)
+        self.heads = plain.heads
+        for layer in self.layers:
+            layer.encoder_attn = DirectAttention(layer.get_submodule("encoder_attn"), precision)  # type: ignore[arg-type]
+
+    def new_cache(self, memory: Tensor, frames: Tensor, beam: int = 1, capacity: int = 0) -> KVCache:
+        if beam > 1 or len(memory) == 1 or not capacity or self.heads == 1:
+            return super().new_cache(memory, frames, beam, capacity)
+        shared = memory[:, None].clone()  # the search reorders it in place
+        self_kv = self.empty_self_kv(shared, len(memory), capacity)
+        return SharedKVCache([(shared, shared)] * len(self.layers), attention_mask(frames, memory), self_kv)

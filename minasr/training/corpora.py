@@ -1,0 +1,169 @@
+"""From corpora to checked training and validation sets: all that `minasr check` and a run's start have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minasr.config import TrainConfig
+from minasr.data.batching import check_duration
+from minasr.data.checks import Unusable, measure, shared_audio
+from minasr.data.corpus import Corpus
+from minasr.data.formats.sources import as_list, open_corpus, own_validation_split
+from minasr.data.split import hold_out, into_regions
+from minasr.families.checkpoint import Checkpoint
+from minasr.families.table import FAMILIES
+from minasr.types import Clip, UserError
+from minasr.utils import log, plural
+
+LOSS_CLIPS = 48  # of the validation set, for the loss that is logged beside the WER
+SHORTEST_CROP = 0.25  # seconds, unless --min-seconds says otherwise
+
+
+@dataclass
+class Data:
+    train: Corpus
+    valid: Corpus
+    loss_clips: Corpus  # the validation clips that the loss is measured on
+    vocabulary_source: Corpus  # the rows that the starting model was built for
+    fingerprint: str
+    unusable: Unusable
+    rows_read: int
+    shared_clips: int  # validation clips that are also trained on
+    crop: float | None  # the seconds to take from each row, when learning from audio alone
+
+
+def duration_limit(checkpoint: Checkpoint, max_seconds: float | None) -> float:
+    """Audio with no text has none, since it is cropped."""
+    return (max_seconds or checkpoint.family.max_seconds) if checkpoint.family.needs_text else np.inf
+
+
+def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None = None) -> str | None:
+    """Why the model cannot train on a clip."""
+    try:
+        check_duration(clip, duration_limit(checkpoint, max_seconds))
+        checkpoint.family.targets(checkpoint, clip)
+    except UserError as error:
+        return str(error).rstrip(".")
+    return None
+
+
+class Checker:
+    """Reads corpora, and keeps the account of the rows that it leaves out."""
+
+    def __init__(self, config: TrainConfig, listing: Path | None, decode: str = "brief") -> None:
+        self.config, self.listing, self.decode = config, listing, decode
+        family = FAMILIES[config.model]
+        self.crop = None if family.needs_text else config.max_seconds or family.max_seconds
+        self.unusable, self.digests = Unusable(), dict[tuple, bytes]()
+        self.rows_read = self.unusable_before = 0  # of the corpus that was read last, and of those before it
+
+    def read(self, sources: Any, use: str) -> Corpus:
+        """The rows whose audio can be used."""
+        corpus = open_corpus(sources, use, self.config.read_options(needs_text=not self.crop))
+        self.rows_read, self.unusable_before = len(corpus), len(self.unusable.rows)
+        problems, digests = measure(corpus, self.decode, needs_text=use == "train" and not self.crop)
+        self.digests |= digests
+        return self.unusable.remove_from(corpus, problems)
+
+    def within_limits(self, corpus: Corpus) -> Corpus:
+        """What the user asked to leave out is not counted as unusable."""
+        shortest = self.config.min_seconds or (SHORTEST_CROP if self.crop else 0)
+        longest = np.inf if self.crop else self.config.max_seconds or np.inf
+        keep = (corpus.seconds >= shortest) & (corpus.seconds <= longest)
+        outside = " or ".join([f"under {shortest:g} s"] * (shortest > 0) + [f"over {longest:g} s"] * (longest < np.inf))
+        if not keep.any():
+            raise UserError(f"Every clip lasts {outside}. Change --min-seconds or --max-seconds.")
+        if not keep.all():
+            log.info("Leaving out %s %s.", plural(int((~keep).sum()), "clip"), outside)
+        corpus = corpus.select(keep)
+        return into_regions(corpus, self.crop) if self.crop else corpus
+
+    def trainable(self, corpus: Corpus, checkpoint: Checkpoint) -> Corpus:
+        problems = (label_problem(checkpoint, clip, self.config.max_seconds) for clip in corpus)
+        return self.unusable.remove_from(corpus, {index: problem for index, problem in enumerate(problems) if problem})
+
+    def enforce_limit(self, what: str, usable: int, final: bool = True) -> None:
+        """Stop if too many rows of the last corpus are unusable. When `final`, also warn of fewer."""
+        if self.listing and self.unusable.rows:
+            self.unusable.write(self.listing)
+        lost = len(self.unusable.rows) - self.unusable_before
+        total = max(self.rows_read, usable)  # cropping makes several rows of one
+        if final or lost > self.config.max_unusable * total or lost == total:
+            self.unusable.enforce_limit(self.unusable_before, total, self.config.max_unusable, what, self.listing)
+
+
+def validation_sources(config: TrainConfig) -> list[str]:
+    """--valid, or else the validation splits that come with the training folders."""
+    if config.valid or config.valid_share:
+        return as_list(config.valid)
+    if found := [split for source in as_list(config.train) if (split := own_validation_split(source))]:
+        log.info("With no --valid, validating on %s.", ", ".join(found))
+    return found
+
+
+def prepare_data(
+    config: TrainConfig, rows: dict[str, Any], listing: Path | None, make_model: Callable[[Corpus, str], Checkpoint]
+) -> tuple[Data, Checkpoint]:
+    """`rows` may hold "train" and "valid" data in memory, in place of the config's.
+
+    `make_model` gets the training clips, which a new vocabulary is made from, and the rows' fingerprint.
+    """
+    checker, valid = Checker(config, listing), None
+    if listing:
+        listing.unlink(missing_ok=True)  # an earlier attempt's rows may have been mended
+    valid_sources = rows["valid"] if "valid" in rows else validation_sources(config) or None
+    if valid_sources is not None:
+        valid = checker.read(valid_sources, "valid")
+        checker.enforce_limit("validation", len(valid))
+        if checker.crop:
+            valid = checker.within_limits(valid)
+        elif blank := sum(not clip.text for clip in valid):
+            log.warning("The text is empty for %s, so any word there is an error.", plural(blank, "validation clip"))
+    valid_rows_read = checker.rows_read
+
+    train = checker.read(rows.get("train", config.train), "train")
+    checker.enforce_limit("training", len(train), final=False)
+    train = checker.within_limits(train)
+    if valid is None:
+        total = plural(len(train), "clip")
+        train, valid, how = hold_out(train, config.valid_share, config.seed)
+        log.info("With no --valid, holding out %d of %s for validation: %s.", len(valid), total, how)
+
+    fingerprint = f"training: {train.fingerprint()}, validation: {valid.fingerprint()}"
+    checkpoint = make_model(train, fingerprint)
+    trainable = checker.trainable(train, checkpoint)
+    checker.enforce_limit("training", len(trainable))
+
+    # Validation decodes every clip, but only those with a usable label have a loss.
+    loss_clips = valid if checker.crop else valid.sample(LOSS_CLIPS)
+    usable = [not label_problem(checkpoint, clip, config.max_seconds) for clip in loss_clips]
+    if shared := shared_audio(trainable, valid, checker.digests):
+        log.warning(
+            "The training set holds %d of the %s, so the scores will look better than they are. The first is %s.",
+            len(shared),
+            plural(len(valid), "validation clip"),
+            shared[0].where,
+        )
+    data = Data(
+        train=trainable,
+        valid=valid,
+        loss_clips=loss_clips.select(np.array(usable)),
+        vocabulary_source=train,
+        fingerprint=fingerprint,
+        unusable=checker.unusable,
+        rows_read=valid_rows_read + checker.rows_read,
+        shared_clips=len(shared),
+        crop=checker.crop,
+    )
+    return data, checkpoint
+
+
+def read_test_corpus(config: TrainConfig) -> tuple[Corpus, int]:
+    """The clips, and how many more were listed and cannot be read."""
+    checker = Checker(config, None, decode="none")
+    corpus = checker.read(config.test, "test")
+    checker.enforce_limit("test", len(corpus), final=False)
+    return corpus, len(checker.unusable.rows)

@@ -1,0 +1,148 @@
+"""`minasr.train`: the loop in loop.py, with validation, checkpoints and a way to stop between its steps."""
+
+import math
+import time
+from collections.abc import Generator, Iterator
+from typing import Any, NoReturn
+
+from minasr import devices
+from minasr.config import TrainConfig
+from minasr.data.batching import Position, Step
+from minasr.training.job import Job
+from minasr.training.logs import report_logger
+from minasr.training.loop import StepResult, train_loop
+from minasr.training.setup import open_job
+from minasr.training.state import Report
+from minasr.training.stopping import StopRequest, stop_requests
+from minasr.training.summary import summarise
+from minasr.training.validation import validate
+from minasr.types import TrainingError
+from minasr.utils import log
+
+MAX_SKIPS, SKIP_WINDOW = 5, 20  # this many bad steps among the last so many end the run
+
+
+def train(config: TrainConfig, *, train: Any = None, valid: Any = None) -> Generator[Report, None, None]:
+    """Train, yielding a report at the start, after each step and validation, and at the end.
+
+    Nothing happens until it is iterated. If the run folder holds this run already, it is resumed. `train` and `valid`
+    are rows in memory, in place of the config's corpora.
+    """
+    rows = {use: data for use, data in (("train", train), ("valid", valid)) if data is not None}
+    with open_job(config, rows) as (job, facts), report_logger(job) as log_report:
+        try:
+            for kind, metrics in _events(job, facts):
+                report = Report(kind, job.state.step, job.total_steps, str(job.folder.path), metrics)
+                log_report(report)
+                yield report
+        except (RuntimeError, MemoryError) as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            half = min(job.sampler.split_seconds, job.sampler.batch_seconds) / 2
+            raise TrainingError(
+                f"Out of memory at step {job.state.step + 1}. The last checkpoint is intact. Resume with "
+                f"--split-seconds {half:g}, which takes each batch in smaller parts, and perhaps --checkpointing."
+            ) from error
+
+
+def _events(job: Job, facts: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    config, state = job.config, job.state
+    assert config.eval_every is not None and config.lr is not None
+    yield "start", facts
+    updates = train_loop(
+        job.model,
+        job.loader.steps(job.sampler.steps(Position(state.epoch, state.position))),
+        job.optimizer,
+        job.scaler,
+        job.world,
+        peak_lr=config.lr,
+        total_steps=job.total_steps,
+        steps_done=state.step,
+        warmup=config.warmup,
+        clip_norm=config.clip_norm,
+        precision=job.precision,
+        seed=config.seed,
+    )
+    saved_at = time.monotonic()
+    with stop_requests() as stop:
+        while True:
+            validation_due = state.step % config.eval_every == 0 or state.step >= job.total_steps
+            if validation_due and not state.validated:
+                try:
+                    line = validate(job, stop)
+                except InterruptedError:
+                    _save_and_leave(job, stop)
+                job.save()
+                saved_at = time.monotonic()
+                yield "validation", line
+            if fault := state.history[-1].get("fault"):
+                raise TrainingError(fault)
+            if state.step >= job.total_steps or state.out_of_patience(config.patience):
+                break
+
+            metrics = _record_step(job, *next(updates))
+            # Clocks and signals differ between ranks, so they decide together.
+            save_due = time.monotonic() - saved_at > 60 * config.save_minutes
+            gathered = job.world.gather((stop(), save_due, job.found_unusable.take_all()))
+            stop_votes, save_votes, unusable_rows = zip(*gathered, strict=True)
+            _record_unusable(job, [row for rows in unusable_rows for row in rows])
+            yield "step", metrics
+            if any(stop_votes):
+                _save_and_leave(job, stop)
+            if any(save_votes):
+                job.save()
+                saved_at = time.monotonic()
+    yield "end", summarise(job)
+
+
+def _record_step(job: Job, step: Step, result: StepResult) -> dict[str, Any]:
+    """Move the run's state on, and return the step's line of steps.jsonl."""
+    state = job.state
+    state.step += 1
+    state.epoch, state.position = step.position.epoch, [list(pair) for pair in step.position.done]
+    metrics: dict[str, Any] = {"loss": None, "lr": result.lr, "grad_norm": None}
+    metrics |= {"audio_seconds": result.audio_seconds, "skipped": not result.updated}
+    # In fp16, a finite loss whose gradient overflows is only the scaler finding its scale.
+    scaler_backing_off = job.precision == "fp16" and math.isfinite(result.loss_sum) and job.scaler.get_scale() > 1e-4
+    if result.updated:
+        state.loss_sum += result.loss_sum
+        state.loss_count += result.count
+        metrics |= {"loss": result.loss_sum / result.count, "grad_norm": result.grad_norm}
+    elif result.count and not scaler_backing_off:
+        metrics["clips"] = [name for names in job.world.gather([clip.where for clip in step.clips]) for name in names]
+    if job.world.rank == 0:
+        job.folder.log_step(state, metrics)
+    if "clips" in metrics:
+        _record_divergence(job, metrics["clips"])
+    return metrics
+
+
+def _record_divergence(job: Job, clips: list[str]) -> None:
+    state = job.state
+    state.skipped_steps.append(state.step)
+    log.warning(
+        "Step %d is skipped: its loss or gradient is not finite. Its clips: %s", state.step, "; ".join(clips[:8])
+    )
+    if sum(step > state.step - SKIP_WINDOW for step in state.skipped_steps) >= MAX_SKIPS:
+        raise TrainingError(
+            f"{MAX_SKIPS} of the last {SKIP_WINDOW} steps were not finite. The last good checkpoint is intact, "
+            f"in {job.folder.last}. Look at the clips in steps.jsonl, or try a lower --lr or --precision fp32."
+        )
+
+
+def _record_unusable(job: Job, rows: list[dict[str, Any]]) -> None:
+    """List the clips that loading found bad, and end the run if they have become too many."""
+    if not rows:
+        return
+    unusable, listing = job.data.unusable, job.folder.path / "unusable.jsonl"
+    unusable.rows += rows
+    job.world.on_rank_zero(lambda: unusable.write(listing))
+    if len(unusable.rows) > job.config.max_unusable * job.data.rows_read:
+        job.save()
+        unusable.enforce_limit(0, job.data.rows_read, job.config.max_unusable, "listed", listing)
+
+
+def _save_and_leave(job: Job, stop: StopRequest) -> NoReturn:
+    job.save()
+    log.warning("Saved at step %d. Run the same command to go on.", job.state.step)
+    stop.leave()

@@ -1,0 +1,130 @@
+"""Small helpers that have nothing to do with speech: messages, progress, optional imports and careful writing."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from minasr.types import UserError
+
+T = TypeVar("T")
+log = logging.getLogger("minasr")
+
+FORMAT_VERSION = 1  # of everything that minasr stores for itself; see docs/run-folder.md
+
+
+def progress_bar(label: str, total: float, unit: str = "clips", **style: Any) -> Any:
+    """Shown only when the logger is at INFO, as on the command line, and only if the work takes a while."""
+    from tqdm import tqdm
+
+    interval = 0.2 if sys.stderr.isatty() else 20  # a log file does not want five lines a second
+    hidden = not log.isEnabledFor(logging.INFO)
+    if not sys.stderr.isatty():
+        style["position"] = 0  # or a bar inside another writes cursor movements
+    layout = "{l_bar}{bar}| {n:,.0f} of {total:,.0f} {unit} [{elapsed}, {remaining} left{postfix}]"
+    style |= {"leave": False, "delay": 2, "mininterval": interval, "maxinterval": 60, "bar_format": layout}
+    return tqdm(desc=label, total=max(total, 1), unit=unit, disable=hidden, dynamic_ncols=True, **style)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def prefetch(items: Iterator[T]) -> Iterator[T]:
+    """Make each item on another thread while the caller works on the one before."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(next, items, None)
+        while (item := pending.result()) is not None:
+            pending = pool.submit(next, items, None)
+            yield item
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f'This needs the {extra} extra ({error}). In the minasr folder, run: pip install ".[{extra}]"'
+        ) from None
+
+
+def import_torchaudio() -> ModuleType:
+    try:
+        return import_module("torchaudio")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UserError(
+            f"torchaudio cannot be imported ({error}). This happens when it is built for CUDA and torch is "
+            "not. Install both from one source: pip install --force-reinstall torch torchaudio"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON ({error}). Restore or fetch it again.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore or fetch it again.")
+    return value
+
+
+def check_format(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    if stored.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer minasr (format {stored['format']}). Upgrade minasr.")
+    return stored
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, never a part."""
+    partial = path.with_name(path.name + ".tmp")
+    with open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def json_lines(rows: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def printable(text: str) -> str:
+    """Users' text with control characters spelt out as in JSON, so that it cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def shell_command(*words: object) -> str:
+    """A command that is safe to paste, whatever the paths in it hold."""
+    parts = [str(word) for word in words]
+    return subprocess.list2cmdline(parts) if os.name == "nt" else shlex.join(parts)
+
+
+def plural(count: int, noun: str) -> str:
+    """Such as "1 clip" and "1,200 clips"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def human_time(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
