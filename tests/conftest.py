@@ -40,6 +40,8 @@ def folders(tmp_path_factory):
     makers = {
         "group": helpers.save_wav2vec2,
         "layer": lambda folder: helpers.save_wav2vec2(folder, "layer"),
+        "hubert": lambda folder: helpers.save_wav2vec2(folder, model_type="hubert", feat_proj_layer_norm=False),
+        "hubert-layer": lambda folder: helpers.save_wav2vec2(folder, "layer", model_type="hubert"),
         "wavlm": lambda folder: helpers.save_wav2vec2(folder, model_type="wavlm", **FEW_BUCKETS),
         "wavlm-layer": lambda folder: helpers.save_wav2vec2(folder, "layer", model_type="wavlm", **FEW_BUCKETS),
         "mms": helpers.save_mms,

@@ -18,7 +18,7 @@ from test_parity_wav2vec2 import LABELS, assert_same_gradients, inputs
 
 CPU = torch.device("cpu")
 WAVES = [noise(9000, 1) + 0.05, noise(40_000, 2), noise(4321, 3)]
-every_variant = pytest.mark.parametrize("name", ["wavlm", "wavlm-layer", "mms"])
+every_variant = pytest.mark.parametrize("name", ["hubert", "hubert-layer", "wavlm", "wavlm-layer", "mms"])
 both_paths = pytest.mark.parametrize("fast", [False, True], ids=["plain", "fast"])
 alone_and_padded = pytest.mark.parametrize("rows", [[1], [0, 1, 2]], ids=["alone", "padded"])
 
@@ -68,7 +68,7 @@ def test_a_fine_tune_loads_in_transformers(folders, quick, name):
     assert_transformers_agrees(quick["out"] / "last")
 
 
-@pytest.mark.parametrize("name", ["wavlm"])
+@pytest.mark.parametrize("name", ["hubert", "wavlm"])
 def test_a_model_with_no_head_gets_one(folders, quick, name):
     hf.AutoModel.from_pretrained(folders[name]).save_pretrained("bare")
     run_training(**quick | {"init": "bare", "max_steps": 1, "lr": 1e-5})

@@ -69,7 +69,7 @@ def with_prefix(weights: Weights, model_type: str) -> Weights:
 def load_model(
     make: Callable[[], nn.Module], config: Wav2Vec2Config, files: ModelFiles, weights: Weights | None, ignore: tuple
 ) -> nn.Module:
-    files.require("config.json", add_adapter=False, feat_extract_norm=("group", "layer"))
+    files.require("config.json", add_adapter=False, conv_pos_batch_norm=False, feat_extract_norm=("group", "layer"))
     features = {
         "feature_extractor_type": "Wav2Vec2FeatureExtractor",
         "feature_size": 1,

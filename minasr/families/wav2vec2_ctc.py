@@ -21,6 +21,7 @@ from minasr.utils import log, plural
 # config.json's model_type -> Transformers' class for it, and minasr's config and encoder
 ARCHITECTURES: dict[str, tuple[str, type[Wav2Vec2Config], type[Encoder]]] = {
     "wav2vec2": ("Wav2Vec2ForCTC", Wav2Vec2Config, Encoder),
+    "hubert": ("HubertForCTC", Wav2Vec2Config, Encoder),
     "wavlm": ("WavLMForCTC", WavLMConfig, WavLMEncoder),
 }
 PRETRAINING_HEADS = ("quantizer.*", "project_q.*", "project_hid.*")

@@ -1,6 +1,7 @@
 """wav2vec2: convolutions turn the waveform into 50 frames a second, and a transformer gives them context.
 
 Baevski et al., 2020, "wav2vec 2.0: A Framework for Self-Supervised Learning of Speech Representations".
+HuBERT (Hsu et al., 2021) is the same network, pre-trained in another way.
 CTC: Graves et al., 2006, "Connectionist Temporal Classification".
 
 Shapes: B batch, S samples, T frames, C convolution channels, D model width, V alphabet size.
@@ -44,6 +45,7 @@ class Wav2Vec2Config(SpecAugmentConfig):
     hidden_act: str = "gelu"
     layer_norm_eps: float = 1e-5
     do_stable_layer_norm: bool = False  # true for pre-norm layers
+    feat_proj_layer_norm: bool = True  # some HuBERTs have none
     feat_proj_dropout: float = 0.0
     hidden_dropout: float = 0.1
     attention_dropout: float = 0.1
@@ -118,7 +120,8 @@ class FeatureEncoder(nn.Module):
 class FeatureProjection(nn.Module):
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()
-        self.layer_norm = nn.LayerNorm(config.conv_dim[-1], eps=config.layer_norm_eps)
+        norm = nn.LayerNorm(config.conv_dim[-1], eps=config.layer_norm_eps)
+        self.layer_norm = norm if config.feat_proj_layer_norm else nn.Identity()
         self.projection = nn.Linear(config.conv_dim[-1], config.hidden_size)
         self.dropout = nn.Dropout(config.feat_proj_dropout)
 
