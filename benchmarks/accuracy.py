@@ -1,8 +1,9 @@
-"""What long recordings, word times and biasing do to accuracy. A manifest is JSON Lines.
+"""What long recordings, word times, shallow fusion and noise do to accuracy. A manifest is JSON Lines.
 
 python benchmarks/accuracy.py joined MANIFEST MODEL      its clips as one file, against clip by clip
 python benchmarks/accuracy.py times MANIFEST MODEL       one-word clips, joined with known gaps
 python benchmarks/accuracy.py bias MANIFEST MODEL [--lm FILE] [--hotwords A,B]
+python benchmarks/accuracy.py noisy MANIFEST MODEL --noise FOLDER [--snr 5]      clean, and mixed with noise
 """
 
 import argparse
@@ -16,7 +17,12 @@ import soundfile
 import torch
 
 import minasr
+from minasr.cli.text import percent, span
 from minasr.data import audio
+from minasr.data.augmentation import draw_noise, mix
+from minasr.data.checks import measure
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus
 from minasr.decoding import ctc
 from minasr.decoding.shallow_fusion import scorers_for
 from minasr.scoring.error_rates import aligned_words, score_clip, total
@@ -96,16 +102,33 @@ def bias(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) 
     print_table([options.model, "WER", "seconds", "hotwords found"], table)
 
 
+def noisy(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
+    noises, random = open_corpus(options.noise, "train", ReadOptions(needs_text=False)), np.random.default_rng(0)
+    measure(noises, "none")
+    mixed, table = [], []
+    for row in rows:
+        wave = audio.read(Clip(row["audio"]))
+        while (noise := draw_noise(noises, len(wave), random)).var() < 1e-10:  # some recordings end in silence
+            pass
+        mixed.append({"audio": mix(wave, noise, options.snr), "sample_rate": 16000, "text": row["text"]})
+    for name, data in (("clean", rows), (f"{options.snr:g} dB", mixed)):
+        result = minasr.evaluate(asr, data)
+        table.append([name, percent(result.wer) + span(result.wer_interval)])
+    print_table([options.model, "WER"], table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("joined", "times", "bias"))
+    parser.add_argument("what", choices=("joined", "times", "bias", "noisy"))
     parser.add_argument("manifest", type=Path)
     parser.add_argument("model")
     parser.add_argument("--long-form", nargs="+", default=["auto"])
+    parser.add_argument("--noise")
+    parser.add_argument("--snr", type=float, default=5)
     parser.add_argument("--lm")
     parser.add_argument("--hotwords")
     options = parser.parse_args()
-    {"joined": joined, "times": times, "bias": bias}[options.what](
+    {"joined": joined, "times": times, "bias": bias, "noisy": noisy}[options.what](
         minasr.load(options.model), read_manifest(options.manifest), options
     )
 

@@ -18,6 +18,7 @@ from minasr.types import UserError
 
 MODELS = ("ctc", "s2t", "whisper", "pretrain")
 CORPORA = ("train", "valid", "test")
+PATH_LISTS = (*CORPORA, "retain", "noise")
 
 
 def setting(help: str, default: Any = None, *, may_change: bool = False, **details: Any) -> Any:
@@ -48,6 +49,10 @@ class TrainConfig:
     train: str | list[str] | None = setting("Train on these corpora", auto="the bundled synthetic sample")
     valid: str | list[str] | None = setting("Choose the best checkpoint on these corpora", auto="part of --train")
     test: str | list[str] | None = setting("Score these corpora once, at the end", may_change=True)
+    weights: list[float] | None = setting(
+        "Give each --train corpus this share of the audio in an epoch", auto="its share of all the audio", above=0
+    )
+    retain: str | list[str] | None = setting("Stay good at this general speech, and score it before and after")
     out: str | None = setting("Write the run to this folder", auto="runs/MODEL-CORPUS", may_change=True)
     language: str | None = setting(
         "Whisper's language for rows that name none, by code or name; or which MMS adapter to use", auto="detected"
@@ -90,6 +95,8 @@ class TrainConfig:
     augment: bool | None = setting(
         "Use SpecAugment: mask spans of time and of features", auto="on for s2t, and for ctc from an hour"
     )
+    speed_perturb: bool = setting("Play the audio at 0.9, 1 or 1.1 times its speed, at random", False)
+    noise: str | list[str] | None = setting("Mix in the recordings in these folders, at 0 to 20 dB below the speech")
     dropout: float | None = setting("Set every dropout to this probability", auto="the model's own", least=0, below=1)
     layerdrop: float | None = setting(
         "The probability of skipping a layer", auto="the model's own; 0 for ctc under an hour", least=0, below=1
@@ -102,6 +109,9 @@ class TrainConfig:
     )
     vocab_size: int | None = setting("The number of subwords for a new s2t", auto="by the amount of text", least=5)
     restyle: bool = setting("Give Whisper's labels its own case and punctuation if they lack them", True)
+    packing: bool | None = setting(
+        "Join Whisper's clips into 30 s windows, half of them with timestamps", auto="on, unless --no-padding"
+    )
     padding: bool | None = setting("Pad Whisper's input to 30 s; --no-padding trains it to do without", auto="on")
 
     valid_share: float | None = setting(
@@ -112,6 +122,7 @@ class TrainConfig:
     max_seconds: float | None = setting(
         "Leave out longer training clips; pretrain crops them", auto="60 for ctc, 10 for pretrain, else 30", above=0
     )
+    keep_empty: bool = setting("Train on rows with an empty transcript, as audio in which nobody speaks", False)
     max_unusable: float = setting(
         "Stop if over this share of the rows cannot be used", 0.05, may_change=True, least=0, below=1.001
     )
@@ -148,12 +159,12 @@ class TrainConfig:
 
     def with_absolute_paths(self, rows_in_memory: bool = False) -> "TrainConfig":
         """The same run, from any working directory. With nothing to train on, it takes the bundled sample."""
-        corpora: dict[str, Any] = {name: as_list(getattr(self, name)) for name in CORPORA}
+        corpora: dict[str, Any] = {name: as_list(getattr(self, name)) for name in PATH_LISTS}
         out = self.out or f"runs/{self.model}-{'rows' if rows_in_memory else _corpus_name(corpora['train'])}"
         if not self.train and not rows_in_memory:
             if self.valid:
                 raise UserError("--valid was given without --train. Name the training corpus too.")
-            corpora = {name: corpora[name] or [str(sample_folder() / f"{name}.jsonl")] for name in CORPORA}
+            corpora |= {name: corpora[name] or [str(sample_folder() / f"{name}.jsonl")] for name in CORPORA}
             corpora["test"] = as_list(self.test) if self.model == "pretrain" else corpora["test"]
         corpora = {name: [absolute_source(source) for source in sources] or None for name, sources in corpora.items()}
         init = self.init and os.path.expanduser(self.init)
@@ -186,15 +197,19 @@ def flag(name: str) -> str:
 def kind_of(name: str) -> type:
     """bool, int, float or str."""
     annotation: Any = TrainConfig.__annotations__[name]
-    return (typing.get_args(annotation) or [annotation])[0]
+    while typing.get_args(annotation):  # such as list[float] | None
+        annotation = typing.get_args(annotation)[0]
+    return annotation
 
 
-def _checked(name: str, value: Any, limits: Any) -> Any:
+def _checked(name: str, value: Any, limits: Any, in_list: bool = False) -> Any:
     kind = kind_of(name)
     if value is None and TrainConfig.__dataclass_fields__[name].default is None:
         return None
-    if name in CORPORA and isinstance(value, list | tuple):
-        return [_checked(name, each, limits) for each in value]
+    if name == "weights" and not in_list and not isinstance(value, list | tuple):
+        value = [value]
+    if name in (*PATH_LISTS, "weights") and isinstance(value, list | tuple):
+        return [_checked(name, each, limits, in_list=True) for each in value]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if type(value) in (int, float) and kind in (int, float) and math.isfinite(value) and kind(value) == value:
@@ -251,7 +266,7 @@ def known_setting(name: str) -> str:
 
 
 def _beside(config_file: Path, name: str, value: Any) -> Any:
-    if name not in (*CORPORA, "init", "out") or value == "scratch":
+    if name not in (*PATH_LISTS, "init", "out") or value == "scratch":
         return value
     if isinstance(value, list):
         return [_beside(config_file, name, each) for each in value]

@@ -86,6 +86,9 @@ def score_corpus(
     results = [result for result in results if not result.fault]
     if warn:
         _warn_of_oddities(clips, results)
+        for language in _languages_to_replace(asr.checkpoint, clips, options):
+            taken = options.language or asr.checkpoint.generation.language
+            log.warning("Whisper has no language %r, so those rows are decoded as %r.", language, taken)
 
     normalizer = normalizer or default_normalizer(asr.checkpoint, [each.language for each in results], options.task)
     rows = [
@@ -121,13 +124,22 @@ def _decode(asr: Recognizer, clips: list[Clip], indices: range, options: DecodeO
             raise
         seconds[index] = samples / SAMPLE_RATE
 
-    recordings = [Recording(partial(stream, at), clips[at].seconds or 0.0, clips[at].language) for at in indices]
+    lacking = _languages_to_replace(asr.checkpoint, clips, options)
+    languages = [None if clip.language in lacking else clip.language for clip in clips]
+    recordings = [Recording(partial(stream, at), clips[at].seconds or 0.0, languages[at]) for at in indices]
     for place, found in asr.decode(recordings, options, "Decoding"):
         index = indices[place]
         if found.error and index not in faults:
             raise UserError(found.error)
         details = found.language, found.warnings, found.alternatives[1:]
         yield _Decoded(index, faults.get(index), seconds.get(index, 0.0), found.text, *details)
+
+
+def _languages_to_replace(checkpoint: Checkpoint, clips: list[Clip], options: DecodeOptions) -> set[str | None]:
+    """The rows' languages that Whisper lacks, if --language or its fine-tuning has named one to take their place."""
+    if not isinstance(checkpoint.model, Whisper) or not (options.language or checkpoint.generation.language):
+        return set()
+    return set(filter(checkpoint.tokenizer.lacks, {clip.language for clip in clips}))
 
 
 def _warn_of_oddities(clips: list[Clip], results: list[_Decoded]) -> None:

@@ -42,6 +42,7 @@ class Clip(NamedTuple):
     line: int = 0
     embedded: tuple[str, int] | None = None  # (column, row), if `audio` is a table that holds the sound
     columns: dict[str, str] | None = None  # the row's other cells
+    corpus: int = 0  # which of several corpora it came from
     fetch: Callable[[], Any] | None = None  # for a row in memory: gives (samples, sample rate), or a file's bytes
 
     @property
@@ -62,6 +63,10 @@ class Batch(NamedTuple):
     targets: Tensor  # (B, L)
     target_lengths: Tensor  # (B,)
     progress: float = 0.0  # the share of the run that is done, for objectives that anneal
+    context_lengths: Tensor | None = None  # (B,): the first of the targets that are read but not learnt
+    distill: bool = (
+        False  # learn the starting model's outputs on this batch, and not its labels: see training/retain.py
+    )
 
     def to(self, device: torch.device | str) -> Batch:
         return self._replace(audio=self.audio.to(device), targets=self.targets.to(device))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from minasr.config import CORPORA, FIELDS, TrainConfig, flag, kind_of, read_toml
+from minasr.config import FIELDS, PATH_LISTS, TrainConfig, flag, kind_of, read_toml
 from minasr.text.normalizers import NORMALIZERS
 from minasr.types import UserError
 
@@ -29,8 +29,21 @@ TASKS = ("transcribe", "translate")
 LONG_FORMS = ("auto", "pauses", "timestamps")
 PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16", "int8")
 FORMATS = ("txt", "json", "srt", "vtt")
-POSITIONALS = {"check": "CORPUS... ", "score": "REFERENCES [HYPOTHESES] ", "transcribe": "AUDIO... "}
-METAVARS = {"init": "MODEL", "out": "FOLDER", "audio_column": "NAME", "text_column": "NAME", "encoding": "NAME"}
+POSITIONALS = {
+    "average": "CHECKPOINT... --out FOLDER ",
+    "check": "CORPUS... ",
+    "score": "REFERENCES [HYPOTHESES] ",
+    "transcribe": "AUDIO... ",
+}
+METAVARS = {
+    "noise": "FOLDER",
+    "weights": "W",
+    "init": "MODEL",
+    "out": "FOLDER",
+    "audio_column": "NAME",
+    "text_column": "NAME",
+    "encoding": "NAME",
+}
 
 
 def flag_adder(parser: ArgumentParser, title: str) -> Callable[..., None]:
@@ -53,8 +66,8 @@ def add_settings(parser: ArgumentParser, names: Collection[str]) -> None:
             add = flag_adder(parser, about["group"])
         if kind is bool:
             options: dict[str, Any] = {"action": BooleanOptionalAction}
-        elif name in CORPORA:
-            options = {"action": "extend", "nargs": "+", "metavar": "CORPUS"}
+        elif name in (*PATH_LISTS, "weights"):
+            options = {"action": "extend", "nargs": "+", "type": kind, "metavar": METAVARS.get(name, "CORPUS")}
         elif "choices" in about:
             options = {"choices": about["choices"]}
         else:
@@ -82,7 +95,9 @@ def add_check(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "input and output")
     add("corpus", "The corpora that you mean to train on", nargs="+", metavar="CORPUS")
     add("--unusable", "List the bad rows in this file", "unusable.jsonl", type=Path, metavar="FILE")
-    add_settings(parser, ("model", "init", "valid", "language", "task", "max_seconds", "max_unusable", *READING))
+    add_settings(
+        parser, ("model", "init", "valid", "language", "task", "max_seconds", "max_unusable", "keep_empty", *READING)
+    )
 
 
 def add_decoding(parser: ArgumentParser) -> None:
@@ -142,6 +157,13 @@ def add_score(parser: ArgumentParser) -> None:
         "--compare", "Also score these transcripts, and say whether the difference is significant", metavar="HYPOTHESES"
     )
     add_scoring(parser, "basic")
+
+
+def add_average(parser: ArgumentParser) -> None:
+    add = flag_adder(parser, "input and output")
+    add("checkpoints", "Hub names, model folders or run folders of one architecture", nargs="+", metavar="CHECKPOINT")
+    add("--out", "Write the model to this new folder", type=Path, required=True, metavar="FOLDER")
+    add("--weights", "Give each checkpoint this share", "equal shares", type=float, nargs="+", metavar="W")
 
 
 def add_transcribe(parser: ArgumentParser) -> None:

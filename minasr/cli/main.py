@@ -38,6 +38,9 @@ COMMANDS = {
     "check": ("Find what is wrong with a corpus before training on it", flags.add_check, [
         "minasr check --model whisper calls.csv",
     ]),
+    "average": ("Average the weights of checkpoints", flags.add_average, [
+        "minasr average runs/ctc-calls facebook/wav2vec2-base-960h --weights 0.7 0.3 --out mixed",
+    ]),
     "tune": ("Search for good training settings", flags.add_tune, [
         "minasr tune --model ctc --train calls.csv --trials 20 --out search",
     ]),

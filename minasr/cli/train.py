@@ -82,7 +82,9 @@ def describe(line: dict[str, Any]) -> str:
     loss = "n/a" if line["loss"] is None else f"{line['loss']:.3f}"
     if "wer" in line:
         rates = f"WER {percent(line['wer'])}, CER {percent(line['cer'])} ({line['normalizer']} normaliser)"
-        return f"{rates}; loss {loss}" + (f"; {loops(line, line['metric'])}" if line.get("looped") else "")
+        metric, parts = line["metric"], [rates, f"loss {loss}"]
+        parts += [f"{short_path(each['corpus'])} {percent(each[metric])}" for each in line.get("corpora", [])]
+        return "; ".join(parts + ([loops(line, metric)] if line.get("looped") else []))
     return f"loss {loss}, accuracy {percent(line.get('accuracy'))}, perplexity {line.get('perplexity') or 0:.1f}"
 
 
@@ -100,8 +102,11 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
         return
 
     splits = {"validation": (first, best)}
-    if test := summary["test"]:
-        splits["test"] = (test["start"] or {}, test["best"])
+    for before, after in zip(first.get("corpora", []), best.get("corpora", []), strict=False):
+        splits[f"validation ({short_path(after['corpus'])})"] = (before, after)
+    for name in ("test", "retain"):
+        if scores := summary[name]:
+            splits[name] = (scores["start"] or {}, scores["best"])
     rows = [["", "before", "after"]]
     for split, (before, after) in splits.items():
         for name in sorted(("wer", "cer"), key=lambda name: name != metric):
@@ -117,6 +122,8 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
         for when, figures in zip(("before", "after"), pair, strict=True):
             if figures.get("looped"):
                 say(f"  In {split} {when} training, {loops(figures, metric)}.")
+    if not summary["retain"] and settings["init"] != "scratch":
+        say("  Nothing outside this corpus was measured, and fine-tuning can harm other speech: see --retain.")
     if summary["likely_cause"]:
         say(
             f"\nTraining did not help: no checkpoint beat step 0, so best/ is the starting model. "

@@ -56,9 +56,9 @@ class EpochPlan(NamedTuple):
     costs: np.ndarray  # for each example, its seconds as the model pads it: for Whisper, 30
 
 
-def one_clip_each(costs: np.ndarray) -> EpochPlan:
-    indices = np.arange(len(costs), dtype=np.int32)
-    return EpochPlan(Groups(indices, np.stack([indices, indices + 1], axis=1)), costs)
+def one_clip_each(costs: np.ndarray, indices: np.ndarray | None = None) -> EpochPlan:
+    rows = np.arange(len(costs), dtype=np.int32)
+    return EpochPlan(Groups(rows if indices is None else indices, np.stack([rows, rows + 1], axis=1)), costs)
 
 
 def fill_batches(order: np.ndarray, costs: np.ndarray, budget: float) -> Groups:
@@ -153,6 +153,7 @@ class Example(NamedTuple):
     clips: list[Clip]
     wave: np.ndarray  # (S,)
     targets: list[int]  # (L,)
+    context_length: int = 0  # the first of the targets that are read but not learnt: Whisper's earlier text
 
 
 class Step(NamedTuple):
@@ -187,31 +188,36 @@ class Loader:
 
     def load_example(self, indices: np.ndarray, epoch: int) -> Example | None:
         """None if none of its clips can be used."""
-        clips, waves = [], []
+        loaded, waves = [], []
         for index in indices.tolist():
-            clip = self.clips[index]
             random = np.random.default_rng([self.seed, epoch, index])
+            index %= len(self.clips)  # a higher index is a repeat of the clip within the epoch
+            clip = self.clips[index]
             try:
                 waves.append(self.read(self.crop(clip, random) if self.crop else clip))
-                clips.append(clip)
+                loaded.append(index)
             except UserError as error:
                 self.skip(clip, error)
-        if not clips:
+        if not loaded:
             return None
         wave = np.concatenate(waves)
+        random = np.random.default_rng([self.seed, epoch, indices[0], 2])  # for the example as a whole
         if self.transform:
+            transformed = self.transform(wave.copy(), random)
             with suppress(UserError):  # a new length may not suit the label, and then the original is used
-                return self.labelled(clips, self.transform(wave, random))
+                return self.labelled(loaded, waves, transformed, random)
         try:
-            return self.labelled(clips, wave)
+            return self.labelled(loaded, waves, wave, random)
         except UserError as error:
-            for clip in clips:
-                self.skip(clip, error)
+            for index in loaded:
+                self.skip(self.clips[index], error)
             return None
 
-    def labelled(self, clips: list[Clip], wave: np.ndarray) -> Example:
+    def labelled(self, indices: list[int], waves: list[np.ndarray], wave: np.ndarray, random: Random) -> Example:
+        """`waves` are the clips as they were read, and `wave` is them joined and transformed."""
+        clips = [self.clips[index] for index in indices]
         # The decoded length governs, whatever a header or a manifest said.
-        joined = clips[0]._replace(text=" ".join(clip.text for clip in clips), seconds=len(wave) / SAMPLE_RATE)
+        joined = clips[0]._replace(text=" ".join(clip.text for clip in clips).strip(), seconds=len(wave) / SAMPLE_RATE)
         check_duration(joined, self.max_seconds)
         return Example(clips, wave, self.encode(joined))
 
@@ -244,4 +250,5 @@ class Loader:
 def collate(examples: Sequence[Example]) -> Batch:
     audio, audio_lengths = pad([example.wave for example in examples])  # (B, S)
     targets, target_lengths = pad([example.targets for example in examples], torch.long)  # (B, L)
-    return Batch(audio, audio_lengths, targets, target_lengths)
+    context_lengths = torch.tensor([example.context_length for example in examples])
+    return Batch(audio, audio_lengths, targets, target_lengths, context_lengths=context_lengths)

@@ -128,7 +128,8 @@ class Family:
     targets: Callable[[Checkpoint, Clip], list[int]]
     # Clips' seconds -> the seconds that they take in a batch.
     cost: Callable[[Checkpoint, np.ndarray], np.ndarray] = lambda checkpoint, seconds: seconds
-    recipe: Callable[[Checkpoint, Corpus, TrainConfig], Recipe]
+    # The default settings. The last argument measures the starting model's error rate on some training clips.
+    recipe: Callable[[Checkpoint, Corpus, TrainConfig, Callable[[], float]], Recipe]
     # The weight files to save, by name.
     export: Callable[[Checkpoint], dict[str, Weights]] = lambda checkpoint: {WEIGHTS: checkpoint.model.state_dict()}
     freezable: dict[str, str]  # each value of --freeze -> a pattern for the start of its parameters' names

@@ -1,5 +1,6 @@
 """`--model s2t`: Speech2Text's folders, labels and recipe."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -86,7 +87,7 @@ def targets(checkpoint: Checkpoint, clip: Clip) -> list[int]:
     return checkpoint.model.check_length([tokenizer.start, *tokenizer.encode(clip.text), tokenizer.end])
 
 
-def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> Recipe:
+def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]) -> Recipe:
     batch_seconds = scaled_batch_seconds(corpus.seconds, 16, min_clips=4)
     if checkpoint.random_weights == "all":
         return Recipe(1.5e-3, batch_seconds, 25, min_steps=1200, augment=True, label_smoothing=0.1, ctc_weight=0.3)

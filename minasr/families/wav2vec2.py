@@ -115,7 +115,7 @@ def targets(checkpoint: Checkpoint, clip: Clip) -> list[int]:
     return []
 
 
-def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> Recipe:
+def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]) -> Recipe:
     from_scratch = checkpoint.random_weights == "all"
     lr = 1e-3 * math.sqrt(128 / checkpoint.model.config.hidden_size) if from_scratch else 5e-5
     return Recipe(lr, scaled_batch_seconds(corpus.seconds, 24, min_clips=3), epochs=15, min_steps=1000)

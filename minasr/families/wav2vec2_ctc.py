@@ -1,6 +1,7 @@
 """`--model ctc`: the folders, alphabets and recipe of wav2vec2 and its variants with a CTC head."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 
@@ -125,7 +126,7 @@ def _extend_head(files: ModelFiles, weights: Weights, tokenizer: CharacterTokeni
 
 def targets(checkpoint: Checkpoint, clip: Clip) -> list[int]:
     label = checkpoint.tokenizer.encode(clip.text)
-    if not label:
+    if clip.text and not label:
         raise UserError("the transcript has no letters; write one")
     frames = checkpoint.model.config.frame_count(clip.seconds or 0)
     if 2 * len(label) > frames and frames_needed(label) > frames:  # the first test is the quick one
@@ -136,7 +137,7 @@ def targets(checkpoint: Checkpoint, clip: Clip) -> list[int]:
     return label
 
 
-def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> Recipe:
+def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]) -> Recipe:
     width, long_run = checkpoint.model.config.hidden_size, corpus.seconds.sum() >= 3600
     batch_seconds = scaled_batch_seconds(corpus.seconds, 8, min_clips=2)
     if checkpoint.random_weights == "all":

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -98,14 +99,19 @@ def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: Tra
     tokenizer, meta = checkpoint.tokenizer, checkpoint.meta
     languages = set()  # of the rows; None for those that name none
     for language, clip in {clip.language: clip for clip in corpus}.items():
+        if tokenizer.lacks(language) and config.language:
+            code = tokenizer.resolve_language(config.language)
+            log.warning("Whisper has no language %r, so those rows take the token of --language, %r.", language, code)
+            language = None
         try:
             languages.add(language and tokenizer.resolve_language(language))
         except UserError as error:
-            raise UserError(f"{clip.where}: {error}") from None
+            cure = " Or name a related one with --language, whose token such rows then take." * tokenizer.multilingual
+            raise UserError(f"{clip.where}: {str(error).rstrip('.')}.{cure}") from None
 
     default = config.language or checkpoint.generation.language
     if None in languages and not default:
-        default = _commonest_language(checkpoint, corpus)
+        default = commonest_language(checkpoint, corpus)
     default = default and tokenizer.resolve_language(default)
     if config.language and (others := languages - {None, default}):
         log.warning("Rows with a language of their own (%s) keep it, whatever --language says.", min(map(str, others)))
@@ -118,7 +124,7 @@ def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: Tra
 
 
 @torch.no_grad()
-def _commonest_language(checkpoint: Checkpoint, corpus: Corpus) -> str:
+def commonest_language(checkpoint: Checkpoint, corpus: Corpus) -> str:
     window = checkpoint.model.window_seconds
     clips = corpus.select(corpus.seconds <= window).sample(DETECTION_CLIPS)
     votes = Counter[str]()
@@ -134,13 +140,19 @@ def _commonest_language(checkpoint: Checkpoint, corpus: Corpus) -> str:
     return language
 
 
+def language_of(checkpoint: Checkpoint, clip: Clip) -> str:
+    """The language in a training clip's prompt."""
+    own = None if checkpoint.tokenizer.lacks(clip.language) else clip.language
+    language = own or checkpoint.meta.label_language or checkpoint.generation.language
+    if not language:
+        warnings.warn("Whisper's prompt says English. To choose, pass language= to load_checkpoint.", stacklevel=4)
+    return checkpoint.tokenizer.resolve_language(language or "en")
+
+
 def targets(checkpoint: Checkpoint, clip: Clip) -> list[int]:
     tokenizer = checkpoint.tokenizer
     check_duration(clip, checkpoint.model.window_seconds)
-    language = clip.language or checkpoint.meta.label_language or checkpoint.generation.language
-    if not language:
-        warnings.warn("Whisper's prompt says English. To choose, pass language= to load_checkpoint.", stacklevel=3)
-    prompt = tokenizer.prompt(language or "en", checkpoint.generation.task)
+    prompt = tokenizer.prompt(language_of(checkpoint, clip), checkpoint.generation.task)
     return checkpoint.model.check_length([*prompt, *tokenizer.encode(clip.text), tokenizer.end])
 
 
@@ -150,7 +162,24 @@ def cost(checkpoint: Checkpoint, seconds: np.ndarray) -> np.ndarray:
     return np.clip(seconds + silence, FEWEST_POSITIONS * model.frame_seconds, model.window_seconds)
 
 
-def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> Recipe:
+def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]) -> Recipe:
+    """The further the starting model is from the data, the higher the learning rate and the longer the run."""
+    if not config.packing:
+        return _recipe_without_packing(checkpoint, corpus)
+    if error_rate() < 0.15:  # there is little to gain, and much to lose
+        lr, epochs = 5e-6, 1
+    elif error_rate() < 0.7 or checkpoint.meta.label_language == "en":  # an accent, a domain, or a poor recording
+        lr, epochs = 2e-5, 2
+    else:  # a language that it barely knows
+        lr, epochs = 1.5e-4, 4
+    # Two windows a step up to two hours, and then more: many small steps suit a small corpus.
+    hours = corpus.seconds.sum() / 3600
+    windows = int(np.clip(2 * np.sqrt(hours / 2), 2, 16))
+    width_factor = 384 / checkpoint.model.config.d_model  # the rates above are whisper-tiny's
+    return Recipe(lr * width_factor, windows * checkpoint.model.window_seconds, epochs, min_steps=40)
+
+
+def _recipe_without_packing(checkpoint: Checkpoint, corpus: Corpus) -> Recipe:
     hours = corpus.seconds.sum() / 3600
     # A few hours cannot teach the encoder much, and freezing it more than halves the work. Doing without the
     # padding is the exception: that is the encoder's to learn.
@@ -172,6 +201,6 @@ FAMILY = Family(
     export=seq2seq.export,
     freezable=seq2seq.FREEZABLE,
     max_seconds=30.0,
-    options=(*seq2seq.OPTIONS, "task", "padding"),
+    options=(*seq2seq.OPTIONS, "task", "padding", "packing"),
     space={"dropout": {"low": 0.0, "high": 0.1}},
 )

@@ -122,6 +122,10 @@ class Seq2Seq(nn.Module):
 
         # Padding is told by length, never by id: Whisper pads with its end token, which must be learnt.
         supervised = torch.where(valid_mask(lengths, labels), labels, IGNORED)
+        count = int(lengths.sum())
+        if batch.context_lengths is not None:  # earlier text, and the start token after it, are not to be predicted
+            supervised = supervised.masked_fill(valid_mask(batch.context_lengths, labels), IGNORED)
+            count -= int(batch.context_lengths.sum())
         smoothing = self.label_smoothing if self.training else 0.0
         loss_sum = F.cross_entropy(
             logits.flatten(0, 1), supervised.flatten(), reduction="sum", label_smoothing=smoothing
@@ -132,4 +136,4 @@ class Seq2Seq(nn.Module):
             blank = self.config.vocab_size
             auxiliary = ctc_loss(self.ctc_head(memory), frames, labels, lengths - 1, blank, skip_impossible=True)
             loss_sum = (1 - self.ctc_weight) * loss_sum + self.ctc_weight * auxiliary
-        return Output(loss_sum, int(lengths.sum()), logits, hidden, lengths, encoder_states=memory)
+        return Output(loss_sum, count, logits, hidden, lengths, encoder_states=memory)

@@ -277,4 +277,5 @@ class Wav2Vec2ForCTC(nn.Module):
         hidden, frames = self.encode(batch.audio, batch.audio_lengths)
         logits = self.lm_head(self.dropout(hidden))  # (B, T, V)
         loss_sum = ctc_loss(logits, frames, batch.targets, batch.target_lengths, blank=self.config.pad_token_id)
-        return Output(loss_sum, int(batch.target_lengths.sum()), logits, hidden, frames)
+        count = int(batch.target_lengths.clamp(min=1).sum())  # an empty label still has a loss: that of all blanks
+        return Output(loss_sum, count, logits, hidden, frames)

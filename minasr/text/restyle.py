@@ -28,15 +28,41 @@ def _split(word: str) -> tuple[str, str, str]:
     return word[: word.index(core)], core, word[word.index(core) + len(core) :]
 
 
-def restyle(reference: str, transcript: str) -> str:
-    """The reference's words, with the case and punctuation of the transcript's words that align with them."""
-    words = (reference.lower() if reference.isupper() else reference).split()
-    written = [word for word in re.sub(r"(?<=\w)[-—](?=\w)", " ", transcript).split() if basic(word)]
+def _words_of(transcript: str) -> list[str]:
+    return [word for word in re.sub(r"(?<=\w)[-—](?=\w)", " ", transcript).split() if basic(word)]
+
+
+def _partners(words: list[str], written: list[str]) -> dict[int, str]:
+    """The index of a reference word -> the transcript's word that aligns with it."""
     keys = [[basic(word).replace(" ", "") for word in side] for side in (words, written)]
-    partners: dict[int, str] = {}  # the index of a reference word -> the transcript's word for it
+    partners: dict[int, str] = {}
     for edit in Levenshtein.opcodes(*keys):
         if edit.tag in ("equal", "replace"):
             partners.update(enumerate(written[edit.dest_start : edit.dest_end], edit.src_start))
+    return partners
+
+
+def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
+    """The same for clips that were transcribed as one. Each becomes a sentence, since training shuffles them."""
+    partners = _partners(" ".join(references).split(), _words_of(transcript))
+    labels, first = [], 0
+    for reference in references:
+        count = len(reference.split())
+        own_words = [partners[index] for index in range(first, first + count) if index in partners]
+        label = restyle(reference, " ".join(own_words))
+        if label.lower() != label.upper():  # scripts without case have other marks, or none
+            label = label[0].title() + label[1:]
+            label = label.rstrip(",;:") + "." if label[-1].isalnum() or label[-1] in ",;:" else label
+        labels.append(label if basic(label) == basic(reference) else reference)
+        first += count
+    return labels
+
+
+def restyle(reference: str, transcript: str) -> str:
+    """The reference's words, with the case and punctuation of the transcript's words that align with them."""
+    words = (reference.lower() if reference.isupper() else reference).split()
+    written = _words_of(transcript)
+    partners = _partners(words, written)
 
     styled: list[str] = []
     for index, word in enumerate(words):

@@ -37,6 +37,11 @@ class WhisperTokenizer:
         text = self.bpe.decode([index for index in ids if index < self.end])
         return text.replace("\ufffd", "").strip()  # a token may end in the middle of a character
 
+    def lacks(self, language: str | None) -> bool:
+        """Whether this is a language that a multilingual Whisper has no token for."""
+        known = not language or language in self.languages or language_code(language) in self.languages
+        return self.multilingual and not known
+
     def resolve_language(self, language: str) -> str:
         code = language if language in self.languages else language_code(language)
         if not self.multilingual and code != "en":

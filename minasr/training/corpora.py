@@ -11,6 +11,7 @@ from minasr.config import TrainConfig
 from minasr.data.batching import check_duration
 from minasr.data.checks import Unusable, measure, shared_audio
 from minasr.data.corpus import Corpus
+from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import as_list, open_corpus, own_validation_split
 from minasr.data.split import hold_out, into_regions
 from minasr.families.checkpoint import Checkpoint
@@ -26,6 +27,7 @@ SHORTEST_CROP = 0.25  # seconds, unless --min-seconds says otherwise
 class Data:
     train: Corpus
     valid: Corpus
+    valid_names: list[str]  # of the corpora that `valid` came from
     loss_clips: Corpus  # the validation clips that the loss is measured on
     vocabulary_source: Corpus  # the rows that the starting model was built for
     fingerprint: str
@@ -33,6 +35,7 @@ class Data:
     rows_read: int
     shared_clips: int  # validation clips that are also trained on
     crop: float | None  # the seconds to take from each row, when learning from audio alone
+    noises: Corpus | None
 
 
 def duration_limit(checkpoint: Checkpoint, max_seconds: float | None) -> float:
@@ -64,7 +67,8 @@ class Checker:
         """The rows whose audio can be used."""
         corpus = open_corpus(sources, use, self.config.read_options(needs_text=not self.crop))
         self.rows_read, self.unusable_before = len(corpus), len(self.unusable.rows)
-        problems, digests = measure(corpus, self.decode, needs_text=use == "train" and not self.crop)
+        needs_text = use == "train" and not self.crop and not self.config.keep_empty
+        problems, digests = measure(corpus, self.decode, needs_text)
         self.digests |= digests
         return self.unusable.remove_from(corpus, problems)
 
@@ -137,6 +141,9 @@ def prepare_data(
     trainable = checker.trainable(train, checkpoint)
     checker.enforce_limit("training", len(trainable))
 
+    if not any(clip.text for clip in trainable) and not checker.crop:
+        raise UserError("No training row has a transcript. Check the text column.")
+
     # Validation decodes every clip, but only those with a usable label have a loss.
     loss_clips = valid if checker.crop else valid.sample(LOSS_CLIPS)
     usable = [not label_problem(checkpoint, clip, config.max_seconds) for clip in loss_clips]
@@ -150,6 +157,7 @@ def prepare_data(
     data = Data(
         train=trainable,
         valid=valid,
+        valid_names=[] if "valid" in rows else as_list(valid_sources or config.train),
         loss_clips=loss_clips.select(np.array(usable)),
         vocabulary_source=train,
         fingerprint=fingerprint,
@@ -157,8 +165,16 @@ def prepare_data(
         rows_read=valid_rows_read + checker.rows_read,
         shared_clips=len(shared),
         crop=checker.crop,
+        noises=_read_noises(config) if config.noise else None,
     )
     return data, checkpoint
+
+
+def _read_noises(config: TrainConfig) -> Corpus:
+    noises, unusable = open_corpus(config.noise, "train", ReadOptions(needs_text=False)), Unusable()
+    usable = unusable.remove_from(noises, measure(noises, "brief")[0])
+    unusable.enforce_limit(0, len(noises), config.max_unusable, "noise", None)
+    return usable
 
 
 def read_test_corpus(config: TrainConfig) -> tuple[Corpus, int]:

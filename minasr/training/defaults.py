@@ -2,19 +2,25 @@
 
 import math
 from dataclasses import asdict, replace
+from functools import cache, partial
 from pathlib import Path
 
 from minasr.config import TrainConfig, flag
 from minasr.data.batching import Position
+from minasr.data.corpus import Corpus
+from minasr.data.formats.sources import as_list
 from minasr.distributed import World
-from minasr.evaluation import default_normalizer
+from minasr.evaluation import default_normalizer, score_corpus
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.table import FAMILIES, starting_checkpoint
+from minasr.recognizer import Recognizer
 from minasr.training.corpora import Data, prepare_data
 from minasr.training.feeding import make_sampler
-from minasr.types import UserError
+from minasr.types import DecodeOptions, UserError
+from minasr.utils import log, plural
 
 LORA_LR_FACTOR = 10  # low-rank changes start at zero, and need larger steps
+PROBE_CLIPS = 16
 
 
 def check_options(config: TrainConfig) -> None:
@@ -30,13 +36,23 @@ def check_options(config: TrainConfig) -> None:
             raise UserError(f"{flag(name)} applies only to a new model. Add --init scratch, or leave it out.")
     if config.lora and scratch:
         raise UserError("--lora adapts a trained model, and this one starts from scratch. Name one with --init.")
+    for name in ("retain", "keep_empty"):
+        if getattr(config, name) and not family.needs_text:
+            raise UserError(f"{flag(name)} does not apply to --model {config.model}. Leave it out.")
+    if config.packing and config.ctc_weight:
+        raise UserError("--ctc-weight cannot align the timestamps and prompts of packed windows. Use --no-packing.")
+    if config.weights and len(config.weights) != max(len(as_list(config.train)), 1):
+        raise UserError("--weights needs one number for each --train corpus, in the same order.")
     if config.test and not family.needs_text:
         raise UserError(f"--test scores transcripts, and --model {config.model} writes none. Leave it out.")
 
 
 def with_defaults(config: TrainConfig, checkpoint: Checkpoint, data: Data, world: World) -> TrainConfig:
     family = checkpoint.family
-    defaults = asdict(family.recipe(checkpoint, data.train, config))
+    if "packing" in family.options and config.packing is None:
+        config = replace(config, packing=bool(checkpoint.meta.train_padding) and not config.ctc_weight)
+    error_rate = cache(partial(_starting_error_rate, config, checkpoint, data, world))
+    defaults = asdict(family.recipe(checkpoint, data.train, config, error_rate))
     epochs, min_steps = defaults.pop("epochs"), defaults.pop("min_steps")
     if config.lora:
         defaults["lr"] *= LORA_LR_FACTOR
@@ -46,9 +62,23 @@ def with_defaults(config: TrainConfig, checkpoint: Checkpoint, data: Data, world
     config = replace(config, **{name: value for name, value in defaults.items() if getattr(config, name) is None})
     config = replace(config, language=checkpoint.meta.label_language or config.language)
     if config.epochs is None and config.max_steps is None:
-        steps_per_epoch = make_sampler(config, checkpoint, data, world).steps_left_in_epoch(Position())
+        steps_per_epoch = make_sampler(config, checkpoint, data.train, world).steps_left_in_epoch(Position())
         config = replace(config, epochs=max(epochs, math.ceil(min_steps / steps_per_epoch)))
     return config
+
+
+def _starting_error_rate(config: TrainConfig, checkpoint: Checkpoint, data: Data, world: World) -> float:
+    """The capped WER, or CER for a script without spaces, on a few training clips."""
+    clips = Corpus(clip for clip in data.train.sample(2000) if clip.text).sample(PROBE_CLIPS)
+    asr, options = Recognizer(checkpoint, world.device, fast=config.fast), DecodeOptions(language=config.language)
+    normalizer = default_normalizer(checkpoint, [clip.language for clip in clips])
+    result = score_corpus(asr, clips, options, normalizer, 1.0, world, warn=False)
+    rate = getattr(result, f"capped_{result.main_metric}")
+    log.info(
+        "The starting model's %s on %s is %.0f%%, which sets the default learning rate and epochs.",
+        *(result.main_metric.upper(), plural(len(clips), "training clip"), 100 * rate),
+    )
+    return rate
 
 
 def resolve_config(config: TrainConfig, listing: Path) -> TrainConfig:

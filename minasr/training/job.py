@@ -19,6 +19,7 @@ from minasr.models.seq2seq import Seq2Seq
 from minasr.models.whisper import Whisper
 from minasr.training import lora
 from minasr.training.corpora import Data
+from minasr.training.retain import Retention
 from minasr.training.run_folder import TENSORS, RunFolder
 from minasr.training.state import RunState
 
@@ -38,6 +39,7 @@ class Job:
     loader: Loader
     valid_loader: Loader  # of `data.loss_clips`
     found_unusable: Unusable  # what the loaders have met since the last step
+    retention: Retention | None
 
     checkpoint: Checkpoint
     model: nn.Module  # the checkpoint's model, or a faster copy that shares its parameters
@@ -50,11 +52,12 @@ class Job:
         model = lora.merged(self.checkpoint.model)
         meta = replace(self.checkpoint.meta, step=self.state.step, normalizer=self.config.normalizer)
         if self.state.step and isinstance(model, Seq2Seq):
-            seconds = self.data.train.seconds
+            seconds = self.sampler.examples(0).costs if self.config.packing else self.data.train.seconds
             meta.trained_seconds = [float(np.median(seconds)), float(seconds.max())]
         if isinstance(model, Whisper):
             if self.state.step:
-                meta.padding, meta.timestamps = meta.train_padding, False
+                meta.padding = meta.train_padding
+                meta.timestamps = bool(meta.timestamps and self.config.packing)
             model.padded = bool(meta.padding)
         return replace(self.checkpoint, model=model, meta=meta)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from minasr.models.whisper import Whisper
 from minasr.training.job import Job
 from minasr.training.run_folder import writing_to
 from minasr.training.state import Report
@@ -97,6 +98,11 @@ def model_card(job: Job) -> str:
         lines.append(
             f"\nThe training set held {job.data.shared_clips} of those clips, so the figures flatter the model."
         )
+    if isinstance(job.checkpoint.model, Whisper):
+        if job.checkpoint.meta.timestamps and (config.packing or not best["step"]):
+            lines.append("\nIt keeps Whisper's timestamps, which long-form decoding in other runtimes depends on.")
+        else:
+            lines.append("\nIt was trained without timestamps, so cut long recordings at pauses before decoding them.")
     if best["step"] and job.checkpoint.meta.train_padding is False:
         lines.append("\nIt was trained without Whisper's 30 s padding. minasr follows that; other runtimes still pad.")
     return "\n".join(lines) + "\n"

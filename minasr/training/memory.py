@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import psutil
@@ -15,6 +15,7 @@ from torch import nn
 
 from minasr import devices
 from minasr.data.batching import EpochPlan, Groups, Position, StepPlan, fill_batches
+from minasr.data.corpus import Corpus
 from minasr.training.job import Job
 from minasr.training.loop import autocast
 from minasr.types import UserError
@@ -91,8 +92,9 @@ def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
                 if not devices.is_out_of_memory(error):
                     raise
                 rows //= 2
+    longest_clip = job.loader.clips[examples.clips[longest][0] % len(job.loader.clips)]
     raise UserError(
-        f"Even the longest clip alone does not fit in memory: {job.data.train[examples.clips[longest][0]].where}. "
+        f"Even the longest clip alone does not fit in memory: {longest_clip.where}. "
         "Use --checkpointing, --lora 16, a lower --max-seconds, or a smaller model."
     )
 
@@ -111,7 +113,7 @@ def seconds_per_step(job: Job, examples: EpochPlan, batches: Groups) -> float:
 
 def padding_share(examples: EpochPlan, batches: Groups, clip_seconds: np.ndarray) -> float:
     padded = sum(len(batch) * examples.costs[batch].max() for batch in batches)
-    speech = sum(clip_seconds[examples.clips[row]].sum() for batch in batches for row in batch)
+    speech = sum(clip_seconds[examples.clips[row] % len(clip_seconds)].sum() for batch in batches for row in batch)
     return float(1 - speech / padded)
 
 
@@ -132,7 +134,7 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
         "train_seconds": float(train.seconds.sum()),
         "valid_clips": len(valid),
         "valid_seconds": float(valid.seconds.sum()),
-        "padding_share": padding_share(examples, some_batches, train.seconds),
+        "padding_share": padding_share(examples, some_batches, cast(Corpus, job.loader.clips).seconds),
         # The peak: best/, the kept models, and two of last/ while one replaces the other.
         "disk_bytes": (1 + config.keep) * weights + 2 * (weights + 2 * trained),
         "expected_seconds": 0.0,
@@ -153,7 +155,7 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
     validations = steps_left / (config.eval_every or 1) + 1
     validation_cost = float(job.checkpoint.family.cost(job.checkpoint, valid.seconds).sum())
     validation_steps = validation_cost / (sampler.batch_seconds * sampler.batches_per_step) / 2  # no backward pass
-    step_seconds = seconds_per_step(job, examples, some_batches)
+    step_seconds = seconds_per_step(job, examples, some_batches) * (2.3 if job.retention else 1)
     facts["expected_seconds"] = step_seconds * (steps_left + validations * validation_steps)
     if not stored and (free := shutil.disk_usage(job.folder.path.parent).free) < facts["disk_bytes"]:
         log.warning(

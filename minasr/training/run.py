@@ -49,9 +49,13 @@ def _events(job: Job, facts: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
     config, state = job.config, job.state
     assert config.eval_every is not None and config.lr is not None
     yield "start", facts
+    model, steps = job.model, job.loader.steps(job.sampler.steps(Position(state.epoch, state.position)))
+    if job.retention:
+        model = job.retention.wrap(model, job.world)
+        steps = job.retention.added_to(steps, state.step, job.world, job.sampler.split_seconds)
     updates = train_loop(
-        job.model,
-        job.loader.steps(job.sampler.steps(Position(state.epoch, state.position))),
+        model,
+        steps,
         job.optimizer,
         job.scaler,
         job.world,

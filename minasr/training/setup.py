@@ -30,10 +30,11 @@ from minasr.text.normalizers import written_without_spaces
 from minasr.training import lora, memory, resume
 from minasr.training.corpora import Data, prepare_data, read_test_corpus
 from minasr.training.defaults import check_options, with_defaults
-from minasr.training.feeding import make_loader, make_sampler, make_training_loader
+from minasr.training.feeding import make_loader, make_sampler, make_training_loader, training_clips
 from minasr.training.job import Job
 from minasr.training.labels import restyled
 from minasr.training.loop import make_optimizer
+from minasr.training.retain import open_retention
 from minasr.training.run_folder import RunFolder, claimed
 from minasr.training.state import RunState
 from minasr.types import UserError
@@ -88,9 +89,11 @@ def _make_job(
         data = restyled(data, checkpoint, config, world, folder.path / "labels.jsonl")
 
     state = RunState(**stored["state"]) if stored else RunState(metric=_main_metric(data))
-    sampler = make_sampler(config, checkpoint, data, world)
+    clips = training_clips(checkpoint, data)
+    sampler = make_sampler(config, checkpoint, clips, world)
     total_steps = _total_steps(config, sampler, state)
     eval_every = config.eval_every or _validation_interval(sampler, total_steps, checkpoint, data.valid)
+    retention = open_retention(config, data, world, folder.path) if config.retain else None
     model = _configure_model(config, checkpoint).to(world.device)
     precision = devices.training_precision(config.precision, world.device)
     found_unusable = Unusable()
@@ -104,9 +107,10 @@ def _make_job(
         resumed=bool(stored),
         data=data,
         sampler=sampler,
-        loader=make_training_loader(config, checkpoint, data.train, data, found_unusable),
+        loader=make_training_loader(config, checkpoint, clips, data, found_unusable),
         valid_loader=make_loader(config, checkpoint, data.loss_clips, data.crop, found_unusable),
         found_unusable=found_unusable,
+        retention=retention,
         checkpoint=checkpoint,
         model=for_training(model, world.device, precision, config.fast, config.compile).train(),
         precision=precision,

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from minasr.evaluation import score_corpus
+from minasr.data.corpus import Corpus
+from minasr.evaluation import default_normalizer, score_corpus
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.table import load_checkpoint, starting_checkpoint
 from minasr.recognizer import Recognizer
@@ -28,8 +29,15 @@ def summarise(job: Job) -> dict[str, Any]:
         "skipped_steps": len(state.skipped_steps),
         "unusable_clips": len(job.data.unusable.rows),
         "shared_clips": job.data.shared_clips,
-        "test": _test_scores(job) if job.config.test else None,
+        "test": None,
+        "retain": None,
     }
+    if job.config.test:
+        summary["test"] = _before_and_after(job, "test", *read_test_corpus(job.config), job.config.normalizer)
+    if job.retention:
+        clips = job.retention.scored
+        normalizer = default_normalizer(job.retention.teacher, [clip.language for clip in clips])
+        summary["retain"] = _before_and_after(job, "retain", clips, 0, normalizer)
     job.world.on_rank_zero(lambda: job.folder.write("summary.json", summary))
     return summary
 
@@ -59,11 +67,11 @@ def likely_cause(state: RunState) -> str:
     )
 
 
-def _test_scores(job: Job) -> dict[str, Any]:
+def _before_and_after(job: Job, name: str, corpus: Corpus, skipped: int, normalizer: str | None) -> dict[str, Any]:
+    """The scores of the starting model and of best/. A finished run that is run again reads them from its summary."""
     config, path = job.config, job.folder.path / "summary.json"
-    corpus, skipped = read_test_corpus(config)
     key = {"corpus": corpus.fingerprint(), "best_step": job.state.best["step"], "skipped": skipped}
-    earlier = job.world.on_rank_zero(lambda: read_json(path).get("test") if path.exists() else None)
+    earlier = job.world.on_rank_zero(lambda: read_json(path).get(name) if path.exists() else None)
     if earlier and key.items() <= earlier.items() and job.resumed:
         return earlier
 
@@ -72,17 +80,15 @@ def _test_scores(job: Job) -> dict[str, Any]:
             Recognizer(checkpoint, job.world.device, fast=config.fast),
             DecodeOptions(language=config.language),
         )
-        return score_corpus(
-            asr, corpus, options, config.normalizer, config.max_unusable, job.world, warn=False
-        ).as_dict()
+        return score_corpus(asr, corpus, options, normalizer, config.max_unusable, job.world, warn=False).as_dict()
 
     with quiet():  # the summary says so if this is the starting model
         checkpoint = load_checkpoint(job.folder.best)
     best = score(checkpoint)
     try:
         with quiet():  # what it has to say was said at the start
-            start = starting_checkpoint(config, job.data.vocabulary_source)
+            checkpoint = starting_checkpoint(config, job.data.vocabulary_source)
     except UserError as error:
-        log.warning("The starting model cannot be scored on the test set: %s", error)
+        log.warning("The starting model cannot be scored on the %s set: %s", name, error)
         return key | {"start": None, "best": best}
-    return key | {"start": score(start), "best": best}
+    return key | {"start": score(checkpoint), "best": best}

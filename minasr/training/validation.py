@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from minasr.data.batching import Position, StepPlan, fill_batches
+from minasr.data.batching import Position, StepPlan, fill_batches, one_clip_each
 from minasr.evaluation import score_corpus
 from minasr.recognizer import Recognizer
-from minasr.scoring.result import Evaluation
+from minasr.scoring.result import Evaluation, totalled
+from minasr.training.feeding import packer
 from minasr.training.job import Job
 from minasr.training.loop import autocast
 from minasr.types import DecodeOptions
@@ -38,6 +39,8 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
             asr, job.data.valid, options, config.normalizer, config.max_unusable, job.world, interrupted, warn=False
         )
         line |= {name: getattr(result, name) for name in LOGGED}
+        if len({row.clip.corpus for row in result.rows}) > 1:
+            line["corpora"] = _by_corpus(job, result)
     line |= held_out_loss(job)
     line["train_loss"] = state.loss_sum / state.loss_count if state.loss_count else None
     line = {
@@ -53,16 +56,31 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
     return line
 
 
+def _by_corpus(job: Job, result: Evaluation) -> list[dict[str, Any]]:
+    """Each validation corpus's own scores. With no --valid, they are the held-out parts of the training corpora."""
+    scores = []
+    for number, name in enumerate(job.data.valid_names):
+        rows = [row for row in result.rows if row.clip.corpus == number]
+        if any(row.words.length for row in rows):
+            own = totalled(rows, result.normalizer)
+            scores.append({"corpus": name} | {key: getattr(own, key) for key in LOGGED})
+    return scores
+
+
 @torch.no_grad()
 def held_out_loss(job: Job) -> dict[str, float]:
     """The loss and the model's other figures. For an encoder-decoder, the loss is teacher-forced."""
-    costs = job.checkpoint.family.cost(job.checkpoint, job.data.loss_clips.seconds)
+    clips = job.data.loss_clips
+    if job.config.packing and len(clips):
+        examples, costs = packer(job.checkpoint, clips)(np.arange(len(clips)), None)
+    else:
+        examples, costs = one_clip_each(job.checkpoint.family.cost(job.checkpoint, clips.seconds))
     batches = fill_batches(np.argsort(costs), costs, min(job.sampler.batch_seconds, job.sampler.split_seconds))
     sums = Counter[str]()
     job.model.eval()
     for number in range(job.world.rank, len(batches), job.world.size):
-        one_clip_examples = list(batches[number][:, None])
-        for batch in job.valid_loader.load_step(StepPlan(0, [one_clip_examples], Position())).batches:
+        plan = StepPlan(0, [[examples[row] for row in batches[number]]], Position())
+        for batch in job.valid_loader.load_step(plan).batches:
             torch.manual_seed(number)  # pre-training gets the same masks at every validation
             with autocast(job.world.device, job.precision):
                 output = job.model(batch.to(job.world.device))

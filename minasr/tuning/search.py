@@ -17,7 +17,20 @@ from minasr.utils import FORMAT_VERSION, check_format, log, read_json, write_jso
 
 MARKER = "search.json"
 # Trials must start from the same weights and be scored on the same clips, so these cannot vary.
-FIXED = ("model", "init", "size", "seed", "train", "valid", "test", "valid_share", "out", "normalizer", "vocab_size")
+FIXED = (
+    "model",
+    "init",
+    "size",
+    "seed",
+    "train",
+    "valid",
+    "test",
+    "valid_share",
+    "out",
+    "normalizer",
+    "vocab_size",
+    "retain",
+)
 RUNGS = 10  # trials are compared at each tenth of their length, whatever their number of steps
 
 
@@ -67,8 +80,12 @@ class Search:
     def __init__(self, config: TrainConfig, space: dict[str, Any], backend: str) -> None:
         """`config` has absolute paths, and its `out` is the search's folder, which the caller holds."""
         assert config.out is not None
-        self.path, self.config = Path(config.out), config
+        self.path = Path(config.out)
         stored = check_format(read_json(self.path / MARKER), self.path / MARKER)
+        begun_without_packing = self.trials() and stored["asked"].get("--packing", False) is False
+        if begun_without_packing and config.model == "whisper" and config.packing is None:
+            config = replace(config, packing=False)
+        self.config = config
         asked = {"backend": backend, "space": checked_space(space)} | {
             flag(name): value for name, value in asdict(config).items() if name not in ("out", "device", "workers")
         }

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +68,13 @@ def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpu
     if are_rows(sources):
         return Corpus(read_rows(sources, f"the {use} data", options))
 
-    def clips(source: str) -> Iterator[Clip]:
+    def clips(number: int, source: str) -> Iterator[Clip]:
         rows = iter(_read_source(source, use, options))
         if (first := next(rows, None)) is None:
             raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
-        return chain([first], rows)
+        return (clip._replace(corpus=number) if number else clip for clip in chain([first], rows))
 
-    return Corpus(chain.from_iterable(map(clips, as_list(sources))))
+    return Corpus(chain.from_iterable(starmap(clips, enumerate(as_list(sources)))))
 
 
 def own_validation_split(source: str) -> str | None:

@@ -1,0 +1,63 @@
+"""Average the weights of checkpoints that began as one model.
+
+A mean of a fine-tune and its start gives up some of the gain, and gets back much of what was forgotten.
+Wortsman et al., 2022, "Robust Fine-Tuning of Zero-Shot Models".
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from minasr.families.checkpoint import Checkpoint
+from minasr.families.table import load_checkpoint
+from minasr.types import UserError
+
+
+@torch.no_grad()
+def average(names: Sequence[str], shares: Sequence[float]) -> Checkpoint:
+    """Settings such as Whisper's language come from the first checkpoint that minasr trained."""
+    if len(names) < 2 or len(shares) != len(names):
+        raise UserError("Name two or more checkpoints, and give --weights one number for each or leave it out.")
+    if not all(0 <= share < math.inf for share in shares) or not sum(shares):
+        raise UserError("--weights must be 0 or more, and not all 0.")
+    checkpoints = [load_checkpoint(name) for name in names]
+    result = max(checkpoints, key=lambda each: (each.model.config.vocab_size, bool(each.meta.step)))
+    for other in checkpoints:
+        _check_alike(result, other)
+
+    parameters = [dict(checkpoint.model.named_parameters()) for checkpoint in checkpoints]
+    for name, parameter in result.model.named_parameters():
+        total = torch.zeros_like(parameter)
+        for share, own in zip(shares, parameters, strict=True):
+            tensor = own.get(name, parameter)
+            # Fine-tuning may have added characters to a CTC head. A model without their rows leaves them as they are.
+            total += share * torch.cat([tensor, parameter[len(tensor) :]])
+        parameter.copy_(total / sum(shares))
+    timestamps = result.meta.timestamps and all(each.meta.timestamps for each in checkpoints)
+    result.meta = replace(result.meta, step=None, timestamps=timestamps)
+    return result
+
+
+def _check_alike(largest: Checkpoint, other: Checkpoint) -> None:
+    def shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
+        named = checkpoint.model.named_parameters()
+        kept = ((name, each) for name, each in named if not name.endswith("masked_spec_embed"))
+        return {name: each.shape[name.startswith("lm_head.") :] for name, each in kept}
+
+    def vocabulary(checkpoint: Checkpoint) -> dict[str, int]:
+        return getattr(checkpoint.tokenizer, "vocabulary", {})  # Whisper's follows from its size
+
+    if shapes(other) != shapes(largest):
+        difference = "architectures or sizes"
+    elif not vocabulary(other).items() <= vocabulary(largest).items():
+        difference = "vocabularies"
+    elif other.meta.padding != largest.meta.padding:
+        difference = "padding, since one was trained with --no-padding"
+    else:
+        return
+    raise UserError(
+        f"{largest.files.source} and {other.files.source} have different {difference}. "
+        "Average only checkpoints that began as the same model."
+    )
