@@ -6,7 +6,7 @@ The names in `__all__` are the public API (docs/api.md). Submodules are there to
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minasr.types import Batch, Output, TrainingError, Transcript, UserError, Word
+from minasr.types import Batch, Output, Segment, TrainingError, UserError, Word
 
 if TYPE_CHECKING:
     from minasr.config import TrainConfig
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from minasr.scoring.result import Evaluation, score
     from minasr.training.run import train
     from minasr.training.state import Report
+    from minasr.transcript import Transcript
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Output",
     "Recognizer",
     "Report",
+    "Segment",
     "TrainConfig",
     "TrainingError",
     "Transcript",
@@ -49,6 +51,7 @@ _HOMES = {
     "load": "recognizer",
     "TrainConfig": "config",
     "train": "training.run",
+    "Transcript": "transcript",
     "Report": "training.state",
 }
 

@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 
-from minasr import devices
+from minasr import devices, transcript
+from minasr.alignment.passages import Phrase, passages_of, phrases_of
+from minasr.alignment.transcripts import written_words
+from minasr.alignment.word_alignment import faults, timed_words
 from minasr.data import audio
 from minasr.data.formats.folders import walk
-from minasr.decoding import ctc_pipeline, seq2seq_pipeline
+from minasr.decoding import ctc_pipeline, seq2seq_pipeline, vad
 from minasr.decoding.recordings import Piece, Progress, Recording
 from minasr.decoding.segmentation import Reader
+from minasr.decoding.speech_only import decode_speech_only
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.mms import adapter_language
 from minasr.families.table import load_checkpoint
@@ -23,7 +27,7 @@ from minasr.fast.inference import for_inference
 from minasr.models.seq2seq import Seq2Seq
 from minasr.training.loop import autocast
 from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError, Word
-from minasr.utils import progress_bar
+from minasr.utils import log, progress_bar
 
 FUSION_BEAM = 16  # CTC's default with a language model or hotwords, which need alternatives to choose from
 
@@ -68,7 +72,7 @@ class Recognizer:
         self._other_adapter: Recognizer | None = None
 
     def transcribe(self, audio: Any, sample_rate: int | None = None, *, guards: bool = True, **options: Any) -> Any:
-        """A file or an array gives a Transcript. A list or a folder gives a list of them.
+        """A file, its bytes or an array gives a Transcript. A list or a folder gives a list of them.
 
         An array needs its `sample_rate`. In a list, a file that cannot be read gets a Transcript with `error`
         set, and the rest go on. docs/api.md lists the options.
@@ -77,17 +81,33 @@ class Recognizer:
         if isinstance(audio, str | os.PathLike) and os.path.isdir(audio):
             audio, many = audio_files([audio]), True
         recordings = [as_recording(each, sample_rate) for each in (audio if many else [audio])]
-        results = dict(self.decode(recordings, self.options(guards=guards, **options), "Transcribing"))
+        decoded = self.decode(recordings, self.options(**{"guards": guards, "words": guards} | options), "Transcribing")
+        results = {index: transcript.Transcript(**vars(result)) for index, result in decoded}
         if many:
             return [results[index] for index in range(len(results))]
         if results[0].error:
             raise UserError(results[0].error)
         return results[0]
 
-    def align(self, audio: Any, text: str, sample_rate: int | None = None) -> list[Word]:
-        """When each word of a known transcript is said. Needs a CTC model."""
-        with self._inference():
-            return self.pipeline.align(self.checkpoint, as_recording(audio, sample_rate), text)
+    def align(
+        self, audio: Any, text: str, sample_rate: int | None = None, *, language: str | None = None
+    ) -> list[Word]:
+        """When each word of a known transcript is said. Logs a warning wherever the speech and the text disagree."""
+        phrases, _ = self.phrases(as_recording(audio, sample_rate), self.options(language=language))
+        passages = passages_of(phrases, written_words(text.splitlines())[0])
+        for reason, start, end, words in faults(passages):
+            times = "" if start is None else f", from {start:.1f} to {end:.1f} s"
+            log.warning("%s%s: %r", reason.capitalize(), times, words[:200])
+        return timed_words(passages)
+
+    def phrases(self, recording: Recording, options: DecodeOptions) -> tuple[list[Phrase], str | None]:
+        """The recognised words from pause to pause, and their language."""
+        speech = vad.find_speech(recording.stream)
+        options = replace(options, words=True, guards=True)
+        ((_, result),) = self.decode([replace(recording, speech=speech)], options, "Recognising")
+        if result.error:
+            raise UserError(result.error)
+        return phrases_of(result.words, speech), result.language
 
     def options(self, **given: Any) -> DecodeOptions:
         """Keywords as `transcribe` takes them, with this model's defaults for those that are None."""
@@ -124,17 +144,19 @@ class Recognizer:
         """Short recordings first, in batches of similar length; then the long ones."""
         limit = int(self.pipeline.one_pass_seconds(checkpoint, options) * SAMPLE_RATE)
         long: dict[int, Recording] = {}
-        failed: dict[int, Transcript] = {}
+        without_text: dict[int, Transcript] = {}  # those that cannot be read, or hold no speech
 
         def short_recordings() -> Iterator[Piece]:
             for index in sorted(range(len(recordings)), key=lambda index: -recordings[index].seconds):
                 try:
                     wave = Reader(recordings[index].stream()).read(0, limit + 1)
                 except UserError as error:
-                    failed[index] = Transcript("", error=str(error))
+                    without_text[index] = Transcript("", error=str(error))
                     continue
                 if len(wave) > limit:
                     long[index] = recordings[index]
+                elif options.guards and options.vad and not vad.has_speech(wave):
+                    without_text[index] = Transcript("", language=recordings[index].language or options.language)
                 else:
                     yield Piece(index, wave)
 
@@ -143,8 +165,11 @@ class Recognizer:
             languages = [recordings[index].language or options.language for index in indices]
             yield from zip(indices, self.pipeline.decode_batch(checkpoint, waves, languages, options), strict=True)
             progress(sum(map(len, waves)) / SAMPLE_RATE)
-        yield from failed.items()
-        yield from self.pipeline.decode_long(checkpoint, dict(sorted(long.items())), options, progress)
+        yield from without_text.items()
+        decode_long = partial(self.pipeline.decode_long, checkpoint, options=options, progress=progress)
+        long = dict(sorted(long.items()))
+        for index, result in decode_speech_only(long, decode_long) if options.vad else decode_long(long):
+            yield index, result if options.words else replace(result, words=[])
 
     def _for_language(self, language: str | None) -> "Recognizer":
         """This recogniser; or for MMS, one with that language's adapter."""

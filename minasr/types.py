@@ -98,6 +98,15 @@ class Word:
     confidence: float
 
 
+@dataclass(frozen=True)
+class Segment:
+    """A sentence or a clause, as much as one subtitle holds."""
+
+    text: str
+    start: float
+    end: float
+
+
 @dataclass
 class Transcript:
     text: str
@@ -124,7 +133,8 @@ class DecodeOptions:
     long_form: str = "auto"
     batch_seconds: float | None = None
     words: bool = False
-    guards: bool = False  # voice activity detection, and temperature fallback when a transcript loops
+    guards: bool = False  # for short clips too: voice activity detection, and temperature fallback
+    vad: bool = True  # off, even a long recording is decoded whole
 
     def __post_init__(self) -> None:
         if not 1 <= self.beam <= 1000:

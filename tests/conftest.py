@@ -4,11 +4,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import settings
 
 from minasr.cli.main import main
+from minasr.decoding import vad
 from minasr.families.wav2vec2 import PRESETS
 from minasr.utils import log
 
@@ -32,6 +34,19 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log.handlers, log.propagate = [], True  # as before the command line set it up
     log.setLevel(logging.INFO)
+
+
+@pytest.fixture(autouse=True)
+def tones_count_as_speech(request, monkeypatch):
+    """The tiny models transcribe tones and noise, which Silero would rightly skip. So loudness stands in for it."""
+
+    def by_loudness(wave):
+        frames = np.pad(wave, (0, -len(wave) % vad.FRAME)).reshape(-1, vad.FRAME)
+        loud = np.convolve(frames.std(axis=1) > 0.005, np.ones(5), "full")[2:-2] if len(frames) else np.zeros(0)
+        return (loud > 0).astype(np.float32)
+
+    if not request.node.get_closest_marker("real_vad"):
+        monkeypatch.setattr(vad, "speech_probs", by_loudness)
 
 
 @pytest.fixture(scope="session")

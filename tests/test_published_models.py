@@ -1,9 +1,11 @@
 """Published checkpoints against Transformers, and against pinned transcripts."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers as hf
 
@@ -16,7 +18,7 @@ from minasr.types import Clip, DecodeOptions
 
 from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, tone
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.real_vad]
 WAV2VEC2, WHISPER = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
 PINNED = SAMPLE / "audio" / "test-000.ogg"
 
@@ -118,6 +120,29 @@ def test_words_at_40_seconds_are_transcribed():
             if word.start > 39.5
         ]
         assert len(late) >= 4 and late[0].text == asr.transcribe(PINNED).text.split()[0]
+
+
+def test_whisper_follows_a_change_of_language_and_skips_music(corpora):
+    def read(path):
+        return audio.read(Clip(str(corpora / path)))
+
+    music = read(next((corpora / "noise" / "valid").glob("music*")))[: 10 * 16000]
+    wave = np.concatenate([music, read("librivox/en.mp3")[: 45 * 16000], read("librivox/de.mp3")[: 60 * 16000]])
+    result = minasr.load(WHISPER).transcribe(wave, 16000)
+    assert "creatures" in result.text and " und " in result.text and result.words[0].start > 9
+    assert any("from en to de" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("name", [WAV2VEC2, WHISPER])
+def test_prepare_on_real_speech_leaves_out_what_does_not_match(corpora, cli, name):
+    manifest = corpora / "librispeech" / "valid.jsonl"
+    waves, texts = waves_of(manifest, 3), [row["text"].capitalize() + "." for row in read_jsonl(manifest)[:3]]
+    soundfile.write("talk.flac", np.concatenate(waves), 16000)
+    Path("talk.txt").write_text(f"Part 2\n\n{texts[0]} {texts[2]} Nobody ever reads this sentence aloud.")
+    assert cli("prepare", "talk.flac", "--checkpoint", name, "--out", "rows.jsonl")[0] == 0
+    rows, edges = read_jsonl("rows.jsonl"), np.cumsum([len(wave) / 16000 for wave in waves])
+    assert " ".join(row["text"] for row in rows) == f"{texts[0]} {texts[2]}"
+    assert all(row["end"] < edges[0] + 0.5 or row["start"] > edges[1] - 0.5 for row in rows)
 
 
 def test_the_teacher_forcing_example_shows_two_numbers(tones):

@@ -198,6 +198,28 @@ def test_score_repeats_evals_figures_and_refuses_a_missing_transcript(tone_model
     assert "no hypothesis column" in cli("score", corpus)[2]
 
 
+def test_the_report_names_each_row_the_settings_and_the_better_model(tone_model, folders, cli, tmp_path):
+    soundfile.write("a.wav", sung("do re mi fa"), 16000)
+    rows = [{"audio": "a.wav", "text": "re fa", "start": 0.25, "end": 0.69}] * 8
+    corpus = write_jsonl(tmp_path / "c.jsonl", rows)
+    cli(
+        "eval",
+        "--checkpoint",
+        tone_model,
+        "--data",
+        corpus,
+        "--compare",
+        folders["group"],
+        "--beam",
+        2,
+        "--report",
+        "r.html",
+    )
+    page = Path("r.html").read_text(encoding="utf-8")
+    expected = ["c.jsonl, line 8", "from 0.25 to 0.69 s", "Decoding: beam 2", f"Corpus: {corpus}", "Compared: <bdi>"]
+    assert all(text in page for text in [*expected, "<del>fa</del> <ins>mi</ins>", "this model is better"])
+
+
 def test_the_report_is_bounded(monkeypatch):
     monkeypatch.setattr(report, "_mp3", lambda row: "x" * 200_000)
     rows = [score_clip(Clip("a.wav", "word " * 1000), "", "basic", [])] * 500

@@ -1,9 +1,12 @@
 """Long recordings, guards, word times and subtitles."""
 
+import io
 import json
 import shutil
 import subprocess
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,13 +19,14 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr.decoding import subtitles, vad
+from minasr.decoding.coverage import covering
 from minasr.decoding.segmentation import cut_at_pauses, overlapping_windows
 from minasr.decoding.sequential import closed_segments
 from minasr.decoding.word_times import dynamic_time_warping
 from minasr.text.repetition import is_loop
-from minasr.types import UserError, Word
+from minasr.types import Transcript, UserError, Word
 
-from helpers import SAMPLE, WORDS, noise, run_training, sung, tone, write_jsonl
+from helpers import SAMPLE, WORDS, noise, run_python, run_training, sung, tone, write_jsonl
 
 SPEECH = soundfile.read(SAMPLE / "audio" / "test-000.ogg", dtype="float32")[0]
 
@@ -63,18 +67,13 @@ def test_a_long_recording_loses_and_doubles_no_word(tone_model, tmp_path):
 def test_forced_alignment(tone_model, folders):
     asr, wave = minasr.load(tone_model), sung("do re mi")
     words = asr.align(wave, "Do, — RE mi!", 16000)
-    assert [word.text for word in words] == ["Do,", "RE", "mi!"]
+    assert [word.text for word in words] == ["Do, —", "RE", "mi!"]
     assert all(
         abs((word.start + word.end) / 2 - (0.14 + 0.22 * at)) < 0.11 and word.confidence > 0.5
         for at, word in enumerate(words)
     )
-    for model, text, message in (
-        (asr, "do 5", "'5' cannot be aligned"),
-        (asr, "do " * 99, "too long"),
-        (minasr.load(folders["s2t"]), "do", "needs a CTC"),
-    ):
-        with pytest.raises(UserError, match=message):
-            model.align(wave, text, 16000)
+    assert [word.text for word in asr.align(wave, "[music] do 5 mï", 16000)] == ["do", "5", "mï"]
+    assert [word.text for word in minasr.load(folders["s2t"]).align(wave, "do re", 16000)] == ["do", "re"]
 
 
 NOT_SPEECH = {
@@ -87,6 +86,7 @@ NOT_SPEECH = {
 }
 
 
+@pytest.mark.real_vad
 @pytest.mark.parametrize("name", ["group", "s2t", "whisper"])
 def test_no_speech_gives_no_text(folders, name):
     asr = minasr.load(folders[name])
@@ -94,6 +94,7 @@ def test_no_speech_gives_no_text(folders, name):
     assert asr.transcribe(NOT_SPEECH["loud noise"], 16000, guards=False).text
 
 
+@pytest.mark.real_vad
 def test_quiet_noisy_and_sparse_speech_count_as_speech():
     sparse = np.concatenate([np.zeros(300_000, np.float32), SPEECH[:12000]])
     for wave in (SPEECH * 10**-1.5, SPEECH + noise(len(SPEECH)) * 5 * SPEECH.std(), sparse + 0.01 * noise(len(sparse))):
@@ -101,7 +102,13 @@ def test_quiet_noisy_and_sparse_speech_count_as_speech():
 
 
 def test_a_whisper_without_timestamps_transcribes_all_of_two_minutes(folders, quick, monkeypatch):
-    run_training(**quick | {"init": folders["whisper"], "max_steps": 1}, model="whisper", language="en", restyle=False)
+    run_training(
+        **quick | {"init": folders["whisper"], "max_steps": 1},
+        model="whisper",
+        language="en",
+        restyle=False,
+        packing=False,
+    )
     asr, seen = minasr.load(quick["out"] / "last"), []
     encode = asr.checkpoint.model.encode
     monkeypatch.setattr(
@@ -109,7 +116,7 @@ def test_a_whisper_without_timestamps_transcribes_all_of_two_minutes(folders, qu
     )
     monkeypatch.setattr("minasr.decoding.fallback.TEMPERATURES", ())
     wave = np.tile(SPEECH, 50)[: 120 * 16000]
-    assert asr.transcribe(wave, 16000).text and sum(seen) == len(wave) and max(seen) <= 480_000
+    assert asr.transcribe(wave, 16000, vad=False).text and sum(seen) == len(wave) and max(seen) <= 480_000
     with pytest.raises(UserError, match="without timestamps"):
         asr.transcribe(wave, 16000, long_form="timestamps")
 
@@ -166,6 +173,8 @@ def test_the_command_line_aligns_a_transcript(tone_model, cli):
     words = json.loads(out)["words"]
     assert status == 0 and [word["text"] for word in words] == ["Do,", "re", "mi!"]
     assert [(word["start"] + word["end"]) / 2 for word in words] == pytest.approx([0.14, 0.36, 0.58], abs=0.11)
+    lines = cli("transcribe", "--checkpoint", tone_model, "a.wav", "--align", "a.txt")[1].splitlines()
+    assert lines == [f"{word['start']:.2f}\t{word['end']:.2f}\t{word['text']}" for word in words]
 
 
 @pytest.mark.parametrize("name", ["group", "s2t", "whisper"])
@@ -204,12 +213,102 @@ def test_cues_are_readable_ordered_and_complete(parts):
     words, now = [], 0.0
     for text, gap, length in parts:
         words.append(Word(text, now + gap, now := now + gap + length, 1.0))
-    cues = list(subtitles.cues(words))
+    cues = subtitles.timed_lines(words, 42, 7.0)
     assert " ".join(line for _, _, lines in cues for line in lines).split() == [word.text for word in words]
     assert all(
         len(lines) <= 2 and max(map(len, lines)) <= 42 and 0 < end - start <= 7.001 for start, end, lines in cues
     )
     assert all(before[1] <= after[0] for before, after in pairwise(cues))
+
+
+def spoken(text, pauses=()):
+    words, now = [], 0.0
+    for word in text.split():
+        words.append(Word(word, now, now + 0.3, 1.0))
+        now += 0.3 + (0.9 if word in pauses else 0.02)
+    return words
+
+
+def test_cues_end_at_sentences_clauses_and_pauses_with_no_stranded_word():
+    first = "When the last of the boats had come in from the bay,"
+    second = "Mr. Hale went down to the harbour to count them all again."
+    assert [cue.text for cue in subtitles.cues(spoken(f"{first} {second} It was late."))] == [
+        first,
+        second,
+        "It was late.",
+    ]
+    run_on = "one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
+    assert [cue.text.split()[-1] for cue in subtitles.cues(spoken(run_on, ["nine"]))] == ["nine", "fifteen"]
+    assert min(len(cue.text.split()) for cue in subtitles.cues(spoken(run_on))) > 1
+
+
+def test_lines_never_break_inside_a_grapheme_cluster():
+    text = "น้ำที่นี่ไม่ใช่น้ำที่ฉันต้องการเลยแม้แต่นิดเดียว" * 2
+    words = [Word(letter, at / 20, (at + 1) / 20, 1.0) for at, letter in enumerate(text)]
+    for width in range(10, 30):
+        lines = [line for _, _, cue in subtitles.timed_lines(words, width, 7.0) for line in cue]
+        assert "".join(lines) == text and all(
+            unicodedata.category(line[0]) == "Lo" and line[0] != "ำ" for line in lines
+        )
+        assert max(map(subtitles.width_of, lines)) <= width
+
+
+def test_a_transcript_has_segments_and_writes_subtitles_from_bytes_files_and_stdin(tone_model, cli, monkeypatch):
+    soundfile.write("a.wav", sung("do re mi fa " * 4), 16000)
+    asr, data = minasr.load(tone_model), Path("a.wav").read_bytes()
+    result = asr.transcribe("a.wav")
+    with open("a.wav", "rb") as file:
+        assert asr.transcribe(data) == asr.transcribe(file) == result
+    assert [segment.text for segment in result.segments] == [result.text] and result.vtt().startswith("WEBVTT")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    out = cli("transcribe", "--checkpoint", tone_model, "-", "--format", "srt", "--line-width", 12, "--cue-seconds", 2)[
+        1
+    ]
+    assert out == result.srt(12, 2) != result.srt() and all(
+        len(line) <= 12 for line in out.splitlines() if ">" not in line
+    )
+    with pytest.raises(UserError, match="words=True"):
+        asr.transcribe("a.wav", words=False).srt()
+
+
+def test_long_silences_are_skipped_and_times_stay_the_recordings_own(tone_model):
+    silence = 0.01 * noise(40 * 16000)
+    words = (
+        minasr.load(tone_model).transcribe(np.concatenate([silence, sung("do re"), silence, sung("mi")]), 16000).words
+    )
+    assert [word.text[-1] for word in words] == ["o", "e", "i"]  # after a pause, this model drops a first letter
+    assert [(word.start + word.end) / 2 for word in words] == pytest.approx([40.14, 40.36, 80.64], abs=0.11)
+
+
+def test_speech_that_a_transcript_skipped_is_decoded_again():
+    gap = np.zeros(8000, np.float32)
+    wave = np.concatenate([tone(300, 2), gap, tone(700, 2), gap, tone(1500, 2)])
+
+    def decode(waves):
+        names = [
+            {300: "first", 700: "second", 1500: "third"}[round(np.abs(np.fft.rfft(each, 16000)).argmax(), -2)]
+            for each in waves
+        ]
+        return [
+            Transcript(f"{name} of three words", [Word("x" * 20, 0, len(each) / 16000, 1)])
+            for name, each in zip(names, waves, strict=True)
+        ]
+
+    skipped = Transcript("first third", [Word("x" * 20, 0, 2, 1), Word("x" * 20, 5, 7, 1)])
+    assert covering(wave, skipped, decode).text.split()[::4] == ["first", "second", "third"]
+    complete = replace(skipped, words=[*skipped.words[:1], Word("x" * 20, 2.5, 4.5, 1), *skipped.words[1:]])
+    assert covering(wave, complete, None) is complete
+
+
+@pytest.mark.real_vad
+def test_the_voice_detector_equals_silero_s_own():
+    script = (
+        "import silero_vad, soundfile, sys, torch; wave = torch.tensor(soundfile.read(sys.argv[1], dtype='float32')[0])"
+    )
+    script += "; print(silero_vad.load_silero_vad().audio_forward(wave[None], 16000)[0].tolist())"
+    wanted = json.loads(run_python("-c", script, SAMPLE / "audio" / "test-000.ogg").stdout)  # it sets torch's threads
+    with torch.no_grad():
+        assert vad._model()(torch.from_numpy(SPEECH)).tolist() == pytest.approx(wanted, abs=1e-4)
 
 
 HOSTILE = [Word(text, 3661 + at, 3661.5 + at, 1.0) for at, text in enumerate(["<script>", "a-->b", "{\\an8}", "R&D"])]

@@ -23,6 +23,7 @@ DECODING = (
     "lm",
     "lm_weight",
     "long_form",
+    "vad",
     "batch_seconds",
 )
 TASKS = ("transcribe", "translate")
@@ -30,6 +31,7 @@ LONG_FORMS = ("auto", "pauses", "timestamps")
 PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16", "int8")
 FORMATS = ("txt", "json", "srt", "vtt")
 POSITIONALS = {
+    "prepare": "RECORDING... --checkpoint MODEL --out FILE.jsonl ",
     "average": "CHECKPOINT... --out FOLDER ",
     "check": "CORPUS... ",
     "score": "REFERENCES [HYPOTHESES] ",
@@ -117,6 +119,16 @@ def add_decoding(parser: ArgumentParser) -> None:
     add("--lm-weight", "Multiply the language model's scores by this", 0.5, type=float, metavar="X")
     add("--long-form", "Cut audio over 30 s at pauses, or at Whisper's timestamps", "pauses", choices=LONG_FORMS)
 
+    add(
+        "--vad",
+        "Skip music, noise and silence, found by voice activity detection",
+        action=BooleanOptionalAction,
+        default=True,
+    )
+    add_hardware(parser)
+
+
+def add_hardware(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "hardware")
     add("--batch-seconds", "The seconds of audio in a batch, padding included", "60 to 750", type=float, metavar="X")
     add("--device", "Run on this device: auto, cpu, mps, cuda or cuda:N", default="auto")
@@ -159,6 +171,34 @@ def add_score(parser: ArgumentParser) -> None:
     add_scoring(parser, "basic")
 
 
+def add_prepare(parser: ArgumentParser) -> None:
+    add = flag_adder(parser, "input and output")
+    add(
+        "audio",
+        "Recordings, and folders of them; each may have a .txt, .srt or .vtt beside it",
+        nargs="+",
+        metavar="RECORDING",
+    )
+    add("--out", "Write the manifest to this file", type=Path, required=True, metavar="FILE.jsonl")
+    add("--encoding", "The encoding of the transcripts, such as cp1251", "Unicode or Windows-1252", metavar="NAME")
+    add = flag_adder(parser, "model")
+    add(
+        "--checkpoint",
+        "Recognise the speech with this hub name, model folder or run folder",
+        required=True,
+        metavar="MODEL",
+    )
+    add("--language", "Whisper's language, by code or name; or which MMS adapter to use", "as trained, or detected")
+    add(
+        "--min-confidence",
+        "Without a transcript, keep sentences whose mean word probability is this high",
+        type=float,
+        default=0.8,
+        metavar="X",
+    )
+    add_hardware(parser)
+
+
 def add_average(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "input and output")
     add("checkpoints", "Hub names, model folders or run folders of one architecture", nargs="+", metavar="CHECKPOINT")
@@ -168,11 +208,19 @@ def add_average(parser: ArgumentParser) -> None:
 
 def add_transcribe(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "input and output")
-    add("audio", "Audio or video files, and folders of them", nargs="+", metavar="AUDIO")
+    add("audio", "Audio or video files, folders of them, or - for standard input", nargs="+", metavar="AUDIO")
     add("--format", "Write plain text, JSON with word times, or subtitles", choices=FORMATS, default="txt")
     add("--out", "Write one file for each recording here, instead of printing", type=Path, metavar="FOLDER")
-    add("--align", "Time the words of this transcript, with a CTC model", type=Path, metavar="FILE.txt")
-    add("--guards", "Skip audio without speech, and retry loops", action=BooleanOptionalAction, default=True)
+    add("--align", "Time the words of this .txt, .srt or .vtt transcript", type=Path, metavar="FILE")
+    add("--encoding", "The encoding of that transcript, such as cp1251", "Unicode or Windows-1252", metavar="NAME")
+    add("--line-width", "Keep a line of subtitles to this many characters", type=int, default=42, metavar="N")
+    add("--cue-seconds", "Keep a subtitle on screen for at most this long", type=float, default=7.0, metavar="X")
+    add(
+        "--guards",
+        "Also in short clips, skip what is not speech and retry loops",
+        action=BooleanOptionalAction,
+        default=True,
+    )
     add_decoding(parser)
 
 

@@ -35,6 +35,9 @@ COMMANDS = {
         "minasr transcribe --checkpoint openai/whisper-tiny talk.mp3",
         "minasr transcribe --checkpoint runs/ctc-calls videos/ --format srt --out subtitles",
     ]),
+    "prepare": ("Cut long recordings, with loose transcripts or none, into rows to train on", flags.add_prepare, [
+        "minasr prepare videos/ --checkpoint openai/whisper-small --language de --out clips.jsonl",
+    ]),
     "check": ("Find what is wrong with a corpus before training on it", flags.add_check, [
         "minasr check --model whisper calls.csv",
     ]),

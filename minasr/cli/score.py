@@ -42,7 +42,12 @@ def run(options: Namespace) -> int:
     for hypotheses in systems:
         pairs = zip(references, matched(references, hypotheses), strict=True)
         results.append(totalled([score_clip(clip, theirs.text, normalizer) for clip, theirs in pairs], normalizer))
-    scores.show(options, f"Transcripts: {options.hypotheses or options.references}", columns, *results)
+    scores.show(
+        options,
+        [f"Transcripts: {options.hypotheses or options.references}", f"Corpus: {options.references}"],
+        columns,
+        *results,
+    )
     return 0
 
 

@@ -23,7 +23,7 @@ def group_columns(options: Namespace, clips: Iterable[Clip]) -> list[str]:
 
 
 def show(
-    options: Namespace, title: str, columns: list[str], result: Evaluation, other: Evaluation | None = None
+    options: Namespace, title: list[str], columns: list[str], result: Evaluation, other: Evaluation | None = None
 ) -> None:
     figures = result.as_dict()
     if other:
@@ -37,7 +37,7 @@ def show(
         figures["confusions"] = breakdown.confusions(result.rows, options.confusions)
 
     if options.report:  # before printing, which fails if a pipe has been closed
-        write_report(options, title, result, figures)
+        write_report(options, title, result, other, figures)
     if options.json:
         print(json.dumps(figures))
         return
@@ -65,7 +65,7 @@ def headline(figures: dict[str, Any]) -> list[str]:
         lines.append(f"The score leaves out {plural(figures['skipped'], 'more clip')} that could not be read.")
     if other := figures.get("comparison"):
         difference = other["difference"]
-        verdict = "The difference could be chance."
+        verdict = "Neither is clearly better: the difference could be chance."
         if difference["real"]:
             verdict = f"The difference is real: this model is {'better' if difference['value'] < 0 else 'worse'}."
         theirs = percent(other[metric]) + span(other[f"{metric}_interval"])
@@ -93,13 +93,17 @@ def tables(figures: dict[str, Any]) -> dict[str, list[list[Any]]]:
     return found
 
 
-def write_report(options: Namespace, title: str, result: Evaluation, figures: dict[str, Any]) -> None:
+def write_report(
+    options: Namespace, title: list[str], result: Evaluation, other: Evaluation | None, figures: dict[str, Any]
+) -> None:
     rows = result.rows
     usual = [name for name in ("speaker", "duration") if name in breakdown.column_names(row.clip for row in rows)]
     figures = figures | {
         "by": {column: breakdown.by_column(rows, column) for column in usual} | figures.get("by", {}),
         "confusions": breakdown.confusions(rows, options.confusions or 10),
     }
-    page = report.render([title, *headline(figures)], tables(figures), rows, result.main_metric == "cer")
+    page = report.render(
+        [*title, *headline(figures)], tables(figures), rows, result.main_metric == "cer", other.rows if other else ()
+    )
     write_atomically(options.report, page)
     log.info("Wrote %s.", options.report)

@@ -8,39 +8,46 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
+from minasr import types
+from minasr.alignment.transcripts import read_lines
 from minasr.cli.eval import load_recognizer
 from minasr.cli.flags import DECODING, check_writable, picked
 from minasr.cli.text import say, short_path
-from minasr.data.formats.textfile import numbered_lines
-from minasr.decoding import subtitles
 from minasr.recognizer import as_recording, audio_files
-from minasr.types import Transcript, UserError
+from minasr.text.normalizers import join_texts
+from minasr.transcript import Transcript
+from minasr.types import UserError
 from minasr.utils import log, plural, printable, write_atomically
 
 
 def run(options: Namespace) -> int:
-    files = audio_files(options.audio)
+    if options.line_width < 10 or not options.cue_seconds >= 1:
+        raise UserError("--line-width must be 10 or more, and --cue-seconds 1 or more.")
+    from_stdin = options.audio == ["-"]
+    files = [Path("stdin")] if from_stdin else audio_files(options.audio)
+    sources = [sys.stdin.buffer] if from_stdin else files
     if len(files) > 1 and options.format in ("srt", "vtt") and not options.out:
         options.out = Path("subtitles")
         log.info("Subtitles need a file for each recording, so they go to %s/. --out chooses the folder.", options.out)
     if len(files) > 1 and options.align:
         raise UserError("--align takes one recording, the one that its transcript belongs to.")
     targets = output_paths(files, options.out, options.format) if options.out else None
-    if len(files) == 1 and not files[0].is_file():
+    if len(files) == 1 and not from_stdin and not files[0].is_file():
         raise UserError(f"{files[0]} does not exist. Check the path.")
 
     asr = load_recognizer(options)
     if options.align:
-        text = " ".join(" ".join(line for _, line in numbered_lines(options.align)).split())
-        results = iter([(0, Transcript(text, asr.align(files[0], text)))])
+        text = "\n".join(read_lines(options.align, options.encoding))
+        words = asr.align(sources[0], text, language=options.language)
+        results = iter([(0, types.Transcript(join_texts(word.text for word in words), words))])
     else:
         decoding = asr.options(**picked(options, DECODING), words=options.format != "txt", guards=options.guards)
-        results = asr.decode([as_recording(file, None) for file in files], decoding, "Transcribing")
+        results = asr.decode([as_recording(source, None) for source in sources], decoding, "Transcribing")
 
     # Files are written as they finish, so an interruption loses little. Printing keeps the order given.
     waiting, next_to_print, failures = dict[int, str | None](), 0, 0
     for index, result in results:
-        output = None if result.error else formatted(result, files[index], options.format)
+        output = None if result.error else formatted(Transcript(**vars(result)), files[index], options)
         for warning in result.warnings:
             log.warning("%s: %s", files[index], warning)
         if output is None:
@@ -60,13 +67,16 @@ def run(options: Namespace) -> int:
     return 2 if failures else 0
 
 
-def formatted(result: Transcript, audio: Path, kind: str) -> str:
-    if kind == "json":
+def formatted(result: Transcript, audio: Path, options: Namespace) -> str:
+    if options.format == "json":
         fields = {name: value for name, value in asdict(result).items() if name != "error"}
         return json.dumps({"audio": str(audio), **fields}, ensure_ascii=False) + "\n"
-    if kind == "txt":
+    if options.format == "txt" and options.align:
+        return "".join(f"{word.start:.2f}\t{word.end:.2f}\t{word.text}\n" for word in result.words)
+    if options.format == "txt":
         return result.text + "\n"
-    return subtitles.srt(result.words) if kind == "srt" else subtitles.vtt(result.words)
+    write = result.srt if options.format == "srt" else result.vtt
+    return write(options.line_width, options.cue_seconds)
 
 
 def output_paths(files: list[Path], folder: Path, kind: str) -> list[Path]:

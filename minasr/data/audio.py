@@ -36,7 +36,12 @@ class AudioError(UserError):
 
 
 def as_clip(source: Any, sample_rate: int | None) -> Clip:
-    """A path, or an array with its sample rate."""
+    """A path, a file's bytes, an open binary file, or an array with its sample rate."""
+    if hasattr(source, "read") or isinstance(source, bytes | bytearray | memoryview):
+        data = source.read() if hasattr(source, "read") else bytes(source)
+        if not isinstance(data, bytes):
+            raise UserError('The audio file is open as text. Open it with "rb".')
+        return Clip(str(getattr(source, "name", "the bytes")), fetch=lambda: data)
     if isinstance(source, str | os.PathLike):
         return Clip(os.path.abspath(os.path.expanduser(source)))
     if sample_rate is None:

@@ -165,7 +165,7 @@ class Step(NamedTuple):
 def check_duration(clip: Clip, limit: float) -> None:
     """A long clip is refused, since cutting its audio would leave words in the label that are never said."""
     if (clip.seconds or 0) > limit:
-        raise UserError(f"it lasts {clip.seconds:.2f} s and the limit is {limit:g} s; split it into rows with times")
+        raise UserError(f"it lasts {clip.seconds:.2f} s and the limit is {limit:g} s; cut it with `minasr prepare`")
 
 
 def _refuse(clip: Clip, error: UserError) -> None:

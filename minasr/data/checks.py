@@ -93,7 +93,9 @@ def measure(corpus: Corpus, decode: str, needs_text: bool = False) -> tuple[dict
         if not clip.fetch and not os.path.isfile(clip.audio):
             problems[index] = audio.MISSING
         elif needs_text and not clip.text:
-            problems[index] = "it has no transcript; write one, or use --keep-empty if nobody speaks"
+            problems[index] = (
+                "it has no transcript; write one, run `minasr prepare`, or use --keep-empty if nobody speaks"
+            )
     present = np.delete(np.arange(len(corpus)), list(problems))
     if decode != "all":
         run("Reading headers", present[np.isnan(corpus.seconds[present])], decoding=False)

@@ -1,4 +1,4 @@
-"""What a CTC model adds to ctc.py in use: voice activity detection, word times, long recordings and alignment.
+"""What a CTC model adds to ctc.py in use: language models, word times and long recordings.
 
 seq2seq_pipeline.py has the same public functions, and the recogniser calls those of one of the two.
 """
@@ -13,13 +13,11 @@ from minasr.decoding import ctc, word_times
 from minasr.decoding.recordings import Piece, Progress, Recording, in_batches
 from minasr.decoding.segmentation import overlapping_windows
 from minasr.decoding.shallow_fusion import scorers_for
-from minasr.decoding.vad import has_speech
 from minasr.families.checkpoint import Checkpoint
 from minasr.text.characters import CharacterTokenizer
-from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError, Word
+from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError
 
 WINDOW_SECONDS, MARGIN_SECONDS = 20, 2  # of a long recording; each margin is computed twice and used once
-MAX_ALIGN_SECONDS = 900  # forced alignment keeps a table of frames times characters
 
 
 def check_options(checkpoint: Checkpoint, options: DecodeOptions) -> None:
@@ -44,14 +42,13 @@ def decode_batch(
     checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
 ) -> list[Transcript]:
     tokenizer, scorers = checkpoint.tokenizer, scorers_for(checkpoint.tokenizer, options)
-    if not options.guards and not options.words:
+    if not options.words:
         return ctc.decode(checkpoint.model, tokenizer, waves, options, scorers)
     transcripts = []
-    for log_probs in _log_probs(checkpoint, waves, options.guards):
+    for log_probs in ctc.frame_log_probs(checkpoint.model, waves):
         labels = ctc.search(log_probs, tokenizer.blank, options.beam, scorers)
         transcripts.append(ctc.to_transcript(tokenizer, labels, options.nbest))
-        if options.words:
-            transcripts[-1].words = word_times.from_ctc(log_probs, labels[0][0], tokenizer, _frame_seconds(checkpoint))
+        transcripts[-1].words = word_times.from_ctc(log_probs, labels[0][0], tokenizer, _frame_seconds(checkpoint))
     return transcripts
 
 
@@ -63,7 +60,7 @@ def decode_long(
     for index, recording in recordings.items():
         tokens, words, first_frame = [], [], 0
         try:
-            for log_probs in _cut_between_words(_long_log_probs(checkpoint, recording, options, vad=True), tokenizer):
+            for log_probs in _cut_between_words(_long_log_probs(checkpoint, recording, options), tokenizer):
                 best, _ = ctc.search(log_probs, tokenizer.blank, options.beam, scorers)[0]
                 tokens += best
                 if options.words:
@@ -76,31 +73,11 @@ def decode_long(
             yield index, Transcript(" ".join(tokenizer.decode(tokens).split()), words)
 
 
-def align(checkpoint: Checkpoint, recording: Recording, text: str) -> list[Word]:
-    """Forced alignment: when each word of a known transcript is said."""
-    if recording.seconds > MAX_ALIGN_SECONDS:
-        raise UserError(f"Alignment takes up to {MAX_ALIGN_SECONDS // 60} minutes of audio. Split it first.")
-    log_probs = torch.cat(list(_long_log_probs(checkpoint, recording, DecodeOptions(), vad=False)))
-    return word_times.align_text(log_probs, text, checkpoint.tokenizer, _frame_seconds(checkpoint))
-
-
 def _frame_seconds(checkpoint: Checkpoint) -> float:
     return checkpoint.model.config.hop / SAMPLE_RATE
 
 
-def _log_probs(checkpoint: Checkpoint, waves: list[np.ndarray], vad: bool) -> list[Tensor]:
-    """(T, V) for each clip. With voice activity detection, a clip without speech is all blanks."""
-    batch = ctc.frame_log_probs(checkpoint.model, waves)
-    for log_probs, wave in zip(batch, waves, strict=True):
-        if vad and not has_speech(wave):
-            log_probs[:] = -100.0
-            log_probs[:, checkpoint.tokenizer.blank] = 0.0
-    return batch
-
-
-def _long_log_probs(
-    checkpoint: Checkpoint, recording: Recording, options: DecodeOptions, vad: bool
-) -> Iterator[Tensor]:
+def _long_log_probs(checkpoint: Checkpoint, recording: Recording, options: DecodeOptions) -> Iterator[Tensor]:
     """A long recording's frames, each exactly once and in order."""
     hop = checkpoint.model.config.hop
     size, margin = (seconds * SAMPLE_RATE // hop * hop for seconds in (WINDOW_SECONDS, MARGIN_SECONDS))
@@ -112,7 +89,7 @@ def _long_log_probs(
             yield Piece(0, window)
 
     for batch in batches(checkpoint, windows(), options):
-        for log_probs in _log_probs(checkpoint, [piece.wave for piece in batch], vad):
+        for log_probs in ctc.frame_log_probs(checkpoint.model, [piece.wave for piece in batch]):
             yield log_probs[kept_frames.pop(0)]
 
 

@@ -17,6 +17,7 @@ class Recording:
     stream: AudioStream
     seconds: float  # a hint, for sorting
     language: str | None = None
+    speech: list[tuple[float, float]] | None = None  # the runs of speech, if they have been found already
 
 
 class Piece(NamedTuple):

@@ -49,11 +49,21 @@ def cut_at_pauses(
     while len(window := reader.read(position, size + 1)):
         cut = None if min_seconds is None else _first_pause(window, int(min_seconds * 100))
         if cut is None and len(window) > size:
-            power = _smoothed_power(window[size // 2 : size], 2 * PAUSE_FRAMES)
-            cut = size // 2 + (int(power.argmin()) + PAUSE_FRAMES) * FRAME
+            cut = quietest_moment(window, limit / 2, limit)
         piece = window[:cut]
         yield position / SAMPLE_RATE, piece
         position += len(piece)
+
+
+def quietest_moment(wave: np.ndarray, start: float, end: float) -> int:
+    """The sample at the middle of the quietest stretch between two times. A long pause beats a short one."""
+    first = max(int(start * SAMPLE_RATE), 0)
+    part = wave[first : int(end * SAMPLE_RATE)]
+    if len(part) < 3 * PAUSE_FRAMES * FRAME:
+        return first + len(part) // 2
+    short, long = _smoothed_power(part, PAUSE_FRAMES), _smoothed_power(part, 2 * PAUSE_FRAMES)
+    centred = short[PAUSE_FRAMES // 2 :][: len(long)]
+    return first + (int((centred + 0.1 * long).argmin()) + PAUSE_FRAMES) * FRAME
 
 
 def _smoothed_power(wave: np.ndarray, frames: int) -> np.ndarray:

@@ -4,26 +4,29 @@ ctc_pipeline.py has the same public functions, and the recogniser calls those of
 """
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from minasr.decoding import seq2seq, word_times
+from minasr.decoding.coverage import covering
 from minasr.decoding.fallback import decode_with_fallback
 from minasr.decoding.prompts import detect_language, filters_for, known_language, prompt_for
 from minasr.decoding.recordings import Piece, Progress, Recording, in_batches
 from minasr.decoding.segmentation import cut_at_pauses
 from minasr.decoding.sequential import decode_sequentially
-from minasr.decoding.vad import has_speech
 from minasr.families.checkpoint import Checkpoint
 from minasr.models.features import WINDOW
 from minasr.models.whisper import Whisper
 from minasr.text.normalizers import join_texts
-from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError, Word
+from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError
 
 # Whisper's default batch has this many clips, or fewer if their cross-attention keys and values would be larger.
 MAX_BATCH_CLIPS, MAX_CACHE_BYTES = 25, 1.5e9
+MIN_DETECTION_SAMPLES = 4 * SAMPLE_RATE  # a shorter segment of a recording takes the language of its first
 
 
 def check_options(checkpoint: Checkpoint, options: DecodeOptions) -> None:
@@ -57,25 +60,32 @@ def batches(checkpoint: Checkpoint, pieces: Iterator[Piece], options: DecodeOpti
 
 
 def decode_batch(
-    checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
+    checkpoint: Checkpoint,
+    waves: list[np.ndarray],
+    languages: list[str | None],
+    options: DecodeOptions,
+    detect: Collection[int] = (),
 ) -> list[Transcript]:
-    """A clip that is shorter than one frame gets no text. With guards on, nor does one without speech."""
+    """A clip that is shorter than one frame gets no text. For the rows in `detect`, a language is only expected."""
     transcripts = [Transcript("", language=language) for language in languages]
-    rows = [row for row, wave in enumerate(waves) if len(wave) >= WINDOW and (not options.guards or has_speech(wave))]
-    if rows:
+    if rows := [row for row, wave in enumerate(waves) if len(wave) >= WINDOW]:
         known = [known_language(checkpoint, languages[row]) for row in rows]
-        for row, transcript in zip(
-            rows, _decode(checkpoint, [waves[row] for row in rows], known, options), strict=True
-        ):
+        unsure = [language is None or row in detect for row, language in zip(rows, known, strict=True)]
+        decoded = _decode(checkpoint, [waves[row] for row in rows], known, unsure, options)
+        for row, transcript in zip(rows, decoded, strict=True):
             transcripts[row] = transcript
     return transcripts
 
 
 def _decode(
-    checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
+    checkpoint: Checkpoint,
+    waves: list[np.ndarray],
+    languages: list[str | None],
+    unsure: list[bool],
+    options: DecodeOptions,
 ) -> list[Transcript]:
     model, tokenizer, filters = checkpoint.model, checkpoint.tokenizer, filters_for(checkpoint)
-    must_detect = isinstance(model, Whisper) and None in languages
+    must_detect = isinstance(model, Whisper) and any(unsure)
     if not (must_detect or options.guards or options.words):
         prompts = [prompt_for(checkpoint, language, options) for language in languages]
         plain = seq2seq.decode(model, tokenizer, waves, prompts, filters, options)
@@ -84,8 +94,8 @@ def _decode(
     # The same three steps, with those between them that also need the encoder's output.
     memory, frames = seq2seq.encode(model, waves)
     if must_detect:
-        detected, _ = detect_language(checkpoint, memory, frames)
-        languages = [given or found for given, found in zip(languages, detected, strict=True)]
+        detected, _ = detect_language(checkpoint, memory, frames, expected=languages)
+        languages = [found if doubt else given for given, found, doubt in zip(languages, detected, unsure, strict=True)]
     prompts = [prompt_for(checkpoint, language, options) for language in languages]
     transcripts = []
     for row, hypotheses in enumerate(seq2seq.search(model, tokenizer, memory, frames, prompts, filters, options)):
@@ -108,7 +118,7 @@ def decode_long(
 ) -> Iterator[tuple[int, Transcript]]:
     # Segments are all long, so a full batch of them takes much memory and gains little.
     batch_seconds = options.batch_seconds or _default_batch_seconds(checkpoint) / 3
-    options = replace(options, guards=True, batch_seconds=batch_seconds)
+    options = replace(options, guards=True, words=True, batch_seconds=batch_seconds)
     if options.long_form != "timestamps":
         yield from _decode_segments(checkpoint, recordings, options, progress)
         return
@@ -120,16 +130,13 @@ def decode_long(
             yield index, Transcript("", error=str(error))
 
 
-def align(checkpoint: Checkpoint, recording: Recording, text: str) -> list[Word]:
-    raise UserError("Forced alignment needs a CTC model, such as facebook/wav2vec2-base-960h.")
-
-
 def _decode_segments(
     checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
 ) -> Iterator[tuple[int, Transcript]]:
     """Cut at pauses. The segments are independent, so they are batched across recordings."""
     results = {index: Transcript("") for index in recordings}
-    texts: dict[int, list[str]] = {index: [] for index in recordings}
+    parts: dict[int, list[tuple[float, Transcript]]] = {index: [] for index in recordings}  # each with its start
+    first_languages: dict[int, str | None] = {}
 
     def all_segments() -> Iterator[Piece]:
         for index, recording in recordings.items():
@@ -139,20 +146,40 @@ def _decode_segments(
                 results[index].error = str(error)
 
     def finished(index: int) -> tuple[int, Transcript]:
-        return index, replace(results.pop(index), text=join_texts(texts.pop(index)))
+        return index, replace(_joined(parts.pop(index)), error=results.pop(index).error)
+
+    def decode_again(language: str | None, waves: list[np.ndarray]) -> list[Transcript]:
+        return decode_batch(checkpoint, waves, [language] * len(waves), options)
 
     for batch in batches(checkpoint, all_segments(), options):
-        for index in {piece.recording for piece in batch if not texts[piece.recording]}:
-            results[index].language = _language_of(checkpoint, recordings[index], options)
-        languages = [results[piece.recording].language for piece in batch]
-        parts = decode_batch(checkpoint, [piece.wave for piece in batch], languages, options)
-        for (index, wave, start), part in zip(batch, parts, strict=True):
-            texts[index].append(part.text)
-            results[index].words += word_times.shifted(part.words, start)
-            results[index].warnings += [f"at {start:.0f} s, {warning}" for warning in part.warnings]
+        for index in {piece.recording for piece in batch} - first_languages.keys():
+            first_languages[index] = _language_of(checkpoint, recordings[index], options)
+        given = [
+            known_language(checkpoint, recordings[piece.recording].language or options.language) for piece in batch
+        ]
+        detect = [row for row, piece in enumerate(batch) if not given[row] and len(piece.wave) > MIN_DETECTION_SAMPLES]
+        languages = [first_languages[piece.recording] for piece in batch]
+        decoded = decode_batch(checkpoint, [piece.wave for piece in batch], languages, options, detect)
+        for (index, wave, start), part in zip(batch, decoded, strict=True):
+            parts[index].append(
+                (start, covering(wave, part, partial(decode_again, part.language)) if options.vad else part)
+            )
             progress(len(wave) / SAMPLE_RATE)
         yield from map(finished, [index for index in results if index < batch[-1].recording])
     yield from map(finished, list(results))
+
+
+def _joined(parts: list[tuple[float, Transcript]]) -> Transcript:
+    """One transcript from those of a recording's segments. Its language is the one with the most text."""
+    whole, letters, previous = Transcript(join_texts(part.text for _, part in parts)), Counter[str | None](), None
+    for start, part in parts:
+        whole.words += word_times.shifted(part.words, start)
+        changed = [f"the language changes from {previous} to {part.language}"] * (previous not in (None, part.language))
+        whole.warnings += [f"at {start:.0f} s, {warning}" for warning in changed + part.warnings]
+        letters[part.language] += len(part.text)
+        previous = part.language
+    whole.language = max(letters, key=letters.__getitem__, default=None)
+    return whole
 
 
 def _segments(checkpoint: Checkpoint, recording: Recording) -> Iterator[tuple[float, np.ndarray]]:
@@ -162,12 +189,12 @@ def _segments(checkpoint: Checkpoint, recording: Recording) -> Iterator[tuple[fl
 
 
 def _language_of(checkpoint: Checkpoint, recording: Recording, options: DecodeOptions) -> str | None:
-    """One language for a whole recording: the one given, or that of its first segment with speech."""
+    """The language that was given, or else that of the first segment."""
     language = known_language(checkpoint, recording.language or options.language)
     if language or not isinstance(checkpoint.model, Whisper):
         return language
     try:
-        wave = next((wave for _, wave in _segments(checkpoint, recording) if has_speech(wave)), None)
+        _, wave = next(_segments(checkpoint, recording), (0, None))
     except UserError:  # decoding meets the same fault, and reports it
         return None
     return None if wave is None else detect_language(checkpoint, *seq2seq.encode(checkpoint.model, [wave]))[0][0]

@@ -17,7 +17,6 @@ from minasr.decoding.logit_filters import timestamp_rules
 from minasr.decoding.prompts import filters_for, prompt_for
 from minasr.decoding.recordings import Progress
 from minasr.decoding.segmentation import Reader
-from minasr.decoding.vad import has_speech
 from minasr.families.checkpoint import Checkpoint
 from minasr.models.features import HOP, LOG_MEL_FLOOR, WINDOW, log_mel, whisper_scale
 from minasr.types import AudioStream, DecodeOptions, Transcript
@@ -75,23 +74,22 @@ def decode_sequentially(
     while len(samples := _window(reader, seek, size)) >= WINDOW:
         mel = log_mel(torch.from_numpy(samples)[None], bins)
         advance = mel.shape[1]
-        if not options.guards or has_speech(samples):
-            features = F.pad(whisper_scale(mel, peak), (0, 0, 0, size - advance))
-            memory, frames = model.encoder(features.to(checkpoint.device), torch.tensor([size]))
-            (hypotheses,) = seq2seq.search(model, tokenizer, memory, frames, [prompt], filters, options)
-            if options.guards:
-                hypotheses, warnings = decode_with_fallback(
-                    checkpoint, hypotheses, memory, frames, prompt, filters, options
-                )
-                result.warnings += [f"at {seek / 100:.0f} s, {warning}" for warning in warnings]
-            tokens, advance = closed_segments(hypotheses[0].tokens, tokenizer.first_timestamp, advance)
-            text_tokens = [token for token in tokens if token < tokenizer.end]
-            all_tokens += text_tokens
-            if options.words:
-                plain_prompt = prompt_for(checkpoint, language, options)
-                wave = samples[: (advance - 1) * HOP + WINDOW]
-                words = word_times.from_attention(checkpoint, memory, frames, plain_prompt, text_tokens, wave)
-                result.words += word_times.shifted(words, seek / 100)
+        features = F.pad(whisper_scale(mel, peak), (0, 0, 0, size - advance))
+        memory, frames = model.encoder(features.to(checkpoint.device), torch.tensor([size]))
+        (hypotheses,) = seq2seq.search(model, tokenizer, memory, frames, [prompt], filters, options)
+        if options.guards:
+            hypotheses, warnings = decode_with_fallback(
+                checkpoint, hypotheses, memory, frames, prompt, filters, options
+            )
+            result.warnings += [f"at {seek / 100:.0f} s, {warning}" for warning in warnings]
+        tokens, advance = closed_segments(hypotheses[0].tokens, tokenizer.first_timestamp, advance)
+        text_tokens = [token for token in tokens if token < tokenizer.end]
+        all_tokens += text_tokens
+        if options.words:
+            plain_prompt = prompt_for(checkpoint, language, options)
+            wave = samples[: (advance - 1) * HOP + WINDOW]
+            words = word_times.from_attention(checkpoint, memory, frames, plain_prompt, text_tokens, wave)
+            result.words += word_times.shifted(words, seek / 100)
         seek += advance
         progress(advance / 100)
     result.text = tokenizer.decode(all_tokens)

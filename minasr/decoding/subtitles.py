@@ -1,43 +1,108 @@
-"""Timed words -> SRT or WebVTT, in cues short enough to read."""
+"""Timed words -> cues that end at sentences, clauses and pauses -> SRT or WebVTT."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
+import math
+import unicodedata
+from collections.abc import Sequence
 from html import escape
 
+import regex
+
 from minasr.text.normalizers import join_texts, written_without_spaces
-from minasr.types import Word
+from minasr.types import Segment, Word
 
-LINE_WIDTH, MOST_LINES = 42, 2
-MOST_SECONDS, LEAST_SECONDS, PAUSE_SECONDS = 7.0, 1.0, 0.8
-
-
-def _lines(words: Sequence[Word]) -> list[str]:
-    text = join_texts(word.text for word in words)
-    return textwrap.wrap(text, LINE_WIDTH // 2 if written_without_spaces(text) else LINE_WIDTH, break_on_hyphens=False)
+LINE_WIDTH, MAX_SECONDS = 42, 7.0  # the defaults; a cue has up to two lines
+MIN_SECONDS = 1.0
+LONG_PAUSE = 1.5  # no cue stays on screen across one
 
 
-def _groups(words: Sequence[Word]) -> Iterator[list[Word]]:
-    group: list[Word] = []
+def width_of(text: str) -> int:
+    """In grapheme clusters, of which the wide ones of Chinese and Japanese count twice."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(cluster[0]) in "WF") for cluster in regex.findall(r"\X", text))
+
+
+def _break_cost(text: str) -> float:
+    """How much it hurts reading to break after this text."""
+    if regex.search(r"[\p{Sentence_Terminal}…]\p{P}*$", text) and not regex.search(r"\b\p{Lu}\p{Ll}?s?\.$", text):
+        return 0.0  # but not after "Mr." or an initial
+    return 1.0 if regex.search(r"[\p{Terminal_Punctuation}—–]\p{P}*$", text) else 3.0
+
+
+def lines_of(text: str, width: int) -> list[str] | None:
+    """One line, or two of similar length that break at punctuation if they can. None if two are not enough."""
+    if width_of(text) <= width:
+        return [text]
+    if width_of(text) > 2 * width + 1:
+        return None
+    # Never before a mark or inside a cluster, nor after a Thai vowel that is written before its consonant.
+    between = r"\X(?<![เ-ไ])(?!\p{P})" if written_without_spaces(text) else " "
+    splits = [(text[: found.end()].strip(), text[found.end() :].strip()) for found in regex.finditer(between, text)]
+    fitting = [split for split in splits if all(0 < width_of(line) <= width for line in split)]
+    best = min(
+        fitting,
+        key=lambda split: abs(width_of(split[0]) - width_of(split[1])) + 8 * _break_cost(split[0]),
+        default=None,
+    )
+    return list(best) if best else None
+
+
+def cues(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MAX_SECONDS) -> list[Segment]:
+    """Words in groups that each fit the screen, with the lowest total cost, by dynamic programming."""
+    if not words:
+        return []
+    words = _whole_clusters(words)
+    pauses = [after.start - before.end for before, after in zip(words, words[1:], strict=False)] + [math.inf]
+    break_costs = [
+        _break_cost(word.text) * max(1 - max(pause, 0) / 0.8, 0.1) for word, pause in zip(words, pauses, strict=True)
+    ]
+
+    best: list[tuple[float, int]] = [
+        (0.0, 0)
+    ]  # for the first n words: the lowest cost, and where their last cue starts
+    for end in range(1, len(words) + 1):
+        options, inside = [], 0.0
+        for start in range(end - 1, -1, -1):
+            text = join_texts(word.text for word in words[start:end])
+            if start < end - 1:
+                too_long = words[end - 1].end - words[start].start > max_seconds
+                if too_long or pauses[start] > LONG_PAUSE or not lines_of(text, width):
+                    break
+                inside += 2.5 * (break_costs[start] == 0) + max(pauses[start] - 0.5, 0)  # a better place, passed over
+            stranded = 4 * max(1 - width_of(text) / (0.4 * width), 0)
+            options.append((best[start][0] + 1 + break_costs[end - 1] + inside + stranded, start))
+        best.append(min(options))
+
+    found, end = [], len(words)
+    while end:
+        start = best[end][1]
+        found.append(
+            Segment(join_texts(word.text for word in words[start:end]), words[start].start, words[end - 1].end)
+        )
+        end = start
+    return found[::-1]
+
+
+def _whole_clusters(words: Sequence[Word]) -> list[Word]:
+    """A token can be a bare tone mark or a comma, which must stay with the letter before it."""
+    whole: list[Word] = []
     for word in words:
-        if group:
-            too_long = len(_lines([*group, word])) > MOST_LINES or word.end - group[0].start > MOST_SECONDS
-            sentence_over = group[-1].text.endswith(tuple(".?!。？！।")) and len(group) > 2
-            if too_long or sentence_over or word.start - group[-1].end > PAUSE_SECONDS:
-                yield group
-                group = []
-        group.append(word)
-    if group:
-        yield group
+        if whole and (regex.match(r"[\p{M}ำ]|[、。，！？]", word.text) or regex.search(r"[เ-ไ]$", whole[-1].text)):
+            whole[-1] = Word(whole[-1].text + word.text, whole[-1].start, word.end, whole[-1].confidence)
+        else:
+            whole.append(word)
+    return whole
 
 
-def cues(words: Sequence[Word]) -> Iterator[tuple[float, float, list[str]]]:
+def timed_lines(words: Sequence[Word], width: int, max_seconds: float) -> list[tuple[float, float, list[str]]]:
     """(start, end, lines). A brief cue lingers so that it can be read, but cues never overlap."""
-    groups, previous_end = list(_groups(words)), 0.0
-    for group, following in zip(groups, [*groups[1:], None], strict=False):
-        start = max(group[0].start, previous_end)
-        end = min(max(group[-1].end, start + LEAST_SECONDS), start + MOST_SECONDS)
-        previous_end = max(min(end, following[0].start) if following else end, start + 0.01)
-        yield start, previous_end, _lines(group)
+    found, timed, previous_end = cues(words, width, max_seconds), [], 0.0
+    for cue, following in zip(found, [*found[1:], None], strict=False):
+        start = max(cue.start, previous_end)
+        end = min(max(cue.end, start + MIN_SECONDS), start + max_seconds)
+        previous_end = max(min(end, following.start) if following else end, start + 0.01)
+        timed.append((start, previous_end, lines_of(cue.text, width) or [cue.text]))
+    return timed
 
 
 def _clock(seconds: float, decimal_mark: str) -> str:
@@ -49,15 +114,15 @@ def _clock(seconds: float, decimal_mark: str) -> str:
 _NO_MARKUP = str.maketrans("<>{}\\", "‹›｛｝＼")
 
 
-def srt(words: Sequence[Word]) -> str:
+def srt(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MAX_SECONDS) -> str:
     return "".join(
         f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n" + "\n".join(lines).translate(_NO_MARKUP) + "\n\n"
-        for number, (start, end, lines) in enumerate(cues(words), 1)
+        for number, (start, end, lines) in enumerate(timed_lines(words, width, max_seconds), 1)
     )
 
 
-def vtt(words: Sequence[Word]) -> str:
+def vtt(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MAX_SECONDS) -> str:
     return "WEBVTT\n\n" + "".join(
         f"{_clock(start, '.')} --> {_clock(end, '.')}\n" + escape("\n".join(lines), quote=False) + "\n\n"
-        for start, end, lines in cues(words)
+        for start, end, lines in timed_lines(words, width, max_seconds)
     )

@@ -1,27 +1,92 @@
-"""Voice activity detection: whether audio holds any speech, judged from its spectrum."""
+"""Voice activity detection with Silero VAD's published weights (Silero Team, MIT licence).
+
+The network is written out here so that a whole recording goes through it in one pass, and not frame by frame.
+Shapes: S samples, T frames of 32 ms.
+"""
+
+from functools import cache
+from importlib.metadata import distribution
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
-from minasr.models.features import WINDOW, log_mel
+from minasr.decoding.segmentation import overlapping_windows
+from minasr.types import SAMPLE_RATE, AudioStream
 
-SPEECH_BINS = slice(4, 60)  # of 80: about 150 to 3,700 Hz, above mains hum and inside a telephone's band
-SILENCE = -8.0  # log-mel in the loudest bin; 16-bit rounding noise is about this loud
+FRAME, CONTEXT = 512, 64  # samples: each frame also sees the end of the one before
+FRAME_SECONDS = FRAME / SAMPLE_RATE
+WINDOW_FRAMES, MARGIN_FRAMES = 500, 30  # of a long recording; each window gets its own gain
+ONSET, OFFSET = 0.5, 0.3  # a run of speech reaches the first probability, and lasts while above the second
+# Barks and cries also reach the onset. So a run needs some frames that are sure, or must be close to one that has them.
+SURE, SURE_FRAMES, CLOSE_SECONDS = 0.85, 3, 1.0
+PEAK, MIN_GAIN, MAX_GAIN = 0.15, 0.3, 300.0
 
 
-def spectrogram(wave: np.ndarray) -> Tensor:
-    """(S,) samples -> (100 frames a second, 80) log-mel."""
-    return log_mel(F.pad(torch.from_numpy(wave), (0, max(WINDOW - len(wave), 0)))[None], 80)[0]
+class Silero(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stft_conv = nn.Conv1d(1, 258, kernel_size=256, stride=128, bias=False)  # 129 cosines, then 129 sines
+        self.conv1 = nn.Conv1d(129, 128, kernel_size=3, padding=1)
+        self.conv2 = nn.Conv1d(128, 64, kernel_size=3, stride=2, padding=1)
+        self.conv3 = nn.Conv1d(64, 64, kernel_size=3, stride=2, padding=1)
+        self.conv4 = nn.Conv1d(64, 128, kernel_size=3, padding=1)
+        self.lstm = nn.LSTM(128, 128)
+        self.final_conv = nn.Conv1d(128, 1, kernel_size=1)
+
+    def forward(self, wave: Tensor) -> Tensor:
+        """(S,) -> (T,) probabilities of speech."""
+        frames = F.pad(wave, (CONTEXT, -len(wave) % FRAME)).unfold(0, CONTEXT + FRAME, FRAME)
+        real, imaginary = self.stft_conv(F.pad(frames[:, None], (0, CONTEXT), mode="reflect")).chunk(2, dim=1)
+        x = torch.hypot(real, imaginary)  # (T, 129, 4)
+        for conv in (self.conv1, self.conv2, self.conv3, self.conv4):
+            x = conv(x).relu()
+        x, _ = self.lstm(x[:, :, 0])  # (T, 128)
+        return self.final_conv(x.relu().T)[0].sigmoid()
+
+
+@cache
+def _model() -> Silero:
+    # Importing the package would set torch to one thread, so only its file is used.
+    stored = load_file(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")))
+    weights = {f"lstm.{name[10:]}_l0" if name.startswith("lstm_cell.") else name: each for name, each in stored.items()}
+    with torch.device("meta"):  # which draws no random numbers
+        model = Silero()
+    model.load_state_dict(weights, assign=True)
+    return model.eval()
+
+
+@torch.inference_mode()
+def speech_probs(wave: np.ndarray) -> np.ndarray:
+    """(S,) -> (T,). The level is evened out first, so that quiet speech is found as well as loud."""
+    if not len(wave):
+        return np.zeros(0, np.float32)
+    centred = wave - wave.mean()
+    gain = np.clip(PEAK / max(float(np.abs(centred).max()), 1e-9), MIN_GAIN, MAX_GAIN)
+    return _model()(torch.from_numpy(centred * gain).float()).numpy()
+
+
+def speech_runs(probs: np.ndarray) -> list[tuple[float, float]]:
+    """The start and end of each stretch of speech, in seconds."""
+    edges = np.flatnonzero(np.diff(probs > OFFSET, prepend=False, append=False)).reshape(-1, 2).tolist()
+    groups: list[list[tuple[int, int]]] = []  # of runs that are close together
+    for first, last in (edge for edge in edges if probs[edge[0] : edge[1]].max() > ONSET):
+        if not groups or (first - groups[-1][-1][1]) * FRAME_SECONDS > CLOSE_SECONDS:
+            groups.append([])
+        groups[-1].append((first, last))
+    sure = (group for group in groups if (probs[group[0][0] : group[-1][1]] > SURE).sum() >= SURE_FRAMES)
+    return [(first * FRAME_SECONDS, last * FRAME_SECONDS) for group in sure for first, last in group]
 
 
 def has_speech(wave: np.ndarray) -> bool:
-    """Hum and hiss are steady. Speech, however quiet, rises well above its own median for a syllable."""
-    mel = spectrogram(wave)
-    mel = mel[mel.amax(dim=1) > SILENCE]
-    if len(mel) < 100:  # under a second, which one steady vowel could fill
-        return len(mel) > 0
-    band = mel[:, SPEECH_BINS].clamp(min=float(mel.median(dim=0).values.max()) - 4.5)
-    rise = (band - band.median(dim=0).values).clamp(0, 2).mean(dim=1)  # noise averages 0.13
-    return bool(rise.unfold(0, 6, 1).amin(dim=1).max() > 0.25)  # for 60 ms on end, so a click is not enough
+    padded = np.pad(wave, 8 * FRAME)  # a tightly cut word needs silence around it
+    return bool(find_speech(lambda: iter([padded])))
+
+
+def find_speech(stream: AudioStream) -> list[tuple[float, float]]:
+    """The same as `speech_runs`, for a recording of any length."""
+    windows = overlapping_windows(stream(), WINDOW_FRAMES * FRAME, MARGIN_FRAMES * FRAME)
+    probs = [speech_probs(window)[start // FRAME : -(-end // FRAME)] for window, start, end in windows]
+    return speech_runs(np.concatenate(probs))

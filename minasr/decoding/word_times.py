@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from minasr.decoding.vad import spectrogram
 from minasr.families.checkpoint import Checkpoint
-from minasr.text.characters import CharacterTokenizer, frames_needed
+from minasr.models.features import WINDOW, log_mel
+from minasr.text.characters import CharacterTokenizer
 from minasr.text.normalizers import written_without_spaces
-from minasr.types import UserError, Word
+from minasr.types import Word
 from minasr.utils import import_torchaudio
 
 
@@ -26,7 +26,7 @@ def group_words(pieces: Sequence[str]) -> list[list[int]]:
     words: list[list[int]] = []
     boundary = True
     for index, piece in enumerate(pieces):
-        boundary |= piece[:1].isspace() or written_without_spaces(piece[:1])
+        boundary |= piece[:1].isspace() or (piece[:1].isalpha() and written_without_spaces(piece[:1]))
         if piece.strip():
             if boundary:
                 words.append([])
@@ -58,25 +58,6 @@ def from_ctc(
     ]
 
 
-def align_text(log_probs: Tensor, text: str, tokenizer: CharacterTokenizer, frame_seconds: float) -> list[Word]:
-    """Forced alignment. Words come back as they were written; a lone dash or the like has no time."""
-    tokens: list[int] = []
-    places = []
-    for word in text.split():
-        try:
-            spelling = tokenizer.encode(word)
-        except UserError as error:
-            raise UserError(f"{word!r} cannot be aligned: {error}. Spell it out in that alphabet.") from None
-        if spelling:
-            tokens += [tokenizer.space] if tokens and tokenizer.space is not None else []
-            places.append((word, slice(len(tokens), len(tokens) + len(spelling))))
-            tokens += spelling
-    if frames_needed(tokens) > len(log_probs):
-        raise UserError("The text is too long for this audio. Check that they belong together.")
-    spans = _ctc_spans(log_probs, tokens, tokenizer.blank) if tokens else []
-    return [_ctc_word(word, spans[place], frame_seconds) for word, place in places]
-
-
 def from_attention(
     checkpoint: Checkpoint, memory: Tensor, frames: Tensor, prompt: list[int], tokens: list[int], wave: np.ndarray
 ) -> list[Word]:
@@ -84,7 +65,8 @@ def from_attention(
     if not tokens:
         return []
     frame_seconds = checkpoint.model.frame_seconds
-    loudness = spectrogram(wave).amax(dim=1)  # 100 frames a second
+    samples = F.pad(torch.from_numpy(wave), (0, max(WINDOW - len(wave), 0)))
+    loudness = log_mel(samples[None], 80)[0].amax(dim=1)  # 100 frames a second
     loudness = F.max_pool1d(loudness[None], round(frame_seconds * 100), ceil_mode=True)[0, : int(frames)]
     attention, probs = _cross_attention(checkpoint, memory, frames, prompt, tokens, len(loudness))
     starts = dynamic_time_warping(attention)

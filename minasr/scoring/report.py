@@ -48,19 +48,25 @@ def _entries(rows: Sequence[Scored]) -> Iterator[tuple[Scored, list[tuple[str, s
 
 
 def render(
-    headline: Sequence[str], tables: dict[str, list[list[Any]]], rows: Sequence[Scored], by_characters: bool
+    headline: Sequence[str],
+    tables: dict[str, list[list[Any]]],
+    rows: Sequence[Scored],
+    by_characters: bool,
+    compared: Sequence[Scored] = (),
 ) -> str:
-    """`tables` maps a title to its rows, of which the first is the header."""
+    """`tables` maps a title to its rows, of which the first is the header. `compared` are another system's `rows`."""
 
     def severity(row: Scored) -> tuple[int, float]:
         errors = row.characters if by_characters else row.words
         return errors.count, errors.rate
 
     wrong = sorted((row for row in rows if row.words.count), key=severity, reverse=True)
+    others = {id(row): other for row, other in zip(rows, compared, strict=False)}
+    clips = ((entry, others.get(id(entry[0]))) for entry in _entries(wrong[:MAX_CLIPS]))
     templates = jinja2.Environment(loader=jinja2.PackageLoader("minasr", "scoring"), autoescape=True)
     templates.filters["short"] = _short
     templates.globals |= {"plural": plural, "basename": os.path.basename}
     templates.globals |= {"max_clips": MAX_CLIPS, "max_words": MAX_WORDS, "max_groups": MAX_GROUPS}
     return templates.get_template("report.html").render(
-        headline=headline, tables=tables, clips=_entries(wrong[:MAX_CLIPS]), wrong=len(wrong), total=len(rows)
+        headline=headline, tables=tables, clips=clips, wrong=len(wrong), total=len(rows)
     )

@@ -87,5 +87,5 @@ def read_audio_files(folder: Path, options: ReadOptions) -> Iterator[Clip]:
     if options.needs_text and not transcribed:
         raise UserError(
             f"{folder} has no transcripts. Add a table with audio and text columns, or a .txt file beside each "
-            "recording (see docs/data.md)."
+            "recording. For long recordings, subtitles, or no text at all, run `minasr prepare` first."
         )

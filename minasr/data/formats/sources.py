@@ -165,7 +165,9 @@ def _read_path(path: Path, options: ReadOptions) -> Iterable[Clip]:
     if path.is_file():
         if path.suffix.lower() in AUDIO_SUFFIXES:
             if options.needs_text:
-                raise UserError(f"{path} is a recording, not a corpus. List it in a table with its text.")
+                raise UserError(
+                    f"{path} is a recording, not a corpus. List it in a table, or run `minasr prepare` on it."
+                )
             return [Clip(str(path.absolute()))]
         return FILE_READERS.get(path.suffix.lower(), tables.read_delimited)(path, options)
     if (path / "wav.scp").exists():

@@ -1,0 +1,73 @@
+"""Decode only the speech of long recordings. A model that is given music or noise invents words for it."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from minasr.decoding import vad
+from minasr.decoding.recordings import Recording
+from minasr.decoding.segmentation import Reader
+from minasr.types import SAMPLE_RATE, AudioStream, Transcript, UserError, Word
+
+Results = Iterator[tuple[int, Transcript]]
+
+
+class SpeechOnly:
+    """A recording with its long stretches of music, noise and silence cut out, and the way back to its own times."""
+
+    MARGIN = 0.3  # seconds kept on either side of speech
+    LONGEST_KEPT_GAP = 1.2
+    SPLICE = SAMPLE_RATE // 5  # samples of silence in place of each cut, which segmentation then takes for a pause
+
+    def __init__(self, source: AudioStream, runs: list[tuple[float, float]]) -> None:
+        self.source = source
+        self.parts: list[list[int]] = []  # [start, end] in the source, in samples
+        for start, end in runs:
+            first, last = round(max(start - self.MARGIN, 0) * SAMPLE_RATE), round((end + self.MARGIN) * SAMPLE_RATE)
+            if self.parts and first - self.parts[-1][1] < (self.LONGEST_KEPT_GAP - 2 * self.MARGIN) * SAMPLE_RATE:
+                self.parts[-1][1] = last
+            else:
+                self.parts.append([first, last])
+        self.offsets = np.cumsum([0, *(last - first + self.SPLICE for first, last in self.parts)]) / SAMPLE_RATE
+
+    def stream(self) -> Iterator[np.ndarray]:
+        reader = Reader(self.source())
+        for number, (first, last) in enumerate(self.parts):
+            if number:
+                yield np.zeros(self.SPLICE, np.float32)
+            for start in range(first, last, 10 * SAMPLE_RATE):
+                yield reader.read(start, min(last - start, 10 * SAMPLE_RATE))
+
+    def source_times(self, start: float, end: float) -> tuple[float, float]:
+        """A span of `stream` -> the same in the source. One that crosses a cut stays in the part with its middle."""
+        part = min(int(np.searchsorted(self.offsets, (start + end) / 2, side="right")), len(self.parts)) - 1
+        first, last = (samples / SAMPLE_RATE for samples in self.parts[part])
+        start, end = (round(float(np.clip(time - self.offsets[part] + first, first, last)), 3) for time in (start, end))
+        return start, end
+
+    def with_source_times(self, result: Transcript) -> Transcript:
+        def moved(found: re.Match) -> str:
+            return f"at {self.source_times(float(found[1]), float(found[1]) + 1)[0]:.0f} s"
+
+        words = [Word(word.text, *self.source_times(word.start, word.end), word.confidence) for word in result.words]
+        return replace(result, words=words, warnings=[re.sub(r"^at (\d+) s", moved, each) for each in result.warnings])
+
+
+def decode_speech_only(recordings: dict[int, Recording], decode: Callable[[dict[int, Recording]], Results]) -> Results:
+    shortened = {}
+    for index, recording in recordings.items():
+        try:
+            runs = vad.find_speech(recording.stream) if recording.speech is None else recording.speech
+        except UserError as error:
+            yield index, Transcript("", error=str(error))
+            continue
+        if runs:
+            shortened[index] = SpeechOnly(recording.stream, runs)
+        else:
+            yield index, Transcript("", language=recording.language)
+    for index, result in decode(
+        {index: replace(recordings[index], stream=each.stream) for index, each in shortened.items()}
+    ):
+        yield index, shortened[index].with_source_times(result)
