@@ -2,7 +2,7 @@
 
     python benchmarks/elsewhere.py MANIFEST MODEL... [--language en]
 
-Needs the `bench` extra. faster-whisper runs at its defaults: beam 5, temperature fallback, and earlier text as a prompt.
+Needs the `bench` extra. faster-whisper is at its defaults: beam 5, fallback, and earlier text as a prompt.
 """
 
 import argparse

@@ -72,7 +72,7 @@ class TrainConfig:
     )
     patience: int | None = setting("Stop early after this many validations with no gain", may_change=True, least=1)
     lr: float | None = setting(
-        "The peak learning rate", auto="1e-4 for ctc, 2e-5 for whisper-tiny, about 1e-3 from scratch", above=0
+        "The peak learning rate", auto="1e-4 for ctc, 5e-6 to 1.5e-4 for whisper-tiny, about 1e-3 from scratch", above=0
     )
     warmup: float = setting("The share of the steps over which the learning rate rises", 0.1, least=0, below=1)
     batch_seconds: float | None = setting(
@@ -85,9 +85,9 @@ class TrainConfig:
     seed: int = setting("Seeds new weights, the order of the data and dropout", 0, least=0, below=2**32)
 
     freeze: str | None = setting(
-        "Leave this part of the model unchanged; all-but-adapter trains only MMS's adapter and the CTC head",
-        auto="front-end for ctc, all-but-adapter for MMS, encoder for whisper under 5 hours",
-        choices=("none", "front-end", "encoder", "all-but-adapter"), group="regularisation",
+        "Leave this part unchanged; embeddings are a decoder's tokens, and all-but-adapter is for MMS",
+        auto="front-end for ctc, all-but-adapter for MMS, embeddings for whisper unless the language is new to it",
+        choices=("none", "front-end", "encoder", "embeddings", "all-but-adapter"), group="regularisation",
     )
     lora: int | None = setting("Train LoRA matrices of this rank instead of all the weights", least=1)
     weight_decay: float | None = setting("AdamW's weight decay, which spares biases and norms", auto="0.01", least=0)

@@ -169,6 +169,8 @@ def test_the_recipe_follows_the_starting_models_error_rate(whisper, monkeypatch)
     chosen = []
     for rate in (0.05, 0.4, 0.9):
         monkeypatch.setattr("minasr.training.defaults._starting_error_rate", lambda *_, rate=rate: rate)
-        reports = minasr.train(minasr.TrainConfig(**whisper | {"lr": None, "language": "de", "out": str(rate)}, device="cpu"))
+        reports = minasr.train(
+            minasr.TrainConfig(**whisper | {"lr": None, "language": "de", "out": str(rate)}, device="cpu")
+        )
         chosen.append(next(reports).metrics["settings"])
     assert chosen[0]["lr"] < chosen[1]["lr"] < chosen[2]["lr"] and chosen[2]["freeze"] == "none"

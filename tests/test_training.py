@@ -168,14 +168,24 @@ def scripted_wers(monkeypatch):
 
 
 def test_the_best_is_the_lowest_and_survives_resuming(quick, scripted_wers):
-    scripted_wers(0.5, 0.2, 0.3, math.nan, 0.2)
+    scripted_wers(0.5, 0.2, 0.3, math.nan, 0.21)
     settings = quick | {"eval_every": 1, "keep": 9}
     assert run_training(**settings | {"max_steps": 3})[-1].wer == 0.2
     end = run_training(**settings | {"max_steps": 4})[-1]
     assert end.metrics["best"]["step"] == 1 and same_weights(
         quick["out"] / "best", quick["out"] / "checkpoints" / "step-00000001"
     )
-    assert [line["wer"] for line in read_jsonl(quick["out"] / "metrics.jsonl")] == [0.5, 0.2, 0.3, None, 0.2]
+    assert [line["wer"] for line in read_jsonl(quick["out"] / "metrics.jsonl")] == [0.5, 0.2, 0.3, None, 0.21]
+
+
+def test_a_tie_goes_to_the_lower_loss_but_never_displaces_the_starting_model():
+    def best(*figures):
+        lines = [
+            {"step": step, "wer": wer, "capped_wer": wer, "loss": loss} for step, (wer, loss) in enumerate(figures)
+        ]
+        return RunState(history=lines).best["step"]
+
+    assert best((0.5, 3), (0.2, 2), (0.2, 1), (0.2, 1)) == 2 and best((0.5, 3), (0.5, 1)) == 0
 
 
 def test_early_stopping_and_a_run_that_did_not_help(quick, scripted_wers, cli):

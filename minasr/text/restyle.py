@@ -44,11 +44,19 @@ def _partners(words: list[str], written: list[str]) -> dict[int, str]:
 
 def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
     """The same for clips that were transcribed as one. Each becomes a sentence, since training shuffles them."""
-    partners = _partners(" ".join(references).split(), _words_of(transcript))
+    words = " ".join(references).split()
+    partners = _partners(words, _words_of(transcript))
+    right = {index for index, partner in partners.items() if basic(partner) == basic(words[index])}
     labels, first = [], 0
     for reference in references:
         count = len(reference.split())
-        own_words = [partners[index] for index in range(first, first + count) if index in partners]
+        own_words = []
+        for index in (index for index in range(first, first + count) if index in partners):
+            # Beside a misrecognised word, marks and capitals are often wrong, and would teach the model to hesitate.
+            last = index == first + count - 1
+            word = partners[index] if last or {index, index + 1} <= right else _split(partners[index])[1]
+            after_lost_full_stop = partners.get(index - 1, "").endswith(_SENTENCE_ENDS) and index - 1 not in right
+            own_words.append(word.lower() if after_lost_full_stop or index not in right else word)
         label = restyle(reference, " ".join(own_words))
         if label.lower() != label.upper():  # scripts without case have other marks, or none
             label = label[0].title() + label[1:]

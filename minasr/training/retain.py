@@ -31,22 +31,24 @@ from minasr.training.feeding import make_loader, make_sampler
 from minasr.types import Batch, Output, UserError
 from minasr.utils import log, plural, quiet
 
-KL_WEIGHT = 1.0
+KL_WEIGHT = 0.5
 SCORED_CLIPS = 50
 
 
 class Distilling(nn.Module):
     """A model whose loss, on a batch that is marked `distill`, is its divergence from the teacher."""
 
-    def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
+    def __init__(self, student: nn.Module, teacher: nn.Module, checkpointing: bool) -> None:
         super().__init__()
-        self.student = student
+        self.student, self.checkpointing = student, checkpointing
         self.teacher = lambda batch: teacher(batch)  # not a submodule, so that it stays in eval mode
 
     def forward(self, batch: Batch) -> Output:
-        output = self.student(batch)
         if not batch.distill:
-            return output
+            return self.student(batch)
+        # With dropout off, the pull is zero at the start and has no noise. Checkpointing needs training mode.
+        output = self.student.train(self.checkpointing)(batch)
+        self.student.train()
         with torch.no_grad():
             wanted = self.teacher(batch).logits.float().log_softmax(dim=-1)  # (B, T, V)
         found = output.logits.float().log_softmax(dim=-1)
@@ -64,7 +66,7 @@ class Retention:
 
     def wrap(self, model: nn.Module, world: World) -> nn.Module:
         teacher = for_inference(self.teacher.model.to(world.device), world.device, "fp32", self.config.fast)
-        return Distilling(model, teacher)
+        return Distilling(model, teacher, self.config.checkpointing)
 
     def added_to(self, steps: Iterator[Step], steps_done: int, world: World, split_seconds: float) -> Iterator[Step]:
         """The same steps, each with as much general speech again. Its position follows from the step's number."""

@@ -28,11 +28,13 @@ class RunState:
         capped = f"capped_{self.metric}"
         return capped if capped in self.history[0] else self.metric
 
-    def rank_of(self, line: dict[str, Any]) -> tuple[float, float]:
-        """Lower is better. The plain figure breaks a tie."""
+    def rank_of(self, line: dict[str, Any]) -> tuple[float, ...]:
+        """Lower is better. The plain figure breaks a tie; and between trained checkpoints, so does the loss."""
         if line.get(self.metric) is None or line.get("fault"):
             return math.inf, math.inf
-        return line[self.ranked_by], line[self.metric]
+        if self.ranked_by == self.metric or not line["step"]:
+            return line[self.ranked_by], line[self.metric]
+        return line[self.ranked_by], line[self.metric], math.inf if line["loss"] is None else line["loss"]
 
     @property
     def best(self) -> dict[str, Any]:
