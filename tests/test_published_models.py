@@ -1,6 +1,7 @@
 """Published checkpoints against Transformers, and against pinned transcripts."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from minasr.families.table import load_checkpoint
 from minasr.models.masking import pad
 from minasr.types import Clip, DecodeOptions
 
-from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, tone
+from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, tone, write_jsonl
 
 pytestmark = pytest.mark.slow
 WAV2VEC2, WHISPER = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
@@ -118,6 +119,22 @@ def test_words_at_40_seconds_are_transcribed():
             if word.start > 39.5
         ]
         assert len(late) >= 4 and late[0].text == asr.transcribe(PINNED).text.split()[0]
+
+
+def test_a_fine_tuned_whisper_keeps_its_timestamps_in_faster_whisper():
+    faster_whisper = pytest.importorskip("faster_whisper")
+    rows = [row | {"audio": str(SAMPLE / row["audio"])} for row in read_jsonl(SAMPLE / "train.jsonl")[:24]]
+    corpora = {"train": write_jsonl(Path("t.jsonl"), rows), "valid": write_jsonl(Path("v.jsonl"), rows[:2])}
+    run_training(model="whisper", language="en", **corpora, out="run", max_steps=4, batch_seconds=30, eval_every=4)
+    copied = "--copy_files", "tokenizer.json", "preprocessor_config.json"
+    converted = run_python(
+        "-m", "ctranslate2.converters.transformers", "--model", "run/last", "--output_dir", "ct2", *copied
+    )
+    assert converted.returncode == 0, converted.stderr
+    wave = np.concatenate([np.pad(each, (0, 8000)) for each in waves_of(SAMPLE / "train.jsonl", 14)])
+    segments = list(faster_whisper.WhisperModel("ct2", device="cpu").transcribe(wave, language="en", temperature=0)[0])
+    scored = minasr.score(" ".join(row["text"] for row in rows[:14]), " ".join(each.text for each in segments))
+    assert len(segments) >= 7 and segments[-1].end > len(wave) / 16000 - 3 > 30 and scored.wer < 0.5
 
 
 def test_the_teacher_forcing_example_shows_two_numbers(tones):

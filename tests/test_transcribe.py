@@ -101,7 +101,13 @@ def test_quiet_noisy_and_sparse_speech_count_as_speech():
 
 
 def test_a_whisper_without_timestamps_transcribes_all_of_two_minutes(folders, quick, monkeypatch):
-    run_training(**quick | {"init": folders["whisper"], "max_steps": 1}, model="whisper", language="en", restyle=False)
+    run_training(
+        **quick | {"init": folders["whisper"], "max_steps": 1},
+        model="whisper",
+        language="en",
+        restyle=False,
+        packing=False,
+    )
     asr, seen = minasr.load(quick["out"] / "last"), []
     encode = asr.checkpoint.model.encode
     monkeypatch.setattr(
