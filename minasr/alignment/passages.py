@@ -155,9 +155,8 @@ def _fault(passage: Passage, usual_pace: float) -> str | None:
         # A misrecognition is about as long as the true words, and sounds like them. A missing sentence does neither.
         differing = Passage([], list(pairs))
         said, written = _letters(differing.recognised), _letters(differing.written)
-        has_numerals = any(
-            character.isdigit() for word in (*differing.recognised, *differing.written) for character in word.text
-        )
+        texts = [word.text for word in differing.recognised] + [word.text for word in differing.written]
+        has_numerals = any(character.isdigit() for character in "".join(texts))
         if abs(said - written) > max(9, max(said, written) / 2) + 10 * has_numerals:
             return MISMATCH
         if min(said, written) > 25 and differing.score < 0.45 and not has_numerals:
