@@ -90,10 +90,13 @@ class Recognizer:
         return results[0]
 
     def align(
-        self, audio: Any, text: str, sample_rate: int | None = None, *, language: str | None = None
+        self, audio: Any, text: str, sample_rate: int | None = None, *, language: str | None = None, vad: bool = True
     ) -> list[Word]:
         """When each word of a known transcript is said. Logs a warning wherever the speech and the text disagree."""
-        phrases, _ = self.phrases(as_recording(audio, sample_rate), self.options(language=language))
+        recording = as_recording(audio, sample_rate)
+        phrases, _ = self.phrases(recording, self.options(language=language, vad=vad))
+        if vad and not phrases:  # the transcript says that there is speech, such as a song or one tightly cut word
+            phrases, _ = self.phrases(recording, self.options(language=language, vad=False))
         passages = passages_of(phrases, written_words(text.splitlines())[0])
         for reason, start, end, words in faults(passages):
             times = "" if start is None else f", from {start:.1f} to {end:.1f} s"
@@ -102,11 +105,13 @@ class Recognizer:
 
     def phrases(self, recording: Recording, options: DecodeOptions) -> tuple[list[Phrase], str | None]:
         """The recognised words from pause to pause, and their language."""
-        speech = vad.find_speech(recording.stream)
+        speech = vad.find_speech(recording.stream) if options.vad else None
         options = replace(options, words=True, guards=True)
         ((_, result),) = self.decode([replace(recording, speech=speech)], options, "Recognising")
         if result.error:
             raise UserError(result.error)
+        for warning in result.warnings:
+            log.warning("%s", warning)
         return phrases_of(result.words, speech), result.language
 
     def options(self, **given: Any) -> DecodeOptions:

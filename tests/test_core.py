@@ -119,7 +119,7 @@ def test_a_transform_that_spoils_the_label_is_passed_over():
         return [1]
 
     loader = Loader(tone_clips(1), lambda clip: sung("do"), encode, transform=lambda wave, random: wave[:10])
-    assert len(loader.load_example(np.array([0]), 0).wave) == len(sung("do"))
+    assert len(loader.load_examples(np.array([0]), 0)[0].wave) == len(sung("do"))
 
 
 def test_an_example_may_hold_several_clips():

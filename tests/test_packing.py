@@ -61,7 +61,7 @@ def whisper(folders, quick, tmp_path):
 def examples_of(settings, epochs):
     with open_job(minasr.TrainConfig(**settings, device="cpu"), {}) as (job, _):
         windows = [(epoch, window) for epoch in range(epochs) for window in job.sampler.examples(epoch).clips]
-        return job.checkpoint.tokenizer, [job.loader.load_example(window, epoch) for epoch, window in windows]
+        return job.checkpoint.tokenizer, [job.loader.load_examples(window, epoch)[0] for epoch, window in windows]
 
 
 @pytest.mark.parametrize("speed_perturb", [False, True])
@@ -93,11 +93,17 @@ def test_a_clip_that_cannot_be_read_takes_its_words_out_of_the_window(whisper):
     with open_job(minasr.TrainConfig(**whisper, device="cpu"), {}) as (job, _):
         real = job.loader.read
         job.loader.read = lambda clip: real(clip._replace(audio="gone.wav") if clip.line == 2 else clip)
-        example = job.loader.load_example(np.array([0, 1, 2]), 0)
+        (example,) = job.loader.load_examples(np.array([0, 1, 2]), 0)
         assert job.checkpoint.tokenizer.decode(example.targets) == "Row 0. Row 2." and len(example.wave) == 64000
 
 
 @torch.no_grad()
+def test_a_window_that_is_longer_than_listed_is_split_and_loses_no_clip(whisper):
+    with open_job(minasr.TrainConfig(**whisper, device="cpu"), {}) as (job, _):
+        examples = job.loader.load_examples(np.arange(16), 0)  # 32 s
+        assert [[clip.line for clip in each.clips] for each in examples] == [[*range(1, 9)], [*range(9, 17)]]
+
+
 def test_earlier_text_is_read_but_not_learnt(folders):
     checkpoint = minasr.load_checkpoint(folders["whisper-448"])
     tokenizer, label = (
@@ -107,7 +113,7 @@ def test_earlier_text_is_read_but_not_learnt(folders):
     context = [tokenizer.control["startofprev"], 71, 72]
     output = checkpoint.model(collate([Example([], noise(800), context + label, len(context))]))
     by_hand = -output.logits[0, len(context) :].log_softmax(-1)[range(5), label[1:]].sum()
-    assert output.count == 5 and output.loss_sum == pytest.approx(float(by_hand), rel=1e-5)
+    assert output.count == 5 and output.loss_sum.item() == pytest.approx(by_hand.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize(("changes", "kept"), [({}, True), ({"packing": False}, False), ({"padding": False}, False)])

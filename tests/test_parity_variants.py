@@ -111,6 +111,19 @@ def test_mms_trains_only_the_adapter_and_head_of_a_known_or_new_language(folders
     assert_transformers_agrees(saved, target_lang=language)
 
 
+def test_mms_can_be_tuned_with_lora_and_averaged_with_its_start(folders, quick, cli):
+    settings = quick | {"init": folders["mms"], "max_steps": 2, "language": "fra", "lora": 2}
+    run_training(**settings)
+    start = minasr.load_checkpoint(folders["mms"], language="fra").model.state_dict()
+    tuned = weights_of(quick["out"] / "last")
+    assert any("attention" in name and not torch.equal(tensor, start[name]) for name, tensor in tuned.items())
+    assert cli("average", folders["mms"], quick["out"] / "last", "--out", "mean")[0] == 0
+    name = next(name for name in start if "adapter_layer" in name)
+    torch.testing.assert_close(weights_of("mean")[name], (start[name] + tuned[name]) / 2)
+    with pytest.raises(minasr.UserError, match="leaves none"):
+        run_training(**settings | {"out": "frozen"}, freeze="all-but-adapter")
+
+
 def test_freezing_all_but_the_adapter_needs_an_adapter(quick):
     with pytest.raises(minasr.UserError, match="has no adapters"):
         run_training(**quick, freeze="all-but-adapter")

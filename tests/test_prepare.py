@@ -151,6 +151,17 @@ def test_tags_and_speakers_names_are_taken_out_and_listed():
             "WEBVTT\n\nNOTE not speech\n\nintro\n00:01.000 --> 00:02.000 align:start\n<v Al>Fish &amp; chips,\n\n"
             "NOTE nor this\n\nnext\n00:03.000 --> 00:04.000\nfor <00:03.500><c>12</c>\n",
         ),
+        (
+            "rolling.vtt",
+            "WEBVTT\n\n00:01.000 --> 00:02.000\n \nFish &amp; chips,\n\n"
+            "00:02.000 --> 00:02.010\nFish &amp; chips,\n \n\n"
+            "00:02.010 --> 00:04.000\nFish &amp; chips,\nfor 12\n\n00:04.000 --> 00:04.010\nfor 12\n \n",
+        ),
+        (
+            "spaced.srt",
+            "1\n\n00:00:01,000 --> 00:00:02,000\n\nFish & chips,\n\n\n"
+            "2\n\n00:00:03,000 --> 00:00:04,000\n\nfor\n\n12\n",
+        ),
     ],
 )
 def test_subtitles_give_their_words_without_markup(name, text):
@@ -165,6 +176,16 @@ def test_the_transcript_beside_a_recording_is_found_or_asked_about(tmp_path):
     Path("a.de.vtt").touch()
     with pytest.raises(UserError, match="could each be"):
         transcript_beside(tmp_path / "a.mp4")
+    assert transcript_beside(tmp_path / "a.mp4", "de").name == "a.de.vtt"
+    Path("a.srt").touch(), Path("a.old.txt").touch()
+    assert transcript_beside(tmp_path / "a.mp4").name == "a.srt"
+
+
+@pytest.mark.parametrize("text", ["我们在2024年发布了（新的）产品。", "It rose 50 % (1984) ?", "ذهب (أمس) إلى البيت"])
+def test_text_comes_back_as_it_was_written_or_recognised(text):
+    words = [Word(word, at * 0.35, at * 0.35 + 0.3, 0.9) for at, word in enumerate(text.split())]
+    (row,) = rows.rows_of(rows.model_labelled(phrases_of(words, None), 0.5), 1000, by_model=True)
+    assert row.text == text == " ".join(word.text for word in timed_words(aligned(text, text)))
 
 
 @pytest.fixture
@@ -188,13 +209,14 @@ def test_prepare_writes_rows_that_point_into_the_recordings(tone_model, recordin
     own, by_model = ([row for row in found if row["labelled_by"] == source] for source in ("transcript", "model"))
     assert status == 0 and " ".join(row["text"] for row in own) == Path("in/a.txt").read_text()
     labels = " ".join(row["text"] for row in by_model)
-    assert labels == minasr.load(tone_model).transcribe("in/b.wav").text and len(labels.split()) == 12 * 20
+    assert labels == minasr.load(tone_model).transcribe("in/b.wav").text
+    assert minasr.score(" ".join(recordings["b"]), labels).wer <= 1 / 20  # it misspells a word after a pause
     assert "model-labelled" in out
     assert {row["audio"] for row in found} == {"../in/a.wav", "../in/b.wav"} and all(
         row["score"] > 0.5 for row in found
     )
     scored = minasr.evaluate(minasr.load(tone_model), "out/clips.jsonl")
-    assert scored.deletions == scored.insertions == 0 and scored.wer <= 1 / 20  # it misspells a word after a pause
+    assert scored.deletions == scored.insertions == 0 and scored.wer <= 1 / 20
     assert recordings["a"][3][3:] in Path("out/clips.left-out.txt").read_text() and NO_TEXT in out
     cli("prepare", "in/b.wav", "--checkpoint", tone_model, "--out", "sure.jsonl", "--min-confidence", 1)
     assert read_jsonl("sure.jsonl") == [] and "unsure" in Path("sure.left-out.txt").read_text()
@@ -224,6 +246,19 @@ def test_align_warns_of_speech_with_no_text_and_text_with_no_speech(tone_model, 
     words = minasr.load(tone_model).align("in/a.wav", text)
     assert [word.text for word in words] == text.split() and max(word.end - word.start for word in words) < 0.5
     assert "Speech with no text, from 16" in caplog.text and "Text with no speech: 'Nobody sings this.'" in caplog.text
+
+
+def test_align_times_words_that_the_voice_detector_misses(tone_model, monkeypatch):
+    monkeypatch.setattr("minasr.decoding.vad.speech_runs", lambda probs: [])
+    first, second = minasr.load(tone_model).align(sung("do mi"), "do mi", 16000)
+    assert first.start < first.end <= second.start < second.end
+
+
+def test_a_linked_recording_takes_the_transcript_beside_the_link(tone_model, recordings, cli):
+    Path("in/a.wav").rename("stored.wav")
+    Path("in/a.wav").symlink_to(Path("stored.wav").resolve())
+    cli("prepare", "in/a.wav", "--checkpoint", tone_model, "--out", "clips.jsonl")
+    assert {row["labelled_by"] for row in read_jsonl("clips.jsonl")} == {"transcript"}
 
 
 def test_train_and_check_name_prepare_when_they_meet_long_recordings(folders, recordings, cli):

@@ -155,6 +155,28 @@ def test_a_run_with_retain_resumes_exactly(folders, quick, tmp_path, model, name
     assert run_training(**settings)[0].step == 3 and same_weights("whole/last", quick["out"] / "last")
 
 
+def test_checkpointing_does_not_change_a_run_with_retain(quick, tmp_path):
+    settings = quick | {"retain": tone_corpus(tmp_path / "general", "g", 12, seed=4), "dropout": 0.2}
+    run_training(**settings | {"out": "plain"}), run_training(**settings | {"out": "saving", "checkpointing": True})
+    torch.testing.assert_close(weights_of("saving/last"), weights_of("plain/last"))
+
+
+def test_a_runs_noise_may_move_but_not_change(quick, noises):
+    run_training(**quick | {"max_steps": 2}, noise=noises)
+    Path(noises).rename("moved")
+    assert run_training(**quick | {"max_steps": 3}, noise="moved")[-1].step == 3
+    Path("moved/short.wav").unlink()
+    with pytest.raises(minasr.UserError, match="differs from this one"):
+        run_training(**quick | {"max_steps": 4}, noise="moved")
+
+
+def test_a_weighted_corpus_with_no_rows_left_is_named(quick, tmp_path):
+    soundfile.write("long.wav", noise(16000 * 20), 16000)
+    corpora = [quick["train"], write_jsonl(tmp_path / "long.jsonl", [{"audio": "long.wav", "text": "do"}])]
+    with pytest.raises(minasr.UserError, match="long.jsonl has a weight"):
+        run_training(**quick | {"train": corpora}, weights=[1, 1], max_seconds=10)
+
+
 def test_retain_needs_a_model_that_can_already_write(quick):
     with pytest.raises(minasr.UserError, match="new output layer"):
         run_training(**quick | {"init": "scratch"}, retain=quick["train"])

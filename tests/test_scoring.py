@@ -189,6 +189,12 @@ def test_score_matches_another_systems_transcripts_by_audio_or_id(corpus, cli, n
     assert figures["comparison"]["wer"] == 0 and "<audio" in Path("r.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize("theirs", ["id,said,hypothesis\n1,a b,a c\n", "id,hypothesis\n1,a c\n", "id,said\n1,a c\n"])
+def test_text_column_never_makes_score_compare_the_references_with_themselves(cli, theirs):
+    Path("refs.csv").write_text("id,said\n1,a b\n"), Path("theirs.csv").write_text(theirs)
+    assert json.loads(cli("score", "refs.csv", "theirs.csv", "--text-column", "said", "--json")[1])["wer"] == 0.5
+
+
 def test_score_repeats_evals_figures_and_refuses_a_missing_transcript(tone_model, corpus, cli):
     scored = cli("eval", "--checkpoint", tone_model, "--data", corpus, "--hypotheses", "h.jsonl")[1]
     assert cli("score", "h.jsonl")[1].splitlines() == [*scored.splitlines()[:2], "3 clips."]

@@ -3,13 +3,14 @@
 import statistics
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 
 from rapidfuzz.distance import Indel
 
 from minasr.alignment.matching import Link, Side, match
 from minasr.alignment.transcripts import WrittenWord, key_of, split_word
+from minasr.text.normalizers import written_without_spaces
 from minasr.types import Word
 
 NO_TEXT, NO_SPEECH, MISMATCH = "speech with no text", "text with no speech", "the text differs from the speech"
@@ -55,14 +56,12 @@ class Passage:
         return sum(phrase.end - phrase.start for phrase in self.phrases)
 
 
-def phrases_of(words: Sequence[Word], speech: Sequence[tuple[float, float]]) -> list[Phrase]:
+def phrases_of(words: Sequence[Word], speech: Sequence[tuple[float, float]] | None) -> list[Phrase]:
     """Give each recognised word to a stretch of speech. Word times are rough, so the pauses come from `speech`."""
-    runs = [Phrase(start, end) for start, end in speech]
+    runs = _runs_of(words) if speech is None else [Phrase(start, end) for start, end in speech]
     pauses = [(before.end + after.start) / 2 for before, after in pairwise(runs)]
-    for word in words if runs else ():
-        runs[bisect(pauses, (word.start + word.end) / 2)].words += [
-            each for each in _graphemes(word) if key_of(each.text)
-        ]
+    for word in _spoken_parts(words) if runs else ():
+        runs[bisect(pauses, (word.start + word.end) / 2)].words.append(word)
 
     phrases = []
     for run in runs:
@@ -75,13 +74,29 @@ def phrases_of(words: Sequence[Word], speech: Sequence[tuple[float, float]]) -> 
     return [phrase for phrase in phrases if phrase.words or phrase.end - phrase.start > BREATH]
 
 
-def _graphemes(word: Word) -> list[Word]:
-    parts = split_word(word.text)
-    step = (word.end - word.start) / len(parts)
-    return [
-        Word(part, word.start + at * step, word.start + (at + 1) * step, word.confidence)
-        for at, part in enumerate(parts)
-    ]
+def _runs_of(words: Sequence[Word]) -> list[Phrase]:
+    """With no voice detector, speech is wherever the words are."""
+    runs: list[Phrase] = []
+    for word in words:
+        if not runs or word.start - runs[-1].end >= WORD_GAP:
+            runs.append(Phrase(word.start, word.end))
+        runs[-1].end = word.end
+    return runs
+
+
+def _spoken_parts(words: Sequence[Word]) -> list[Word]:
+    """Recognised words, split as written ones are. A mark with no sound stays with the part before it."""
+    found: list[Word] = []
+    for word in words:
+        parts = split_word(word.text)
+        step = (word.end - word.start) / len(parts)
+        for at, part in enumerate(parts):
+            if key_of(part):
+                found.append(Word(part, word.start + at * step, word.start + (at + 1) * step, word.confidence))
+            elif found:
+                space = " " * (at == 0 and not written_without_spaces(found[-1].text))
+                found[-1] = replace(found[-1], text=found[-1].text + space + part)
+    return found
 
 
 def passages_of(phrases: list[Phrase], written: list[WrittenWord]) -> list[Passage]:

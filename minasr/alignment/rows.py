@@ -27,6 +27,7 @@ class Row(NamedTuple):
 def model_labelled(phrases: list[Phrase], min_confidence: float) -> list[Passage]:
     """Passages whose text is the model's own. Each is a sentence, or as much of one as lies between long pauses."""
     passages: list[Passage] = []
+    previous = ""
     for before, phrase in pairwise([None, *phrases]):
         assert phrase is not None
         finished = not passages or not passages[-1].written or passages[-1].written[-1].ends_sentence
@@ -39,8 +40,9 @@ def model_labelled(phrases: list[Phrase], min_confidence: float) -> list[Passage
             passages.append(Passage([], []))
         passages[-1].phrases.append(phrase)
         for word in phrase.words:
-            written = WrittenWord(word.text, key_of(word.text), spaced=not written_without_spaces(word.text))
-            passages[-1].pairs.append((word, written, 1.0))
+            spaced = not (written_without_spaces(previous) or written_without_spaces(word.text))
+            passages[-1].pairs.append((word, WrittenWord(word.text, key_of(word.text), spaced), 1.0))
+            previous = word.text
     for passage in passages:
         has_wordless_speech = not all(phrase.words for phrase in passage.phrases)
         if has_wordless_speech or confidence(passage) < min_confidence or is_loop(joined(passage.written)):

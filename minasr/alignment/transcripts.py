@@ -3,6 +3,7 @@
 import html
 import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from minasr.types import UserError
 
 SUFFIXES = (".txt", ".srt", ".vtt")  # in order of preference
 # [music], (APPLAUSE), <unk>, a time such as 00:12:31, and ♪. Other words in round brackets may well be spoken.
-_TAG = r"\[[^\[\]]{0,80}\]|\([^\p{Ll}()]{2,40}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?\b|[♪♫]+"
+_TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?\b|[♪♫]+"
 # At the start of a line: a dialogue dash, ">>", or up to three capitalised words and a colon, such as "Speaker 2:".
 _SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>(?:\p{Lu}[\w.'’-]*)(?: [\p{Lu}\d][\w.'’-]*){0,2} ?:(?=\s|$))?"
 
@@ -42,8 +43,8 @@ def key_of(word: str) -> str:
 
 
 def split_word(word: str) -> list[str]:
-    """In a script without spaces, each grapheme counts as a word."""
-    return regex.findall(r"\X", word) if written_without_spaces(word) else [word]
+    """In a script without spaces, each grapheme counts as a word, as does a run of Latin letters and digits."""
+    return regex.findall(r"(?:[\p{Latin}0-9]\p{M}*)+|\X", word) if written_without_spaces(word) else [word]
 
 
 def joined(words: Iterable[WrittenWord]) -> str:
@@ -86,27 +87,41 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     if kind not in ("srt", "vtt"):
         yield from lines
         return
-    # Only blocks with times are cues; WebVTT also has notes and styles. A line above the times is the cue's name.
-    blocks = regex.split(r"\n\s*\n", "\n".join(lines))
-    cues = [regex.sub(r"\A.*\n(?=.*-->)", "", block.strip()) for block in blocks if "-->" in block]
     # The library takes a number at the end of a cue for the next cue's, so each is given one.
-    numbered = "".join(f"{cue}\n\n{number}\n" for number, cue in enumerate(cues, 2))
+    numbered = "".join(f"{cue}\n\n{number}\n" for number, cue in enumerate(_cues(lines), 2))
     subtitles = pysubs2.SSAFile.from_string(numbered, kind)
     if not subtitles and any(line.strip() not in ("", "WEBVTT") for line in lines):
         raise UserError(f"{path} has no cues with times. Save it as SRT or WebVTT, or rename it to end in .txt.")
-    for cue in subtitles:
-        yield from html.unescape(cue.plaintext).splitlines()
+    texts = [list(filter(str.strip, html.unescape(cue.plaintext).splitlines())) for cue in subtitles]
+    texts = [text for text in texts if text]
+    # Automatic captions roll: each cue begins with the last line of the one before.
+    repeats = [False, *(before[-1].strip() == text[0].strip() for before, text in pairwise(texts))]
+    rolling = sum(repeats) > max(len(texts) / 2, 2)
+    for text, repeat in zip(texts, repeats, strict=False):
+        yield from text[1:] if rolling and repeat else text
 
 
-def transcript_beside(recording: Path) -> Path | None:
-    """talk.txt, talk.mp4.srt or talk.en.vtt, for talk.mp4."""
+def _cues(lines: list[str]) -> list[str]:
+    """Each cue's times and text, without its name or number, or WebVTT's notes and styles."""
+    blocks = [block.strip() for block in regex.split(r"\n\s*\n", "\n".join(lines))]
+    cues: list[str] = []
+    for block, following in pairwise([*blocks, ""]):
+        is_number = block.isdigit() and regex.match(r".*-->", following)
+        if "-->" in block:
+            cues.append(regex.sub(r"\A.*\n(?=.*-->)", "", block))
+        elif cues and not is_number and not regex.match(r"(NOTE|STYLE|REGION)\b", block):
+            cues[-1] += "\n" + block  # a stray blank line came before this text
+    return cues
+
+
+def transcript_beside(recording: Path, language: str | None = None) -> Path | None:
+    """For talk.mp4: talk.txt or talk.mp4.srt; or else talk.de.vtt, in the language asked for if there are several."""
     pattern = regex.escape(recording.stem) + rf"({regex.escape(recording.suffix)}|\.[a-z]{{2,3}}(-\w+)?)?"
     named = [path for path in sorted(recording.parent.iterdir()) if regex.fullmatch(pattern, path.stem)]
-    for suffix in SUFFIXES:
-        found = [path for path in named if path.suffix.lower() == suffix]
-        exact = [path for path in found if path.stem in (recording.stem, recording.name)]
-        if len(found) > 1 and not exact:
-            raise UserError(f"{found[0]} and {found[1].name} could each be the transcript. Move one away.")
-        if found:
-            return (exact or found)[0]
-    return None
+    named = [path for suffix in SUFFIXES for path in named if path.suffix.lower() == suffix]
+    exact = [path for path in named if path.stem in (recording.stem, recording.name)]
+    in_language = [path for path in named if path.stem.split(".")[-1].split("-")[0] == language]
+    found = exact[:1] or in_language or named
+    if other := next((path for path in found if path.stem != found[0].stem), None):
+        raise UserError(f"{found[0]} and {other.name} could each be the transcript. Move one away, or give --language.")
+    return found[0] if found else None

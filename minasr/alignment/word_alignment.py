@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate, groupby
 
 from minasr.alignment.passages import NO_SPEECH, NO_TEXT, SIMILAR, Passage
-from minasr.alignment.transcripts import joined
+from minasr.alignment.transcripts import WrittenWord, joined
 from minasr.types import Word
 
 
@@ -32,7 +32,7 @@ def timed_words(passages: list[Passage]) -> list[Word]:
             pace = min((end - start) / max(letters[-1], 1), 0.5)
             for word, before, after in zip(run.written, letters, letters[1:], strict=False):
                 words.append(Word(word.text, round(start + pace * before, 3), round(start + pace * after, 3), 0.0))
-    return _in_order(words)
+    return _as_written(_in_order(words), [word for passage in passages for word in passage.written])
 
 
 def _rounded(word: Word) -> tuple[float, float]:
@@ -42,6 +42,17 @@ def _rounded(word: Word) -> tuple[float, float]:
 def _in_order(words: list[Word]) -> list[Word]:
     times = list(accumulate((time for word in words for time in (word.start, word.end)), max))
     return [Word(word.text, times[2 * at], times[2 * at + 1], word.confidence) for at, word in enumerate(words)]
+
+
+def _as_written(parts: list[Word], written: list[WrittenWord]) -> list[Word]:
+    """Join the graphemes of a script without spaces again, into what stands between the transcript's spaces."""
+    words: list[Word] = []
+    for part, own in zip(parts, written, strict=True):
+        if words and not own.spaced:
+            before = words.pop()
+            part = Word(before.text + part.text, before.start, part.end, min(before.confidence, part.confidence))
+        words.append(part)
+    return words
 
 
 def faults(passages: list[Passage]) -> Iterator[tuple[str, float | None, float | None, str]]:

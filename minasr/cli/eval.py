@@ -54,9 +54,8 @@ def run(options: Namespace) -> int:
         results = [result.rescored("basic") for result in results]
     if options.hypotheses:
         write_atomically(options.hypotheses, json_lines(map(hypothesis_line, results[0].rows)))
-    given = {
-        name: value for name, value in picked(options, (*DECODING, "precision")).items() if value not in ("auto", True)
-    }
+    flags = picked(options, (*DECODING, "precision"))
+    given = {name: value for name, value in flags.items() if value != "auto" and value is not True}
     settings = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in given.items()) or "the defaults"
     corpora = ", ".join(options.data or ["the bundled synthetic sample"])
     title = [f"Model: {options.checkpoint}", f"Corpus: {corpora}", f"Decoding: {settings}"]

@@ -23,7 +23,9 @@ TAG = "a tag or a speaker's name"
 
 
 def run(options: Namespace) -> int:
-    out, files = options.out, list(dict.fromkeys(file.resolve() for file in audio_files(options.audio)))
+    # A link keeps its own name, since that is where its transcript lies.
+    files = list({file.resolve(): file.parent.resolve() / file.name for file in audio_files(options.audio)}.values())
+    out = options.out
     if out.suffix != ".jsonl" or not 0 <= options.min_confidence <= 1:
         raise UserError("--out must end in .jsonl, and --min-confidence must be from 0 to 1.")
     listing, journal = out.with_suffix(".left-out.txt"), out.with_suffix(".progress")
@@ -42,8 +44,8 @@ def run(options: Namespace) -> int:
     asr, results, failures = load_recognizer(options), [], 0
     for number, file in enumerate(files, 1):
         try:
-            transcript = transcripts.transcript_beside(file) if file.is_file() else None
-            key = _key(options, file, transcript)
+            transcript = transcripts.transcript_beside(file, options.language) if file.is_file() else None
+            key = _key(options, file, transcript, asr.checkpoint.meta.step)
             if not (result := next((entry for entry in entries if entry.get("key") == key), None)):
                 source = transcript.name if transcript else "no transcript, so the model labels it"
                 log.info("%d of %d: %s, with %s", number, len(files), short_path(file), source)
@@ -82,11 +84,11 @@ def prepare(asr: Recognizer, options: Namespace, file: Path, transcript: Path | 
     }
 
 
-def _key(options: Namespace, file: Path, transcript: Path | None) -> str:
-    """Changes when the work on a recording has to be done again."""
+def _key(options: Namespace, file: Path, transcript: Path | None, step: int | None) -> str:
+    """Changes when the work on a recording has to be done again. `step` tells a run's checkpoints apart."""
     if not file.is_file():
         raise UserError(f"{file} does not exist. Check the path.")
-    settings = options.checkpoint, options.language, options.encoding, options.min_confidence
+    settings = options.checkpoint, step, options.language, options.encoding, options.min_confidence
     text = transcript.read_bytes() if transcript else None
     return _digest(repr((str(file), file.stat().st_size, file.stat().st_mtime_ns, text, settings)).encode())
 

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from pathlib import PurePath
 
 from minasr.cli import scores
@@ -19,20 +20,17 @@ HYPOTHESIS_NAMES = ("hypothesis", "hyp", "prediction", "predtext")
 
 
 def run(options: Namespace) -> int:
-    def read(source: str, text_names: tuple[str, ...]) -> list[Clip]:
-        reading = ReadOptions(**picked(options, READING), needs_audio=False, text_names=text_names)
-        return list(open_corpus(source, "test", reading))
-
-    references = read(options.references, REFERENCE_NAMES)
+    reading = ReadOptions(**picked(options, READING), needs_audio=False, text_names=REFERENCE_NAMES)
+    references = list(open_corpus(options.references, "test", reading))
     columns = scores.group_columns(options, references)
     if options.hypotheses:
-        systems = [read(options.hypotheses, HYPOTHESIS_NAMES)]
+        systems = [read_hypotheses(options.hypotheses, reading)]
     elif all(_cell(clip, HYPOTHESIS_NAMES) is not None for clip in references):
         systems = [[clip._replace(text=_cell(clip, HYPOTHESIS_NAMES) or "") for clip in references]]
     else:
         raise UserError(f"{options.references} has no hypothesis column. Name the transcripts to score after it.")
     if options.compare:
-        systems.append(read(options.compare, HYPOTHESIS_NAMES))
+        systems.append(read_hypotheses(options.compare, reading))
     check_writable(
         options.report,
         {path for clips in (references, *systems) for clip in clips for path in (clip.source, clip.audio)},
@@ -49,6 +47,16 @@ def run(options: Namespace) -> int:
         *results,
     )
     return 0
+
+
+def read_hypotheses(source: str, reading: ReadOptions) -> list[Clip]:
+    """A hypothesis column wins over --text-column, since the file may hold the references too."""
+    reading = replace(reading, text_names=HYPOTHESIS_NAMES)
+    try:
+        clips = list(open_corpus(source, "test", reading))
+    except UserError:  # only the references need have that column
+        clips = list(open_corpus(source, "test", replace(reading, text_column=None)))
+    return [clip if (text := _cell(clip, HYPOTHESIS_NAMES)) is None else clip._replace(text=text) for clip in clips]
 
 
 def _cell(clip: Clip, names: tuple[str, ...]) -> str | None:

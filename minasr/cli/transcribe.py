@@ -38,7 +38,7 @@ def run(options: Namespace) -> int:
     asr = load_recognizer(options)
     if options.align:
         text = "\n".join(read_lines(options.align, options.encoding))
-        words = asr.align(sources[0], text, language=options.language)
+        words = asr.align(sources[0], text, language=options.language, vad=options.vad)
         results = iter([(0, types.Transcript(join_texts(word.text for word in words), words))])
     else:
         decoding = asr.options(**picked(options, DECODING), words=options.format != "txt", guards=options.guards)

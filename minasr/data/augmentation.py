@@ -9,6 +9,7 @@ from minasr.data import audio
 from minasr.data.batching import Random
 from minasr.data.corpus import Corpus
 from minasr.types import SAMPLE_RATE
+from minasr.utils import log
 
 SPEEDS = (0.9, 1.0, 1.1)
 NOISY_SHARE = 0.6  # of the examples; the rest stay clean
@@ -26,7 +27,12 @@ def perturb_speed(wave: np.ndarray, random: Random, max_seconds: float) -> np.nd
 def add_noise(wave: np.ndarray, random: Random, noises: Corpus) -> np.ndarray:
     if not len(wave) or random.random() >= NOISY_SHARE:
         return wave
-    return mix(wave, draw_noise(noises, len(wave), random), snr=random.uniform(*SNR_RANGE))
+    try:
+        noise = draw_noise(noises, len(wave), random)
+    except audio.AudioError as error:  # of a large folder, only a sample was checked
+        log.warning("An example gets no noise: %s", error)
+        return wave
+    return mix(wave, noise, snr=random.uniform(*SNR_RANGE))
 
 
 def draw_noise(noises: Corpus, samples: int, random: Random) -> np.ndarray:

@@ -186,8 +186,8 @@ class Loader:
     skip: Callable[[Clip, UserError], None] = _refuse  # told of each clip that turns out to be unusable
     workers: int = 0  # threads that load the next steps while the model runs
 
-    def load_example(self, indices: np.ndarray, epoch: int) -> Example | None:
-        """None if none of its clips can be used."""
+    def load_examples(self, indices: np.ndarray, epoch: int) -> list[Example]:
+        """The clips joined into one example. None if they are unusable, and more if they are longer than listed."""
         loaded, waves = [], []
         for index in indices.tolist():
             random = np.random.default_rng([self.seed, epoch, index])
@@ -199,19 +199,21 @@ class Loader:
             except UserError as error:
                 self.skip(clip, error)
         if not loaded:
-            return None
+            return []
         wave = np.concatenate(waves)
+        if len(loaded) > 1 and len(wave) > self.max_seconds * SAMPLE_RATE:
+            return [example for half in np.array_split(indices, 2) for example in self.load_examples(half, epoch)]
         random = np.random.default_rng([self.seed, epoch, indices[0], 2])  # for the example as a whole
         if self.transform:
             transformed = self.transform(wave.copy(), random)
             with suppress(UserError):  # a new length may not suit the label, and then the original is used
-                return self.labelled(loaded, waves, transformed, random)
+                return [self.labelled(loaded, waves, transformed, random)]
         try:
-            return self.labelled(loaded, waves, wave, random)
+            return [self.labelled(loaded, waves, wave, random)]
         except UserError as error:
             for index in loaded:
                 self.skip(self.clips[index], error)
-            return None
+            return []
 
     def labelled(self, indices: list[int], waves: list[np.ndarray], wave: np.ndarray, random: Random) -> Example:
         """`waves` are the clips as they were read, and `wave` is them joined and transformed."""
@@ -224,8 +226,7 @@ class Loader:
     def load_step(self, plan: StepPlan) -> Step:
         batches, clips = [], []
         for micro_batch in plan.micro_batches:
-            loaded = (self.load_example(indices, plan.epoch) for indices in micro_batch)
-            examples = [example for example in loaded if example]
+            examples = [example for indices in micro_batch for example in self.load_examples(indices, plan.epoch)]
             if examples:
                 batches.append(collate(examples))
                 clips += [clip for example in examples for clip in example.clips]

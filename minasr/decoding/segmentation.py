@@ -23,7 +23,9 @@ class Reader:
         while reached < start + count and (block := next(self.blocks, None)) is not None:
             parts.append(block)
             reached += len(block)
-        held = np.concatenate(parts) if len(parts) > 1 else self.held
+            if reached <= start:  # what is skipped is not held
+                parts, self.position = [block[:0]], reached
+        held = np.concatenate(parts) if len(parts) > 1 else parts[0]
         self.held, self.position = held[start - self.position :], min(start, reached)
         return self.held[:count]
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from minasr.families.checkpoint import Checkpoint
+from minasr.families.mms import adapter_language
 from minasr.families.table import load_checkpoint
 from minasr.types import UserError
 
@@ -23,6 +24,9 @@ def average(names: Sequence[str], shares: Sequence[float]) -> Checkpoint:
     if not all(0 <= share < math.inf for share in shares) or not sum(shares):
         raise UserError("--weights must be 0 or more, and not all 0.")
     checkpoints = [load_checkpoint(name) for name in names]
+    # An MMS start has many adapters, and the fine-tune's is the one to mix with.
+    if language := next((adapter_language(each.files) for each in checkpoints if each.meta.step), None):
+        checkpoints = [load_checkpoint(name, language=language) for name in names]
     result = max(checkpoints, key=lambda each: (each.model.config.vocab_size, bool(each.meta.step)))
     for other in checkpoints:
         _check_alike(result, other)

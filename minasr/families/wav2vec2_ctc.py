@@ -150,7 +150,7 @@ def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_ra
     if checkpoint.random_weights == "head":  # which writes only blanks for its first few hundred steps
         chosen.epochs, chosen.min_steps = 15, 1500
         chosen.lr = 1e-3 if width <= 256 else 1e-4
-    if mms.has_adapters(checkpoint.files) and config.freeze in (None, "all-but-adapter"):
+    if mms.has_adapters(checkpoint.files) and config.freeze in (None, "all-but-adapter") and not config.lora:
         chosen.freeze, chosen.lr = "all-but-adapter", 1e-3
     return chosen
 

@@ -72,7 +72,7 @@ class LayerStack(nn.ModuleList):
         for layer in self:
             if self.training and self.layerdrop > 0 and torch.rand(()) < self.layerdrop:
                 continue
-            if self.training and self.checkpointing:
+            if self.checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, *context, use_reentrant=False)
             else:
                 x = layer(x, *context)

@@ -19,9 +19,9 @@ MAX_CLIPS, MAX_WORDS, MAX_GROUPS, MAX_CHARACTERS = 100, 400, 50, 200
 MAX_CLIP_SECONDS, MAX_AUDIO_BYTES = 30, 6_000_000
 
 
-def _short(value: object) -> str:
+def _short(value: object, limit: int = MAX_CHARACTERS) -> str:
     text = str(value)
-    return text if len(text) <= MAX_CHARACTERS else text[:MAX_CHARACTERS] + "…"
+    return text if len(text) <= limit else text[:limit] + "…"
 
 
 def _mp3(clip: Clip) -> str:

@@ -16,6 +16,7 @@ from minasr.data.formats.sources import as_list, open_corpus, own_validation_spl
 from minasr.data.split import hold_out, into_regions
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.table import FAMILIES
+from minasr.models.whisper import Whisper
 from minasr.types import Clip, UserError
 from minasr.utils import log, plural
 
@@ -39,7 +40,9 @@ class Data:
 
 
 def duration_limit(checkpoint: Checkpoint, max_seconds: float | None) -> float:
-    """Audio with no text has none, since it is cropped."""
+    """Audio with no text has none, since it is cropped. Whisper's is its window, which may hold several clips."""
+    if isinstance(checkpoint.model, Whisper):
+        return checkpoint.model.window_seconds
     return (max_seconds or checkpoint.family.max_seconds) if checkpoint.family.needs_text else np.inf
 
 
@@ -137,12 +140,19 @@ def prepare_data(
         log.info("With no --valid, holding out %d of %s for validation: %s.", len(valid), total, how)
 
     fingerprint = f"training: {train.fingerprint()}, validation: {valid.fingerprint()}"
+    noises = _read_noises(config) if config.noise else None
+    if noises is not None:
+        fingerprint += f", noise: {noises.fingerprint()}"
+    if config.retain:
+        fingerprint += f", retained: {open_corpus(config.retain, 'train', config.read_options()).fingerprint()}"
     checkpoint = make_model(train, fingerprint)
     trainable = checker.trainable(train, checkpoint)
     checker.enforce_limit("training", len(trainable))
 
     if not any(clip.text for clip in trainable) and not checker.crop:
         raise UserError("No training row has a transcript. Check the text column.")
+    if config.weights:
+        _check_each_corpus_has_rows(config, trainable)
 
     # Validation decodes every clip, but only those with a usable label have a loss.
     loss_clips = valid if checker.crop else valid.sample(LOSS_CLIPS)
@@ -165,9 +175,18 @@ def prepare_data(
         rows_read=valid_rows_read + checker.rows_read,
         shared_clips=len(shared),
         crop=checker.crop,
-        noises=_read_noises(config) if config.noise else None,
+        noises=noises,
     )
     return data, checkpoint
+
+
+def _check_each_corpus_has_rows(config: TrainConfig, train: Corpus) -> None:
+    present = {clip.corpus for clip in train}
+    for number, (name, weight) in enumerate(zip(as_list(config.train), config.weights or (), strict=False)):
+        if weight and number not in present:
+            raise UserError(
+                f"{name} has a weight, but all its rows were held out or left out. Give --valid, or check its clips."
+            )
 
 
 def _read_noises(config: TrainConfig) -> Corpus:

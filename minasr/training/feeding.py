@@ -131,9 +131,7 @@ def make_loader(
         read=audio.read,
         encode=partial(checkpoint.family.targets, checkpoint),
         seed=config.seed,
-        max_seconds=checkpoint.model.window_seconds
-        if config.packing
-        else duration_limit(checkpoint, config.max_seconds),
+        max_seconds=duration_limit(checkpoint, config.max_seconds),
         crop=(lambda clip, random: random_crop(clip, crop, random)) if crop else None,
         skip=skip,
         workers=config.workers or 0,

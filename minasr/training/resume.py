@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from minasr.config import CORPORA, FIELDS, TrainConfig, flag
+from minasr.config import CORPORA, FIELDS, PATH_LISTS, TrainConfig, flag
 from minasr.types import UserError
 from minasr.utils import log, shell_command
 
@@ -25,7 +25,7 @@ def continued_config(config: TrainConfig, stored: dict[str, Any]) -> TrainConfig
         name
         for name, value in chosen.items()
         if value != before[name]
-        and name not in (*CORPORA, "out")
+        and name not in (*PATH_LISTS, "out")
         and (FIELDS[name].metadata["may_change"] or value != as_first_given.get(name))
     ]
     described = {name: f"{flag(name)} {before[name]} -> {chosen[name]}" for name in changed}
@@ -33,7 +33,8 @@ def continued_config(config: TrainConfig, stored: dict[str, Any]) -> TrainConfig
         raise another_run(config, "; ".join(described[name] for name in fixed))
     if changed:
         log.info("Continuing the run with %s.", "; ".join(described.values()))
-    return TrainConfig(**before | {name: chosen[name] for name in (*changed, *CORPORA, "out")})
+    taken = {name: chosen[name] for name in (*changed, *PATH_LISTS, "out") if name in chosen}
+    return TrainConfig(**before | taken)
 
 
 def another_run(config: TrainConfig, difference: str) -> UserError:

@@ -38,17 +38,16 @@ SCORED_CLIPS = 50
 class Distilling(nn.Module):
     """A model whose loss, on a batch that is marked `distill`, is its divergence from the teacher."""
 
-    def __init__(self, student: nn.Module, teacher: nn.Module, checkpointing: bool) -> None:
+    def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
         super().__init__()
-        self.student, self.checkpointing = student, checkpointing
+        self.student = student
         self.teacher = lambda batch: teacher(batch)  # not a submodule, so that it stays in eval mode
 
     def forward(self, batch: Batch) -> Output:
+        # With dropout off, the pull is zero at the start and has no noise.
+        output = self.student.train(not batch.distill)(batch)
         if not batch.distill:
-            return self.student(batch)
-        # With dropout off, the pull is zero at the start and has no noise. Checkpointing needs training mode.
-        output = self.student.train(self.checkpointing)(batch)
-        self.student.train()
+            return output
         with torch.no_grad():
             wanted = self.teacher(batch).logits.float().log_softmax(dim=-1)  # (B, T, V)
         found = output.logits.float().log_softmax(dim=-1)
@@ -66,7 +65,7 @@ class Retention:
 
     def wrap(self, model: nn.Module, world: World) -> nn.Module:
         teacher = for_inference(self.teacher.model.to(world.device), world.device, "fp32", self.config.fast)
-        return Distilling(model, teacher, self.config.checkpointing)
+        return Distilling(model, teacher)
 
     def added_to(self, steps: Iterator[Step], steps_done: int, world: World, split_seconds: float) -> Iterator[Step]:
         """The same steps, each with as much general speech again. Its position follows from the step's number."""
@@ -85,7 +84,7 @@ def open_retention(config: TrainConfig, data: Data, world: World, folder: Path) 
         raise UserError(
             "--retain keeps what a model can do, and this run starts with a new output layer. Leave it out."
         )
-    config = replace(config, weights=None, noise=None, speed_perturb=False, keep_empty=False)
+    config = replace(config, weights=None, noise=None, speed_perturb=False, keep_empty=False, max_seconds=None)
     checker = Checker(config, folder / "unusable-retain.jsonl" if world.rank == 0 else None)
     clips = checker.read(config.retain, "train")
     checker.enforce_limit("--retain", len(clips))

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from minasr.data.audio import mono_samples
 from minasr.data.formats.columns import ReadOptions, find_columns, row_to_clip
 from minasr.types import Clip, UserError
@@ -34,7 +36,8 @@ def read_rows(rows: Any, name: str, options: ReadOptions) -> Iterator[Clip]:
         except (ValueError, UserError) as error:
             raise UserError(f"{name}, row {index}: {str(error).rstrip('.')}.") from None
         in_file = isinstance(sound, str)
-        cells = {key: cell for key, cell in row.items() if isinstance(cell, str | int | float | None)}
+        cells = {key: cell.item() if isinstance(cell, np.generic) else cell for key, cell in row.items()}
+        cells = {key: cell for key, cell in cells.items() if isinstance(cell, str | int | float | None)}
         clip = row_to_clip(cells | {column: sound if in_file else "-"}, name, index, [os.getcwd()], options)
         yield (
             clip if in_file else clip._replace(audio=f"{name}, row {index}", fetch=partial(_fetch, rows, index, column))
