@@ -84,6 +84,8 @@ def training(job: str, options: argparse.Namespace) -> None:
     if "whisper" in model:  # capitals would give both sides needlessly long labels
         rows = [row | {"text": row["text"].capitalize()} for row in rows]
     contenders: dict[str, dict[str, str]] = {"minasr": {}}
+    if "whisper" in model:
+        contenders["minasr, --no-padding"] = {}
     if options.baseline:
         contenders["minasr, baseline"] = {"PYTHONPATH": str(options.baseline)}
     if options.peers:

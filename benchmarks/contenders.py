@@ -97,14 +97,14 @@ def infer(runtime: str, variant: str, model: str, beam: str, manifest: str) -> N
     finish(seconds=time.perf_counter() - began, first=first, texts=[text.strip() for text in texts])
 
 
-def train_minasr(model: str, manifest: Path, out: str) -> float:
+def train_minasr(model: str, manifest: Path, out: str, padding: bool) -> float:
     from minasr.cli.main import keep_freed_memory
 
     keep_freed_memory()
     import minasr
 
     rows = read_manifest(manifest)
-    whisper = {"model": "whisper", "language": "en", "padding": False, "restyle": False, "freeze": "none"}
+    whisper = {"model": "whisper", "language": "en", "padding": padding, "restyle": False, "freeze": "none"}
     settings: dict[str, Any] = whisper if "whisper" in model else {"freeze": "front-end"}
     costs = [max(row["duration"] + 1.28, 5.12) if "whisper" in model else row["duration"] for row in rows]
     budget = TRAINING["clips"] * sum(costs) / len(costs)
@@ -115,7 +115,7 @@ def train_minasr(model: str, manifest: Path, out: str) -> float:
         out=out,
         epochs=1,
         lr=TRAINING["lr"],
-        batch_seconds=budget,
+        batch_seconds=None if "whisper" in model and padding else budget,
         eval_every=10**6,
         layerdrop=0.0,
         augment=False,
@@ -195,7 +195,10 @@ def convert(runtime: str, model: str, folder: str) -> None:
 
 def train(runtime: str, model: str, manifest: str) -> None:
     with tempfile.TemporaryDirectory() as out:
-        finish(seconds=(train_minasr if "minasr" in runtime else train_transformers)(model, Path(manifest), out))
+        if "minasr" in runtime:
+            finish(seconds=train_minasr(model, Path(manifest), out, padding="--no-padding" not in runtime))
+        else:
+            finish(seconds=train_transformers(model, Path(manifest), out))
 
 
 if __name__ == "__main__":

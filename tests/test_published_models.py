@@ -126,7 +126,7 @@ def test_whisper_follows_a_change_of_language_and_skips_music(corpora):
     def read(path):
         return audio.read(Clip(str(corpora / path)))
 
-    music = read(next((corpora / "noise" / "valid").glob("music*")))[: 10 * 16000]
+    music = np.resize(read(next((corpora / "noise" / "valid").glob("music*"))), 10 * 16000)
     wave = np.concatenate([music, read("librivox/en.mp3")[: 45 * 16000], read("librivox/de.mp3")[: 60 * 16000]])
     result = minasr.load(WHISPER).transcribe(wave, 16000)
     assert "creatures" in result.text and " und " in result.text and result.words[0].start > 9
