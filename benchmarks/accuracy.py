@@ -1,19 +1,19 @@
 """What long recordings, word times, shallow fusion and noise do to accuracy. A manifest is JSON Lines.
 
-python benchmarks/accuracy.py joined MANIFEST MODEL      its clips as one file, against clip by clip
+python benchmarks/accuracy.py joined MANIFEST MODEL [--noise FOLDER]     its clips as one file, against clip by clip
+python benchmarks/accuracy.py speech MANIFEST MODEL --noise FOLDER       how many clips and noises get any text
 python benchmarks/accuracy.py times MANIFEST MODEL       one-word clips, joined with known gaps
 python benchmarks/accuracy.py bias MANIFEST MODEL [--lm FILE] [--hotwords A,B]
 python benchmarks/accuracy.py noisy MANIFEST MODEL --noise FOLDER [--snr 5]      clean, and mixed with noise
 """
 
 import argparse
-import tempfile
 import time
 from collections import Counter
+from itertools import cycle, groupby
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
 
 import minasr
@@ -25,30 +25,53 @@ from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding import ctc
 from minasr.decoding.shallow_fusion import scorers_for
+from minasr.recognizer import audio_files
 from minasr.scoring.error_rates import aligned_words, score_clip, total
 from minasr.text.normalizers import basic
 from minasr.types import Clip
 
-from harness import print_table, read_manifest, write_manifest
+from harness import print_table, read_manifest
 
 DIGITS = dict(enumerate(["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]))
 
 
 def joined(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
-    table = []
-    with tempfile.TemporaryDirectory() as folder:
-        soundfile.write(f"{folder}/all.flac", np.concatenate([audio.read(Clip(row["audio"])) for row in rows]), 16000)
-        whole = write_manifest(
-            Path(folder, "all.jsonl"), [{"audio": "all.flac", "text": " ".join(row["text"] for row in rows)}]
-        )
-        runs = [
-            ("clip by clip", options.manifest, "auto"),
-            *((f"joined, {each}", whole, each) for each in options.long_form),
+    """With 0.3 s of silence after each clip; and given noises, again with up to 5 s of one after every fourth clip."""
+    waves = [np.pad(audio.read(Clip(row["audio"])), (0, 4800)) for row in rows]
+    recordings = {"joined": waves}
+    if options.noise:
+        noises = cycle(audio.read(Clip(str(file)))[:80_000] for file in audio_files([options.noise]))
+        recordings["with noises"] = [
+            np.concatenate([wave, next(noises)]) if at % 4 == 3 else wave for at, wave in enumerate(waves)
         ]
-        for name, corpus, method in runs:
-            result = minasr.evaluate(asr, corpus, language="en", long_form=method)
-            table.append([name, f"{result.wer:.2%}", f"{result.audio_seconds / result.decode_seconds:.1f}"])
-    print_table([options.model, "WER", "audio s/s"], table)
+    text = " ".join(row["text"] for row in rows)
+    runs = [("clip by clip", options.manifest, "auto")]
+    for name, parts in recordings.items():
+        whole = [{"audio": np.concatenate(parts), "sample_rate": 16000, "text": text}]
+        runs += [(f"{name}, {method}", whole, method) for method in options.long_form]
+    table = []
+    for name, corpus, method in runs:
+        result = minasr.evaluate(asr, corpus, language=options.language, long_form=method)
+        speed = result.audio_seconds / result.decode_seconds
+        table.append([name, f"{result.wer:.2%}", result.deletions, longest_deletion(result), f"{speed:.1f}"])
+    print_table([options.model, "WER", "words missing", "most in a row", "audio s/s"], table)
+
+
+def longest_deletion(result: minasr.Evaluation) -> int:
+    """A sentence that was skipped shows as a long run of missing words."""
+    missing = (not written for row in result.rows for _, written in aligned_words(*row.normalized))
+    return max((len(list(run)) for is_missing, run in groupby(missing) if is_missing), default=0)
+
+
+def speech(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
+    clips = [audio.read(Clip(row["audio"])) for row in rows]
+    noises = [audio.read(Clip(str(file))) for file in audio_files([options.noise])]
+    quiet = [wave * 10 ** (-30 / 20) for wave in clips[::10]]
+    table = []
+    for name, waves in (("noises", noises), ("clips", clips), ("every tenth clip, 30 dB quieter", quiet)):
+        results = asr.transcribe(waves, 16000, language=options.language, words=False)
+        table.append([name, f"{sum(bool(result.text) for result in results)} of {len(waves)}"])
+    print_table([options.model, "with text"], table)
 
 
 def times(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
@@ -119,16 +142,17 @@ def noisy(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("joined", "times", "bias", "noisy"))
+    parser.add_argument("what", choices=("joined", "speech", "times", "bias", "noisy"))
     parser.add_argument("manifest", type=Path)
     parser.add_argument("model")
     parser.add_argument("--long-form", nargs="+", default=["auto"])
+    parser.add_argument("--language", default="en")
     parser.add_argument("--noise")
     parser.add_argument("--snr", type=float, default=5)
     parser.add_argument("--lm")
     parser.add_argument("--hotwords")
     options = parser.parse_args()
-    {"joined": joined, "times": times, "bias": bias, "noisy": noisy}[options.what](
+    {"joined": joined, "speech": speech, "times": times, "bias": bias, "noisy": noisy}[options.what](
         minasr.load(options.model), read_manifest(options.manifest), options
     )
 
