@@ -215,8 +215,12 @@ def test_prepare_writes_rows_that_point_into_the_recordings(tone_model, recordin
     assert {row["audio"] for row in found} == {"../in/a.wav", "../in/b.wav"} and all(
         row["score"] > 0.5 for row in found
     )
-    scored = minasr.evaluate(minasr.load(tone_model), "out/clips.jsonl")
-    assert scored.deletions == scored.insertions == 0 and scored.wer <= 1 / 20
+    sentence_seconds = len(sung(recordings["a"][0])) / 16000 + 1  # with its pause
+    for row in own:  # its times hold every tone of its sentences, and none of another
+        first = recordings["a"].index(row["text"].split(".")[0].lower())
+        start, end = first * sentence_seconds + 0.06, (first + row["text"].count(".")) * sentence_seconds - 1.06
+        assert start - 1 < row["start"] <= start and end <= row["end"] < end + 1
+    assert minasr.evaluate(minasr.load(tone_model), "out/clips.jsonl").wer <= 1 / 20
     assert recordings["a"][3][3:] in Path("out/clips.left-out.txt").read_text() and NO_TEXT in out
     cli("prepare", "in/b.wav", "--checkpoint", tone_model, "--out", "sure.jsonl", "--min-confidence", 1)
     assert read_jsonl("sure.jsonl") == [] and "unsure" in Path("sure.left-out.txt").read_text()
