@@ -40,7 +40,8 @@ def decode_with_fallback(
     def loops(attempt: list[Hypothesis]) -> bool:
         return is_loop(tokenizer.decode(attempt[0].tokens))
 
-    if unlikely(first_attempt):
+    # Whisper's own guess that nobody speaks is often wrong for one short word, so voice activity detection outranks it.
+    if unlikely(first_attempt) and not options.vad:
         _, (no_speech_prob,) = detect_language(checkpoint, memory, frames)
         if no_speech_prob > NO_SPEECH_THRESHOLD:
             return [replace(first_attempt[0], tokens=[], truncated=False)], []
