@@ -101,6 +101,7 @@ class Recipe:
     epochs: int
     min_steps: int  # a small corpus gets more epochs, to reach this many
     freeze: str = "none"
+    start_share: float = 0.0
     weight_decay: float = 0.01
     augment: bool = False
     layerdrop: float | None = None

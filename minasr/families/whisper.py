@@ -166,18 +166,18 @@ def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_ra
     """The further the starting model is from the data, the higher the learning rate and the longer the run."""
     if not config.packing:
         return _recipe_without_packing(checkpoint, corpus)
-    # The token embeddings are also the output layer, where each step pushes down every word that the corpus lacks.
-    if error_rate() < 0.15:  # there is little to gain, and much to lose
-        lr, epochs, freeze = 5e-6, 1, "embeddings"
-    elif error_rate() < 0.7 or checkpoint.meta.label_language == "en":  # an accent, a domain, or a poor recording
-        lr, epochs, freeze = 2e-5, 2, "embeddings"
-    else:  # a language that it barely knows
-        lr, epochs, freeze = 1.5e-4, 4, "none"
     # Two windows a step up to two hours, and then more: many small steps suit a small corpus.
     hours = corpus.seconds.sum() / 3600
-    windows = int(np.clip(2 * np.sqrt(hours / 2), 2, 16))
-    width_factor = 384 / checkpoint.model.config.d_model  # the rates above are whisper-tiny's
-    return Recipe(lr * width_factor, windows * checkpoint.model.window_seconds, epochs, min_steps=40, freeze=freeze)
+    batch_seconds = int(np.clip(2 * np.sqrt(hours / 2), 2, 16)) * checkpoint.model.window_seconds
+    # The token embeddings are also the output layer, where each step pushes down every word that the corpus lacks.
+    if error_rate() < 0.15:  # there is little to gain, and much to lose
+        chosen = Recipe(5e-6, batch_seconds, epochs=1, min_steps=40, freeze="embeddings")
+    elif error_rate() < 0.7 or checkpoint.meta.label_language == "en":  # an accent, a domain, or a poor recording
+        chosen = Recipe(2e-5, batch_seconds, epochs=2, min_steps=40, freeze="embeddings", start_share=0.25)
+    else:  # a language that it barely knows
+        chosen = Recipe(1.5e-4, batch_seconds, epochs=4, min_steps=40)
+    chosen.lr *= 384 / checkpoint.model.config.d_model  # the rates above are whisper-tiny's
+    return chosen
 
 
 def _recipe_without_packing(checkpoint: Checkpoint, corpus: Corpus) -> Recipe:

@@ -36,6 +36,8 @@ def check_options(config: TrainConfig) -> None:
             raise UserError(f"{flag(name)} applies only to a new model. Add --init scratch, or leave it out.")
     if config.lora and scratch:
         raise UserError("--lora adapts a trained model, and this one starts from scratch. Name one with --init.")
+    if config.start_share and scratch:
+        raise UserError("--start-share keeps part of a trained model, and this one starts from scratch. Leave it out.")
     for name in ("retain", "keep_empty"):
         if getattr(config, name) and not family.needs_text:
             raise UserError(f"{flag(name)} does not apply to --model {config.model}. Leave it out.")
@@ -55,7 +57,7 @@ def with_defaults(config: TrainConfig, checkpoint: Checkpoint, data: Data, world
     defaults = asdict(family.recipe(checkpoint, data.train, config, error_rate))
     epochs, min_steps = defaults.pop("epochs"), defaults.pop("min_steps")
     if config.lora:
-        defaults["lr"] *= LORA_LR_FACTOR
+        defaults |= {"lr": defaults["lr"] * LORA_LR_FACTOR, "start_share": 0.0}
     defaults["init"] = family.default_init
     if family.needs_text:
         defaults["normalizer"] = default_normalizer(checkpoint, [clip.language for clip in data.valid])

@@ -1,13 +1,14 @@
 """All that a run has in hand: its settings, data, model, optimiser and folder."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from minasr.config import TrainConfig
 from minasr.data.batching import Loader, Sampler
@@ -19,6 +20,7 @@ from minasr.models.seq2seq import Seq2Seq
 from minasr.models.whisper import Whisper
 from minasr.training import lora
 from minasr.training.corpora import Data
+from minasr.training.interpolation import interpolated, trained_weights
 from minasr.training.retain import Retention
 from minasr.training.run_folder import TENSORS, RunFolder
 from minasr.training.state import RunState
@@ -46,6 +48,11 @@ class Job:
     precision: str
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
+    start_weights: dict[str, Tensor]  # of the trained parameters; empty without --start-share
+
+    def as_saved(self) -> AbstractContextManager:
+        """Inside this, the model has the weights that are validated and saved."""
+        return interpolated(self.checkpoint.model, self.start_weights, self.config.start_share or 0.0)
 
     def snapshot(self) -> Checkpoint:
         """The checkpoint as it would be saved now. It shares the weights."""
@@ -72,17 +79,20 @@ class Job:
         self.world.on_rank_zero(lambda: self.folder.save(self.state, record, self._write_tensors))
 
     def _write_tensors(self, folder: Path) -> None:
-        snapshot = self.snapshot()
-        snapshot.save(folder)
+        with self.as_saved():
+            snapshot = self.snapshot()
+            snapshot.save(folder)
         saved = snapshot.family.export(snapshot)[WEIGHTS]
         # What Transformers has no place for: LoRA's matrices, and an auxiliary CTC head.
         extras = {name: weight.data for name, weight in self.checkpoint.model.named_parameters() if name not in saved}
+        extras |= trained_weights(self.checkpoint.model) if self.start_weights else {}  # and the weights before mixing
         state = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict(), "extras": extras}
-        torch.save(state, folder / TENSORS)
+        torch.save(state | {"start": self.start_weights}, folder / TENSORS)
 
     def restore_tensors(self) -> None:
         tensors = torch.load(self.folder.last / TENSORS, "cpu", weights_only=True)
         self.optimizer.load_state_dict(tensors["optimizer"])
         self.checkpoint.model.load_state_dict(tensors["extras"], strict=False)
+        self.start_weights = tensors.get("start", {})
         if tensors["scaler"]:
             self.scaler.load_state_dict(tensors["scaler"])

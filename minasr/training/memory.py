@@ -136,7 +136,7 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
         "valid_seconds": float(valid.seconds.sum()),
         "padding_share": padding_share(examples, some_batches, cast(Corpus, job.loader.clips).seconds),
         # The peak: best/, the kept models, and two of last/ while one replaces the other.
-        "disk_bytes": (1 + config.keep) * weights + 2 * (weights + 2 * trained),
+        "disk_bytes": (1 + config.keep) * weights + 2 * (weights + (4 if config.start_share else 2) * trained),
         "expected_seconds": 0.0,
         "settings": asdict(config),
     }

@@ -73,7 +73,8 @@ def _events(job: Job, facts: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
             validation_due = state.step % config.eval_every == 0 or state.step >= job.total_steps
             if validation_due and not state.validated:
                 try:
-                    line = validate(job, stop)
+                    with job.as_saved():
+                        line = validate(job, stop)
                 except InterruptedError:
                     _save_and_leave(job, stop)
                 job.save()

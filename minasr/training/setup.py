@@ -31,6 +31,7 @@ from minasr.training import lora, memory, resume
 from minasr.training.corpora import Data, prepare_data, read_test_corpus
 from minasr.training.defaults import check_options, with_defaults
 from minasr.training.feeding import make_loader, make_sampler, make_training_loader, training_clips
+from minasr.training.interpolation import trained_weights
 from minasr.training.job import Job
 from minasr.training.labels import restyled
 from minasr.training.loop import make_optimizer
@@ -117,6 +118,7 @@ def _make_job(
         optimizer=make_optimizer(model, config.weight_decay or 0.0),
         # The loss is a sum, so it starts from a lower scale than usual.
         scaler=torch.amp.GradScaler(world.device.type, init_scale=2**7, enabled=precision == "fp16"),
+        start_weights=trained_weights(model) if config.start_share else {},
     )
     if stored:
         job.restore_tensors()
