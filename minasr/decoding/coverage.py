@@ -30,12 +30,18 @@ def skipped_speech(wave: np.ndarray, words: list[Word]) -> list[tuple[float, flo
         *(time for word in plausible for time in (word.start - SLACK, word.end + SLACK)),
         len(wave) / SAMPLE_RATE,
     ]
-    gaps = [(max(start, 0), end) for start, end in zip(edges[::2], edges[1::2], strict=True) if end > max(start, 0)]
-    return [
-        (start, end)
-        for start, end in gaps
-        if speech[int(start / FRAME_SECONDS) : int(end / FRAME_SECONDS)].sum() * FRAME_SECONDS >= MIN_SKIPPED_SECONDS
-    ]
+    stretches: list[tuple[float, float, float]] = []  # with their seconds of speech
+    last_gap = -2
+    for gap, (start, end) in enumerate(zip(np.maximum(edges[::2], 0).tolist(), edges[1::2], strict=True)):
+        seconds = speech[int(start / FRAME_SECONDS) : int(max(end, 0) / FRAME_SECONDS)].sum() * FRAME_SECONDS
+        if seconds < MIN_SKIPPED_SECONDS / 3:
+            continue
+        if gap == last_gap + 1:  # attention also drops a lone word into the middle of skipped speech
+            start, _, earlier = stretches.pop()
+            seconds += earlier
+        stretches.append((start, end, seconds))
+        last_gap = gap
+    return [(start, end) for start, end, seconds in stretches if seconds >= MIN_SKIPPED_SECONDS]
 
 
 def covering(
