@@ -90,7 +90,7 @@ def main() -> None:
         model = MODELS[name]().to(device)
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
         for precision in options.precisions:
-            with devices.tensor_float32(precision == "tf32"):
+            with devices.cuda_settings(precision == "tf32"):
                 inner = "fp32" if precision == "tf32" else precision
                 decoder = for_inference(model, device, inner, compiled=options.compile)
                 learner = for_training(model, device, inner, True, options.compile).train()

@@ -133,6 +133,9 @@ class TrainConfig:
     audio_column: str | None = setting("The column that holds the audio", auto="found by its name")
     text_column: str | None = setting("The column that holds the transcript", auto="found by its name")
     encoding: str | None = setting("The encoding of text files, such as cp1251", auto="Unicode or Windows-1252")
+    precut: bool | None = setting(
+        "Ignore rows' start and end times, since their clips are cut already", auto="if the files' lengths say so"
+    )
 
     device: str = setting(
         "Run on this device: auto, cpu, mps, cuda or cuda:N", "auto", may_change=True, group="hardware"
@@ -177,7 +180,7 @@ class TrainConfig:
         return replace(self, init=init, out=os.path.abspath(os.path.expanduser(out)), **corpora)
 
     def read_options(self, needs_text: bool = True) -> ReadOptions:
-        return ReadOptions(self.audio_column, self.text_column, self.encoding, needs_text)
+        return ReadOptions(self.audio_column, self.text_column, self.encoding, self.precut, needs_text)
 
     def as_flags(self) -> list[str]:
         """The command-line words for the settings that are not at their defaults."""
@@ -210,6 +213,8 @@ def _checked(name: str, value: Any, limits: Any, in_list: bool = False) -> Any:
     kind = kind_of(name)
     if value is None and TrainConfig.__dataclass_fields__[name].default is None:
         return None
+    if name == "train" and isinstance(value, list | tuple) and not value:
+        raise UserError("The list of corpora to train on is empty. Name one; or leave train out, for the sample.")
     if name == "weights" and not in_list and not isinstance(value, list | tuple):
         value = [value]
     if name in (*PATH_LISTS, "weights") and isinstance(value, list | tuple):

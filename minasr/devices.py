@@ -1,6 +1,7 @@
 """Choose where to run and in what precision, and say when that is not what the user hopes for."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -17,7 +18,8 @@ from minasr.utils import log
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-        if name == "cpu" and (advice := unused_gpu()):
+        if name != "mps" and (advice := unused_gpu() or (name == "cuda" and _lacks_kernels(0))):
+            name = "cpu"
             log.warning("%s", advice)
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdigit()):
@@ -29,8 +31,22 @@ def choose_device(name: str) -> torch.device:
     index, count = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise UserError(unused_gpu() or f"cuda:{index} is wanted, but torch sees {count} GPUs. Use --device auto.")
+    if advice := _lacks_kernels(index):
+        raise UserError(advice)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _lacks_kernels(index: int) -> str | None:
+    """What to do, if the GPU is older than all that this torch was compiled for. torch calls it available."""
+    major, minor = torch.cuda.get_device_capability(index)
+    compiled_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor >= min(compiled_for, default=0):
+        return None
+    return (
+        f"This torch has no kernels for the {torch.cuda.get_device_name(index)}, whose compute capability is "
+        f"{major}.{minor}. Install a build for an older CUDA: https://pytorch.org/get-started/locally/"
+    )
 
 
 def unused_gpu() -> str | None:
@@ -80,19 +96,25 @@ def describe(device: torch.device) -> str:
 
 
 @contextmanager
-def tensor_float32(enabled: bool) -> Iterator[None]:
-    """Switch TF32 for a GPU's matmuls, and for its convolutions, where torch has it on by default."""
+def cuda_settings(tf32: bool) -> Iterator[None]:
+    """Switch TF32 for a GPU's matmuls, and for its convolutions, where torch has it on by default.
+
+    cuDNN's attention is left out, since it builds a plan for each new shape, and clips have every length.
+    """
+    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     # `allow_tf32` cannot be read once a program has set `fp32_precision`. Setting it keeps the two in step.
     precisions = (matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    to_change: list[Any] = [switch for switch, precision in precisions if (precision == "tf32") != enabled]
+    to_change: list[Any] = [switch for switch, precision in precisions if (precision == "tf32") != tf32]
     for switch in to_change:
-        switch.allow_tf32 = enabled
+        switch.allow_tf32 = tf32
     try:
         yield
     finally:
         for switch in to_change:
-            switch.allow_tf32 = not enabled
+            switch.allow_tf32 = not tf32
+        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

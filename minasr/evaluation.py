@@ -35,10 +35,11 @@ def evaluate(
     audio_column: str | None = None,
     text_column: str | None = None,
     encoding: str | None = None,
+    precut: bool | None = None,
     **options: Any,
 ) -> Evaluation:
     """Decode every clip of a corpus, or of rows in memory, and count the errors. `options` are `transcribe`'s."""
-    corpus = open_corpus(data, "test", ReadOptions(audio_column, text_column, encoding))
+    corpus = open_corpus(data, "test", ReadOptions(audio_column, text_column, encoding, precut))
     return score_corpus(asr, corpus, asr.options(**options), normalizer, max_unusable)
 
 

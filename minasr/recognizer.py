@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from minasr import devices, transcript
@@ -25,6 +26,7 @@ from minasr.families.mms import adapter_language
 from minasr.families.table import load_checkpoint
 from minasr.fast.inference import for_inference
 from minasr.models.seq2seq import Seq2Seq
+from minasr.models.whisper import Whisper
 from minasr.training.loop import autocast
 from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError, Word
 from minasr.utils import log, progress_bar
@@ -71,7 +73,16 @@ class Recognizer:
         self.pipeline: Any = seq2seq_pipeline if isinstance(model, Seq2Seq) else ctc_pipeline
         self._other_adapter: Recognizer | None = None
 
-    def transcribe(self, audio: Any, sample_rate: int | None = None, *, guards: bool = True, **options: Any) -> Any:
+    def transcribe(
+        self,
+        audio: Any,
+        sample_rate: int | None = None,
+        *,
+        guards: bool = True,
+        channel: int | None = None,
+        track: int | None = None,
+        **options: Any,
+    ) -> Any:
         """A file, its bytes or an array gives a Transcript. A list or a folder gives a list of them.
 
         An array needs its `sample_rate`. In a list, a file that cannot be read gets a Transcript with `error`
@@ -80,7 +91,7 @@ class Recognizer:
         many = isinstance(audio, list | tuple) and not (audio and isinstance(audio[0], int | float))
         if isinstance(audio, str | os.PathLike) and os.path.isdir(audio):
             audio, many = audio_files([audio]), True
-        recordings = [as_recording(each, sample_rate) for each in (audio if many else [audio])]
+        recordings = [as_recording(each, sample_rate, channel, track) for each in (audio if many else [audio])]
         decoded = self.decode(recordings, self.options(**{"guards": guards, "words": guards} | options), "Transcribing")
         results = {index: transcript.Transcript(**vars(result)) for index, result in decoded}
         if many:
@@ -90,10 +101,18 @@ class Recognizer:
         return results[0]
 
     def align(
-        self, audio: Any, text: str, sample_rate: int | None = None, *, language: str | None = None, vad: bool = True
+        self,
+        audio: Any,
+        text: str,
+        sample_rate: int | None = None,
+        *,
+        language: str | None = None,
+        vad: bool = True,
+        channel: int | None = None,
+        track: int | None = None,
     ) -> list[Word]:
         """When each word of a known transcript is said. Logs a warning wherever the speech and the text disagree."""
-        recording = as_recording(audio, sample_rate)
+        recording = as_recording(audio, sample_rate, channel, track)
         phrases, _ = self.phrases(recording, self.options(language=language, vad=vad))
         if vad and not phrases:  # the transcript says that there is speech, such as a song or one tightly cut word
             phrases, _ = self.phrases(recording, self.options(language=language, vad=False))
@@ -125,6 +144,8 @@ class Recognizer:
             given["lm"] = os.fspath(given["lm"])
         if self.pipeline is ctc_pipeline and (given.get("lm") or given.get("hotwords")):
             given.setdefault("beam", FUSION_BEAM)
+        if not isinstance(self.checkpoint.model, Whisper) and not adapter_language(self.checkpoint.files):
+            DecodeOptions(language=given.get("language")).warn_unused("on this model", "language")
         return DecodeOptions(**given)
 
     def decode(
@@ -135,16 +156,30 @@ class Recognizer:
         self.pipeline.check_options(checkpoint, options)
         total = sum(recording.seconds for recording in recordings)
         with progress_bar(label, total, "s of audio") as bar:
-            results = self._decode(checkpoint, recordings, options, lambda done: bar.update(min(done, total - bar.n)))
-            while True:
-                with self._inference():  # holds while decoding, and not while the caller runs
-                    result = next(results, None)
-                if result is None:
+            left = dict(enumerate(recordings))
+            while left:
+                results = self._decode(
+                    checkpoint, dict(left), options, lambda done: bar.update(min(done, total - bar.n))
+                )
+                try:
+                    while finished := self._next_result(results):
+                        index, result = finished
+                        yield index, replace(result, warnings=[*left.pop(index).warnings, *result.warnings])
                     return
-                yield result
+                except (RuntimeError, MemoryError) as error:
+                    if not devices.is_out_of_memory(error):
+                        raise
+                    options = self._with_half_the_batch(options)
+
+    def _with_half_the_batch(self, options: DecodeOptions) -> DecodeOptions:
+        seconds = (options.batch_seconds or self.pipeline.default_batch_seconds(self.checkpoint)) / 2
+        if seconds < 1:
+            raise UserError("Decoding ran out of memory, even one clip at a time. Use a smaller model or --beam.")
+        log.warning("Decoding ran out of memory, and goes on in batches of %.0f s.", seconds)
+        return replace(options, batch_seconds=seconds)
 
     def _decode(
-        self, checkpoint: Checkpoint, recordings: Sequence[Recording], options: DecodeOptions, progress: Progress
+        self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
     ) -> Iterator[tuple[int, Transcript]]:
         """Short recordings first, in batches of similar length; then the long ones."""
         limit = int(self.pipeline.one_pass_seconds(checkpoint, options) * SAMPLE_RATE)
@@ -152,7 +187,7 @@ class Recognizer:
         without_text: dict[int, Transcript] = {}  # those that cannot be read, or hold no speech
 
         def short_recordings() -> Iterator[Piece]:
-            for index in sorted(range(len(recordings)), key=lambda index: -recordings[index].seconds):
+            for index in sorted(recordings, key=lambda index: -recordings[index].seconds):
                 try:
                     wave = Reader(recordings[index].stream()).read(0, limit + 1)
                 except UserError as error:
@@ -186,16 +221,11 @@ class Recognizer:
             other = self._other_adapter = Recognizer(checkpoint, self.device, self.precision, self.fast, self.compile)
         return other
 
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
+    def _next_result(self, results: Iterator[tuple[int, Transcript]]) -> tuple[int, Transcript] | None:
+        """These settings hold while decoding, and not while the caller runs."""
         precision = "fp32" if self.device.type == "cpu" else self.precision  # a CPU's is built into its packed layers
-        try:
-            with torch.inference_mode(), autocast(self.device, precision), devices.tensor_float32(precision == "tf32"):
-                yield
-        except (RuntimeError, MemoryError) as error:
-            if devices.is_out_of_memory(error):
-                raise UserError("Decoding ran out of memory. Lower --batch-seconds or --beam.") from error
-            raise
+        with torch.inference_mode(), autocast(self.device, precision), devices.cuda_settings(tf32=precision == "tf32"):
+            return next(results, None)
 
 
 def audio_files(paths: Iterable[str | os.PathLike]) -> list[Path]:
@@ -211,8 +241,18 @@ def audio_files(paths: Iterable[str | os.PathLike]) -> list[Path]:
     return files
 
 
-def as_recording(source: Any, sample_rate: int | None) -> Recording:
-    clip, seconds = audio.as_clip(source, sample_rate), 0.0
+def as_recording(
+    source: Any, sample_rate: int | None, channel: int | None = None, track: int | None = None
+) -> Recording:
+    clip = audio.as_clip(source, sample_rate, channel, track)
+
+    def stream() -> Iterator[np.ndarray]:
+        try:
+            yield from audio.stream(clip)
+        except audio.CutShortError as error:  # a part is better than nothing, unless it is trained on or scored
+            recording.warnings.add(error.reason)
+
+    recording = Recording(stream, 0.0)
     with suppress(UserError):  # decoding meets the same fault, and reports it
-        seconds = audio.header_seconds(clip)
-    return Recording(partial(audio.stream, clip), seconds)
+        recording.seconds = audio.header_seconds(clip)
+    return recording

@@ -5,6 +5,7 @@ Shapes: B batch, S samples, L label tokens, T output positions, D model width, V
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -43,6 +44,8 @@ class Clip(NamedTuple):
     embedded: tuple[str, int] | None = None  # (column, row), if `audio` is a table that holds the sound
     columns: dict[str, str] | None = None  # the row's other cells
     corpus: int = 0  # which of several corpora it came from
+    channels: Sequence[int] = ()  # those to use, counted from 0; all of them if empty
+    track: int | None = None  # which of a video's sound tracks to use, if not its default
     fetch: Callable[[], Any] | None = None  # for a row in memory: gives (samples, sample rate), or a file's bytes
 
     @property
@@ -153,6 +156,12 @@ class DecodeOptions:
         for name in names:
             if getattr(self, name):
                 raise UserError(f"--{name} does not apply to a {model} model. Leave it out.")
+
+    def warn_unused(self, why: str, *names: str) -> None:
+        """Warn if one of these options is not at its default."""
+        for name in names:
+            if getattr(self, name) != getattr(DecodeOptions, name):
+                logging.getLogger("minasr").warning("--%s has no effect %s.", name.replace("_", "-"), why)
 
 
 class Tokenizer(Protocol):

@@ -7,9 +7,10 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -91,13 +92,39 @@ def check_format(stored: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part."""
-    partial = path.with_name(path.name + ".tmp")
-    with open(partial, "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(partial, path)
+    """Readers see the old file or the new one, never a part. A link, a device or a pipe is written through."""
+    through = path.is_symlink() or is_stream(path)
+    partial = path if through else path.with_name(f".{path.name}.tmp")
+    try:
+        with open(
+            partial, "a" if is_stream(path) else "w", encoding="utf-8", errors="backslashreplace", newline="\n"
+        ) as file:
+            file.write(text)
+            file.flush()
+            if not through:
+                os.fsync(file.fileno())
+        if not through:
+            rename(partial, path)
+    except OSError as error:
+        error.filename = str(path)  # a failed write does not name its file
+        raise
+    finally:
+        if not through:
+            partial.unlink(missing_ok=True)
+
+
+def is_stream(path: Path) -> bool:
+    """A device or a pipe; or standard output, wherever the shell has sent it."""
+    return path.is_fifo() or path.is_char_device() or str(path).startswith(("/dev/std", "/dev/fd/"))
+
+
+def rename(old: Path, new: Path) -> None:
+    """On Windows this fails for as long as a virus scanner or an indexer has a file open, so it is tried again."""
+    for pause in (0.1, 0.3, 1, 3):
+        with suppress(PermissionError):
+            return os.replace(old, new)
+        time.sleep(pause)
+    return os.replace(old, new)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -106,6 +133,13 @@ def write_json(path: Path, value: Any) -> None:
 
 def json_lines(rows: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def cause_of(error: BaseException) -> str:
+    """One line from the error that began a chain of them."""
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import minasr
-from minasr.devices import tensor_float32
+from minasr.devices import cuda_settings
 from minasr.models.masking import pad
 from minasr.models.speech2text import Speech2Text, Speech2TextConfig
 from minasr.models.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
@@ -27,7 +27,7 @@ MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper"), ("pretrain",
 def test_the_gpu_computes_what_the_cpu_does(size):
     model, batch = REAL_SIZES[size]().eval(), make_batch(WAVES, [[2, 5, 6, 7, 2], [2, 8, 2]])
     wanted = model(batch).loss_sum
-    with tensor_float32(False):
+    with cuda_settings(False):
         found = model.cuda()(batch.to("cuda")).loss_sum
     torch.testing.assert_close(found.cpu(), wanted, rtol=1e-3, atol=0)
 

@@ -121,7 +121,7 @@ def test_any_other_change_is_named_with_the_command_that_was_meant(quick, cli, t
     assert status == 2 and "--lr 0.001 -> 0.5" in err and f"--init {quick['out']}/best" in err
     command = next(line for line in err.splitlines() if line.startswith("  minasr")).split()[1:]
     assert cli(*command)[0] == 0 and same_weights("before/last", quick["out"] / "last")
-    with pytest.raises(UserError, match="its corpus was"):
+    with pytest.raises(UserError, match="its corpus has lost or changed"):
         run_training(**quick | {"train": quick["valid"]})
 
 

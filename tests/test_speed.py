@@ -12,7 +12,7 @@ from torch import nn
 
 import minasr
 from minasr.decoding.token_search import token_search
-from minasr.devices import tensor_float32
+from minasr.devices import cuda_settings
 from minasr.families.table import load_checkpoint
 from minasr.fast import kernels
 from minasr.fast.convolutions import FourierConv, WinogradConv
@@ -236,7 +236,7 @@ def test_tf32_is_switched_for_matmuls_and_convolutions_and_put_back(request, pre
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     torch.backends.cuda.matmul.fp32_precision = precision  # as the caller's own program might
     for enabled in (False, True):
-        with tensor_float32(enabled):
+        with cuda_settings(enabled):
             assert [each == "tf32" for each in settings()] == [enabled, enabled]
         assert settings() == (precision, "tf32")
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from minasr.cli.flags import check_writable, picked
+from minasr.cli.flags import picked
+from minasr.cli.outputs import check_outputs, is_replaceable
 from minasr.cli.text import say, table
 from minasr.config import FIELDS, TrainConfig
 from minasr.data.checks import shared_audio
@@ -21,8 +22,8 @@ HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 15, 20, 30, 60, np.inf)
 def run(options: Namespace) -> int:
     config = TrainConfig(train=options.corpus, **picked(options, FIELDS))
     check_options(config)
-    listing = options.unusable or next(path for path in _default_listings() if _is_ours(path))
-    check_writable(listing, [*options.corpus, *(options.valid or [])])
+    listing = options.unusable or next(path for path in _default_listings() if is_replaceable(path, "unusable"))
+    check_outputs(unusable=listing)
     checker = Checker(config, listing, decode="all")
     valid = None
     if sources := validation_sources(config):
@@ -47,11 +48,6 @@ def run(options: Namespace) -> int:
 
 def _default_listings() -> list[Path]:
     return [Path("unusable.jsonl"), *(Path(f"unusable-{number}.jsonl") for number in range(2, 1000))]
-
-
-def _is_ours(path: Path) -> bool:
-    """An earlier listing may be replaced, but nobody else's file."""
-    return not path.exists() or (path.is_file() and path.read_bytes().startswith(b'{"format": '))
 
 
 def describe(title: str, corpus: Corpus, listed: int) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 from minasr import devices
 from minasr.cli import scores
-from minasr.cli.flags import DECODING, READING, check_writable, picked
+from minasr.cli.flags import DECODING, READING, picked, warn_if_given
+from minasr.cli.outputs import check_outputs
 from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus, sample_folder
 from minasr.distributed import join_world
@@ -31,14 +32,15 @@ def run(options: Namespace) -> int:
     corpus = open_corpus(
         options.data or sample_folder() / "test.jsonl", "test", ReadOptions(**picked(options, READING))
     )
+    if not options.hypotheses:
+        warn_if_given(options, ["nbest"], "without --hypotheses")
     columns = scores.group_columns(options, corpus)
     if not 0 <= options.max_unusable <= 1:
         raise UserError(f"--max-unusable is a share from 0 to 1, not {options.max_unusable}.")
 
     with join_world(devices.choose_device(options.device)) as world:
         options.device = str(world.device)
-        for path in (options.hypotheses, options.report) if world.rank == 0 else ():
-            check_writable(path, {clip.source for clip in corpus} | {clip.audio for clip in corpus})
+        world.on_rank_zero(lambda: check_outputs(corpus, hypotheses=options.hypotheses, report=options.report))
         recognizers = [load_recognizer(options)]
         if options.compare:
             recognizers.append(load_recognizer(options, options.compare))
@@ -67,4 +69,6 @@ def hypothesis_line(row: Scored) -> dict[str, Any]:
     line: dict[str, Any] = {"audio": row.clip.audio, "reference": row.clip.text, "hypothesis": row.hypothesis}
     if row.clip.start or row.clip.end:
         line |= {"start": row.clip.start, "end": row.clip.end}
+    if row.clip.channels:
+        line["channel"] = row.clip.channels
     return line | ({"alternatives": row.alternatives} if row.alternatives else {})

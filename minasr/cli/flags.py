@@ -8,9 +8,9 @@ from typing import Any
 
 from minasr.config import FIELDS, PATH_LISTS, TrainConfig, flag, kind_of, read_toml
 from minasr.text.normalizers import NORMALIZERS
-from minasr.types import UserError
+from minasr.utils import log
 
-READING = ("audio_column", "text_column", "encoding")
+READING = ("audio_column", "text_column", "encoding", "precut")
 DECODING = (
     "beam",
     "nbest",
@@ -128,6 +128,11 @@ def add_decoding(parser: ArgumentParser) -> None:
     add_hardware(parser)
 
 
+def add_audio_choice(add: Callable[..., None]) -> None:
+    add("--channel", "Use only this channel, counted from 0", "the mean of all", type=int, metavar="N")
+    add("--track", "Use this sound track of a video, counted from 0", "its default one", type=int, metavar="N")
+
+
 def add_hardware(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "hardware")
     add("--batch-seconds", "The seconds of audio in a batch, padding included", "60 to 750", type=float, metavar="X")
@@ -181,6 +186,7 @@ def add_prepare(parser: ArgumentParser) -> None:
     )
     add("--out", "Write the manifest to this file", type=Path, required=True, metavar="FILE.jsonl")
     add("--encoding", "The encoding of the transcripts, such as cp1251", "Unicode or Windows-1252", metavar="NAME")
+    add_audio_choice(add)
     add = flag_adder(parser, "model")
     add(
         "--checkpoint",
@@ -211,6 +217,7 @@ def add_transcribe(parser: ArgumentParser) -> None:
     add("audio", "Audio or video files, folders of them, or - for standard input", nargs="+", metavar="AUDIO")
     add("--format", "Write plain text, JSON with word times, or subtitles", choices=FORMATS, default="txt")
     add("--out", "Write one file for each recording here, instead of printing", type=Path, metavar="FOLDER")
+    add_audio_choice(add)
     add("--align", "Time the words of this .txt, .srt or .vtt transcript", type=Path, metavar="FILE")
     add("--encoding", "The encoding of that transcript, such as cp1251", "Unicode or Windows-1252", metavar="NAME")
     add("--line-width", "Keep a line of subtitles to this many characters", type=int, default=42, metavar="N")
@@ -239,20 +246,11 @@ def train_config(options: Namespace) -> tuple[TrainConfig, dict[str, Any]]:
     """The settings from the config file and the flags, and the file's search space."""
     settings = read_toml(options.config) if options.config else {}
     space = settings.pop("space", {})
+    if space and options.command == "train":
+        log.warning("The [space] in %s has no effect outside `minasr tune`.", options.config)
     return TrainConfig(**settings | picked(options, FIELDS)), space
 
 
-def check_writable(path: Path | None, inputs: Iterable[str] = ()) -> None:
-    """Called before the work is done, not after."""
-    if path is None:
-        return
-    if path.resolve() in {Path(source).resolve() for source in inputs}:
-        raise UserError(f"{path} is an input of this command, and would be overwritten. Choose another name.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        existed = path.exists()
-        path.open("a").close()
-        if not existed:
-            path.unlink()
-    except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None
+def warn_if_given(options: Namespace, names: Iterable[str], why: str) -> None:
+    for name in picked(options, names):
+        log.warning("%s has no effect %s.", flag(name), why)

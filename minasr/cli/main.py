@@ -2,18 +2,18 @@
 
 import argparse
 import ctypes
+import io
 import logging
 import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 import minasr
 from minasr.cli import flags
-from minasr.cli.text import is_first_rank
 from minasr.types import TrainingError, UserError
 from minasr.utils import log, printable
 
@@ -65,6 +65,28 @@ class Console(logging.Handler):
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
+class Expendable:
+    """A stream whose reader may leave. Ctrl-C ends `tee` first, and the run must live on to save."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            _discard(self.stream)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def _discard(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def build_parser() -> Parser:
     parser = Parser(prog="minasr", description="Speech recognition in plain PyTorch.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"minasr {minasr.__version__}")
@@ -102,22 +124,33 @@ def command_line(arguments: list[str] | None) -> Iterator[argparse.Namespace]:
         if hasattr(stream, "reconfigure"):  # a redirected Windows console cannot write most scripts
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     log.handlers, log.propagate = [Console()], False
-    log.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
-    try:
-        options, unknown = build_parser().parse_known_args(arguments)
-        if unknown:
-            raise UserError(flags.unknown_flag(unknown[0], options))
-        if getattr(options, "fast", None) is not False:
-            keep_freed_memory()
-        yield options
-    except (UserError, TrainingError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # as when piped into `head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    log.setLevel(logging.INFO)
+    with redirect_stderr(Expendable(sys.stderr)), ExitStack() as stack:  # type: ignore[type-var]
+        try:
+            options, unknown = build_parser().parse_known_args(arguments)
+            if unknown:
+                raise UserError(flags.unknown_flag(unknown[0], options))
+            if options.command in ("train", "eval") and _is_a_later_rank():  # the first speaks for all
+                log.setLevel(logging.ERROR)
+                stack.enter_context(redirect_stdout(io.StringIO()))
+            if getattr(options, "fast", None) is not False:
+                keep_freed_memory()
+            yield options
+        except (UserError, TrainingError) as error:
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, UserError) else 1)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except BrokenPipeError:  # as when piped into `head`
+            _discard(sys.stdout)
+            sys.exit(141)
+        except OSError as error:  # such as a full disk
+            print(printable(f"error: {error.filename or 'output'}: {error.strerror or error}."), file=sys.stderr)
+            sys.exit(2)
+
+
+def _is_a_later_rank() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

@@ -13,7 +13,8 @@ from minasr.alignment import rows, transcripts
 from minasr.alignment.passages import passages_of
 from minasr.alignment.word_alignment import faults
 from minasr.cli.eval import load_recognizer
-from minasr.cli.flags import check_writable
+from minasr.cli.flags import picked
+from minasr.cli.outputs import check_writable
 from minasr.cli.text import say, short_path, table
 from minasr.recognizer import Recognizer, as_recording, audio_files
 from minasr.types import UserError
@@ -69,13 +70,14 @@ def prepare(asr: Recognizer, options: Namespace, file: Path, transcript: Path | 
     words, tags = transcripts.written_words(transcripts.read_lines(transcript, options.encoding) if transcript else ())
     if transcript and not words:
         raise UserError(f"{transcript} has no words. Remove it to let the model label the recording.")
-    recording = as_recording(file, None)
+    recording = as_recording(file, None, options.channel, options.track)
     phrases, language = asr.phrases(
         recording, asr.options(language=options.language, batch_seconds=options.batch_seconds)
     )
     passages = passages_of(phrases, words) if transcript else rows.model_labelled(phrases, options.min_confidence)
     duration = max([recording.seconds, *(phrase.end for phrase in phrases[-1:])])
     labels = {"labelled_by": "transcript" if transcript else "model"} | ({"language": language} if language else {})
+    labels |= picked(options, ("channel", "track"))
     return {
         "audio": str(file),
         "seconds": duration,
@@ -88,7 +90,15 @@ def _key(options: Namespace, file: Path, transcript: Path | None, step: int | No
     """Changes when the work on a recording has to be done again. `step` tells a run's checkpoints apart."""
     if not file.is_file():
         raise UserError(f"{file} does not exist. Check the path.")
-    settings = options.checkpoint, step, options.language, options.encoding, options.min_confidence
+    settings = (
+        options.checkpoint,
+        step,
+        options.language,
+        options.encoding,
+        options.min_confidence,
+        options.channel,
+        options.track,
+    )
     text = transcript.read_bytes() if transcript else None
     return _digest(repr((str(file), file.stat().st_size, file.stat().st_mtime_ns, text, settings)).encode())
 

@@ -3,10 +3,12 @@
 from argparse import Namespace
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from itertools import chain
 from pathlib import PurePath
 
 from minasr.cli import scores
-from minasr.cli.flags import READING, check_writable, picked
+from minasr.cli.flags import READING, picked
+from minasr.cli.outputs import check_outputs
 from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.formats.columns import ID_NAMES, ReadOptions, simplified
 from minasr.data.formats.sources import open_corpus
@@ -31,10 +33,7 @@ def run(options: Namespace) -> int:
         raise UserError(f"{options.references} has no hypothesis column. Name the transcripts to score after it.")
     if options.compare:
         systems.append(read_hypotheses(options.compare, reading))
-    check_writable(
-        options.report,
-        {path for clips in (references, *systems) for clip in clips for path in (clip.source, clip.audio)},
-    )
+    check_outputs(chain(references, *systems), report=options.report)
 
     normalizer, results = options.normalizer or "basic", []
     for hypotheses in systems:
@@ -63,8 +62,8 @@ def _cell(clip: Clip, names: tuple[str, ...]) -> str | None:
     return next((value for name, value in (clip.columns or {}).items() if simplified(name) in names), None)
 
 
-def _times(clip: Clip) -> tuple[float, float]:
-    return round(clip.start, 2), round(clip.end or 0, 2)
+def _times(clip: Clip) -> tuple[float, ...]:
+    return round(clip.start, 2), round(clip.end or 0, 2), *clip.channels
 
 
 # Ways to tell which rows belong together, the surest first. A table with no audio column has its id as `audio`.

@@ -1,6 +1,5 @@
 """Figures and tables as plain text."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,14 +27,9 @@ def short_path(path: str | Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def is_first_rank() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
-
-
 def say(text: str = "") -> None:
-    """Print a result. Under torchrun, only the first rank does."""
-    if is_first_rank():
-        print(printable(text), flush=True)
+    """Print a result."""
+    print(printable(text), flush=True)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -11,6 +11,7 @@ from minasr.cli.flags import train_config
 from minasr.cli.text import loops, percent, say, short_path, span, table
 from minasr.config import TrainConfig
 from minasr.training.state import Report
+from minasr.training.stopping import caller_always_continues
 from minasr.utils import human_time, log, plural, progress_bar, shell_command
 
 
@@ -46,9 +47,11 @@ def printer(config: TrainConfig) -> Iterator[Callable[[Report], None]]:
             bar.close()
             conclude(report, start.metrics["settings"], given_corpus=bool(config.train))
 
+    token = caller_always_continues.set(True)
     try:
         yield show
     finally:
+        caller_always_continues.reset(token)
         if bar is not None:
             bar.close()
 

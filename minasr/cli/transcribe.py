@@ -11,7 +11,8 @@ from pathlib import Path
 from minasr import types
 from minasr.alignment.transcripts import read_lines
 from minasr.cli.eval import load_recognizer
-from minasr.cli.flags import DECODING, check_writable, picked
+from minasr.cli.flags import DECODING, picked, warn_if_given
+from minasr.cli.outputs import check_writable
 from minasr.cli.text import say, short_path
 from minasr.recognizer import as_recording, audio_files
 from minasr.text.normalizers import join_texts
@@ -25,7 +26,7 @@ def run(options: Namespace) -> int:
         raise UserError("--line-width must be 10 or more, and --cue-seconds 1 or more.")
     from_stdin = options.audio == ["-"]
     files = [Path("stdin")] if from_stdin else audio_files(options.audio)
-    sources = [sys.stdin.buffer] if from_stdin else files
+    files = list({os.path.abspath(file): file for file in files}.values()) if options.out else files
     if len(files) > 1 and options.format in ("srt", "vtt") and not options.out:
         options.out = Path("subtitles")
         log.info("Subtitles need a file for each recording, so they go to %s/. --out chooses the folder.", options.out)
@@ -34,15 +35,27 @@ def run(options: Namespace) -> int:
     targets = output_paths(files, options.out, options.format) if options.out else None
     if len(files) == 1 and not from_stdin and not files[0].is_file():
         raise UserError(f"{files[0]} does not exist. Check the path.")
+    if targets and (done := [target for target in targets if target.exists()]):
+        # They are from a run that was interrupted, or are transcripts that someone wrote or corrected.
+        log.warning(
+            "Keeping %s that --out has already, such as %s. To redo one, remove it.", plural(len(done), "file"), done[0]
+        )
+        files = [file for file, target in zip(files, targets, strict=True) if not target.exists()]
+        targets = [target for target in targets if not target.exists()]
+    if not files:
+        return 0
+    _warn_of_idle_flags(options)
+    sources = [sys.stdin.buffer] if from_stdin else files
 
     asr = load_recognizer(options)
     if options.align:
         text = "\n".join(read_lines(options.align, options.encoding))
-        words = asr.align(sources[0], text, language=options.language, vad=options.vad)
+        words = asr.align(sources[0], text, **picked(options, ("language", "vad", "channel", "track")))
         results = iter([(0, types.Transcript(join_texts(word.text for word in words), words))])
     else:
         decoding = asr.options(**picked(options, DECODING), words=options.format != "txt", guards=options.guards)
-        results = asr.decode([as_recording(source, None) for source in sources], decoding, "Transcribing")
+        recordings = [as_recording(source, None, options.channel, options.track) for source in sources]
+        results = asr.decode(recordings, decoding, "Transcribing")
 
     # Files are written as they finish, so an interruption loses little. Printing keeps the order given.
     waiting, next_to_print, failures = dict[int, str | None](), 0, 0
@@ -67,6 +80,16 @@ def run(options: Namespace) -> int:
     return 2 if failures else 0
 
 
+def _warn_of_idle_flags(options: Namespace) -> None:
+    if options.align:
+        warn_if_given(options, [name for name in DECODING if name not in ("language", "vad")], "with --align")
+    else:
+        warn_if_given(options, ["encoding"], "without --align")
+        warn_if_given(options, ["nbest"] * (options.format != "json"), "without --format json")
+    if options.format not in ("srt", "vtt") and (options.line_width, options.cue_seconds) != (42, 7):
+        log.warning("--line-width and --cue-seconds have no effect without --format srt or vtt.")
+
+
 def formatted(result: Transcript, audio: Path, options: Namespace) -> str:
     if options.format == "json":
         fields = {name: value for name, value in asdict(result).items() if name != "error"}
@@ -83,11 +106,14 @@ def output_paths(files: list[Path], folder: Path, kind: str) -> list[Path]:
     """The recordings' own layout, below `folder`. a.wav and a.mp3 keep their endings, so they do not collide."""
     files = [Path(os.path.abspath(file)) for file in files]
     root = os.path.commonpath([file.parent for file in files])
-    stems = Counter(file.with_suffix("") for file in set(files))
-    names = [file if stems[file.with_suffix("")] > 1 else file.with_suffix("") for file in files]
-    targets = [folder / f"{name.relative_to(root)}.{kind}" for name in names]
+    names = {file: file.with_suffix("") for file in files}
+    while True:  # since a.wav may then collide with a.wav.mp3
+        counts = Counter(names.values())
+        if not (clashing := {file: file for file, name in names.items() if counts[name] > 1 and name != file}):
+            break
+        names |= clashing
+    targets = [folder / f"{names[file].relative_to(root)}.{kind}" for file in files]
     for target in targets:
-        if target.exists():  # it may be a transcript that someone wrote or corrected
-            raise UserError(f"{target} exists already. Remove it, or choose another --out.")
-        check_writable(target)
+        if not target.is_file():
+            check_writable(target)
     return targets

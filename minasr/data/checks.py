@@ -109,7 +109,7 @@ def measure(corpus: Corpus, decode: str, needs_text: bool = False) -> tuple[dict
 
 
 def identity(clip: Clip) -> tuple:
-    return clip.audio, clip.start, clip.end, clip.embedded and tuple(clip.embedded)
+    return clip.audio, clip.start, clip.end, (tuple(clip.embedded or ()), tuple(clip.channels), clip.track)
 
 
 def shared_audio(train: Corpus, held_out: Corpus, digests: dict[Any, bytes]) -> list[Clip]:

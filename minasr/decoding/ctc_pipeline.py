@@ -25,6 +25,9 @@ def check_options(checkpoint: Checkpoint, options: DecodeOptions) -> None:
     options.refuse("CTC", "prompt", "task")
     if options.long_form != "auto":
         raise UserError("--long-form does not apply to a CTC model, which joins windows by frame.")
+    options.warn_unused("on a CTC model", "length_penalty")
+    options.warn_unused("without --lm", *["lm_weight"] * (not options.lm))
+    options.warn_unused("without --hotwords", *["hotword_weight"] * (not options.hotwords))
     scorers_for(checkpoint.tokenizer, options)
 
 
@@ -33,9 +36,12 @@ def one_pass_seconds(checkpoint: Checkpoint, options: DecodeOptions) -> float:
     return 60.0
 
 
+def default_batch_seconds(checkpoint: Checkpoint) -> float:
+    return 60.0 if checkpoint.device.type == "cpu" else 240.0
+
+
 def batches(checkpoint: Checkpoint, pieces: Iterator[Piece], options: DecodeOptions) -> Iterator[list[Piece]]:
-    default = 60.0 if checkpoint.device.type == "cpu" else 240.0
-    return in_batches(pieces, lambda seconds: seconds, options.batch_seconds or default)
+    return in_batches(pieces, lambda seconds: seconds, options.batch_seconds or default_batch_seconds(checkpoint))
 
 
 def decode_batch(

@@ -1,7 +1,7 @@
 """Recordings of any length, and batches of them for decoding."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ class Recording:
     seconds: float  # a hint, for sorting
     language: str | None = None
     speech: list[tuple[float, float]] | None = None  # the runs of speech, if they have been found already
+    warnings: set[str] = field(default_factory=set)  # about the file, from reading it
 
 
 class Piece(NamedTuple):

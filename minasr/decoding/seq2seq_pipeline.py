@@ -38,6 +38,10 @@ def check_options(checkpoint: Checkpoint, options: DecodeOptions) -> None:
         options.refuse("Speech2Text", "lm", "hotwords", "prompt", "task")
     if options.long_form == "timestamps" and not checkpoint.meta.timestamps:
         raise UserError("This model was trained without timestamps. Use --long-form pauses.")
+    if options.long_form == "timestamps" and checkpoint.tokenizer.added:
+        raise UserError("This model's added tokens cannot be told from timestamps. Use --long-form pauses.")
+    options.warn_unused("on an encoder-decoder", "lm_weight", "hotword_weight")
+    options.warn_unused("without --beam", *["length_penalty"] * (options.beam == 1))
 
 
 def one_pass_seconds(checkpoint: Checkpoint, options: DecodeOptions) -> float:
@@ -56,7 +60,7 @@ def batches(checkpoint: Checkpoint, pieces: Iterator[Piece], options: DecodeOpti
             return seconds
         return model.window_seconds if model.padded else seconds + 5  # also bounds the number of rows
 
-    return in_batches(pieces, cost, options.batch_seconds or _default_batch_seconds(checkpoint))
+    return in_batches(pieces, cost, options.batch_seconds or default_batch_seconds(checkpoint))
 
 
 def decode_batch(
@@ -117,7 +121,7 @@ def decode_long(
     checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
 ) -> Iterator[tuple[int, Transcript]]:
     # Segments are all long, so a full batch of them takes much memory and gains little.
-    batch_seconds = options.batch_seconds or _default_batch_seconds(checkpoint) / 3
+    batch_seconds = options.batch_seconds or default_batch_seconds(checkpoint) / 3
     options = replace(options, guards=True, words=True, batch_seconds=batch_seconds)
     if options.long_form != "timestamps":
         yield from _decode_segments(checkpoint, recordings, options, progress)
@@ -204,7 +208,7 @@ def _window_seconds(checkpoint: Checkpoint) -> float:
     return checkpoint.model.window_seconds if isinstance(checkpoint.model, Whisper) else 30.0
 
 
-def _default_batch_seconds(checkpoint: Checkpoint) -> float:
+def default_batch_seconds(checkpoint: Checkpoint) -> float:
     if not isinstance(checkpoint.model, Whisper):
         return 240.0
     config = checkpoint.model.config

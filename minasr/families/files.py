@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from fnmatch import fnmatch
 from pathlib import Path
@@ -15,41 +16,52 @@ from torch import Tensor, nn
 
 from minasr.models.transformer import ACTIVATIONS
 from minasr.types import SAMPLE_RATE, UserError
-from minasr.utils import check_format, read_json
+from minasr.utils import cause_of, check_format, read_json
 
 T = TypeVar("T")
 M = TypeVar("M", bound=nn.Module)
 Weights = dict[str, Tensor]
 
 WEIGHTS = "model.safetensors"
-META = "minasr.json"
+META, PEFT = "minasr.json", "adapter_config.json"
 SMALL_FILES = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", META),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt", "sentencepiece.bpe.model"),
     *("added_tokens.json", "special_tokens_map.json", "normalizer.json"),
 )
+_JSON_TYPES: dict[Any, Any] = {int: int, float: int | float, bool: int, str: str, Sequence[int]: list}
 _WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
 
 
-def locate(checkpoint: str | os.PathLike, also: Sequence[str] = ()) -> Path:
+def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only: bool = False) -> Path:
     """The model folder for a hub name, a model folder, or a run folder (which means its best/).
 
     From the hub come the small files, the weights, and the files named in `also`.
     """
     path = Path(checkpoint).expanduser()
-    for folder in (path, path / "best", path / "best.new"):  # the last is complete, and about to be renamed
-        if (folder / "config.json").is_file():
+    for folder in (path, path / "best", path / ".best.new", path / "best.new"):  # those two are about to be renamed
+        if (folder / "config.json").is_file() or (folder / PEFT).is_file():
             return folder
     if path.exists():
-        raise UserError(f"{path} has no config.json and no best/. Give a model folder, a run or a hub name.")
+        raise UserError(f"{path} has no config.json and no best/config.json. Give a model folder, a run or a hub name.")
     name = os.fspath(checkpoint)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or (path.parent / "settings.json").exists():
         raise UserError(f"{name} does not exist. Give a folder, or a hub name such as openai/whisper-tiny.")
-    return _download(name, also)
+    from huggingface_hub import try_to_load_from_cache
+
+    if config_only and isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+        return Path(cached).parent
+    if config_only:
+        return _download(name, ["config.json", PEFT])
+    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
+        weights = [f"{stem}.{suffix}", f"{stem}-*.{suffix}", f"{stem}.{suffix}.index.json"]
+        if _weight_files(folder := _download(name, [*SMALL_FILES, *weights, *also])):
+            break
+    return folder
 
 
-def _download(name: str, also: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
     class OnlyIfSlow(tqdm):  # a model that is cached needs no progress bar
@@ -57,19 +69,14 @@ def _download(name: str, also: Sequence[str]) -> Path:
             super().__init__(*args, **style | {"delay": 2})
 
     try:
-        for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
-            weights = [f"{stem}.{suffix}", f"{stem}-*.{suffix}", f"{stem}.{suffix}.index.json"]
-            patterns = [*SMALL_FILES, *weights, *also]
-            folder = Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=OnlyIfSlow))
-            if _weight_files(folder):
-                break
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=OnlyIfSlow))
+    except errors.GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms on its hub page, and then run `hf auth login`.") from None
     except Exception as error:  # the hub's client raises its own types, and those of its HTTP library
-        cause = str(error).strip().partition("\n")[0][:200]
         raise UserError(
-            f"{name} is not a folder here, and the Hugging Face hub did not give it ({cause}). Check the name "
-            "and the connection. To train with no download, use --init scratch."
+            f"{name} is not a folder here, and the Hugging Face hub did not give it ({cause_of(error)}). Check the "
+            "name and the connection. To train with no download, use --init scratch."
         ) from None
-    return folder
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -101,6 +108,10 @@ def read_weight_file(path: Path) -> Weights:
         raise UserError(
             f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."
         ) from None
+    for name in [name for name, tensor in weights.items() if not tensor.sum().isfinite()]:
+        if not name.endswith("masked_spec_embed"):  # Transformers can save that one uninitialised
+            raise UserError(f"{path} holds NaN or infinite weights, in {name}. Use an earlier checkpoint.")
+        del weights[name]
     return weights
 
 
@@ -157,6 +168,9 @@ class ModelFiles:
         if features := nested.get("feature_extractor") or nested.get("audio_processor"):
             files.set("preprocessor_config.json", features)
         files.require("preprocessor_config.json", sampling_rate=SAMPLE_RATE)
+        for name in {"config.json", "preprocessor_config.json", "tokenizer_config.json"} & files.contents.keys():
+            # Its language model is not saved with ours, and AutoProcessor would look for it.
+            files.contents[name] = files.contents[name].replace(b'"Wav2Vec2ProcessorWithLM"', b'"Wav2Vec2Processor"')
         return files
 
     def bytes(self, name: str) -> bytes:
@@ -197,8 +211,31 @@ class ModelFiles:
     def record(self, kind: type[T], file: str, /, **defaults: Any) -> T:
         """A dataclass, from the keys of a JSON file that it has fields for."""
         stored = defaults | {key: value for key, value in self.json(file).items() if value is not None}
-        names = (field.name for field in fields(kind))  # type: ignore[arg-type]
-        return kind(**{name: stored[name] for name in names if stored.get(name) is not None})
+        values = {}
+        for field in fields(kind):  # type: ignore[arg-type]
+            if (value := stored.get(field.name)) is not None:
+                values[field.name] = value
+                if not isinstance(value, _JSON_TYPES.get(field.type, object)) or (field.type is int and value < 0):
+                    raise UserError(f"{file} in {self.source} has the bad value {value!r} for {field.name}. Mend it.")
+        return kind(**values)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        """Blame this file for whatever goes wrong in using what it says."""
+        try:
+            yield
+        except (UserError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise UserError(f"{name} in {self.source} is damaged ({cause_of(error)}). Fetch it again.") from None
+
+    def check_vocabulary(self, name: str, ids: Collection[int], outputs: int) -> None:
+        """Transformers adds up to two special tokens to one side or the other, and no model writes those."""
+        if len(set(ids).symmetric_difference(range(outputs))) > 2:
+            raise UserError(
+                f"{name} in {self.source} has {len(ids)} tokens, and the model has {outputs} outputs. "
+                "Copy the tokenizer's files from the model that they belong to."
+            )
 
     def added_tokens(self) -> dict[str, int]:
         listed = self.json("tokenizer_config.json").get("added_tokens_decoder", {})

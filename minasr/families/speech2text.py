@@ -11,6 +11,7 @@ from minasr.families.checkpoint import Checkpoint, Family, Meta, Recipe, preset,
 from minasr.families.files import META, ModelFiles, Weights
 from minasr.models.features import WINDOW
 from minasr.models.speech2text import Speech2Text, Speech2TextConfig
+from minasr.text.label_survey import survey_markup
 from minasr.text.subwords import SubwordTokenizer, train_subwords
 from minasr.types import SAMPLE_RATE, Clip, UserError
 from minasr.utils import log
@@ -30,13 +31,17 @@ def build(files: ModelFiles, weights: Weights | None, language: str | None = Non
     files.require("generation_config.json", forced_bos_token_id=None, forced_eos_token_id=None)
     files.update("config.json", architectures=["Speech2TextForConditionalGeneration"])
     config = files.config(Speech2TextConfig)
-    tokenizer = SubwordTokenizer(
-        files.bytes("sentencepiece.bpe.model"),
-        files.json("vocab.json", required=True),
-        start=config.decoder_start_token_id,
-        end=config.eos_token_id,
-        upper=bool(files.json("tokenizer_config.json").get("do_upper_case")),
-    )
+    vocabulary = files.json("vocab.json", required=True)
+    files.check_vocabulary("vocab.json", vocabulary.values(), config.vocab_size)
+    with files.reading("sentencepiece.bpe.model"):
+        tokenizer = SubwordTokenizer(
+            files.bytes("sentencepiece.bpe.model"),
+            vocabulary,
+            start=config.decoder_start_token_id,
+            end=config.eos_token_id,
+            upper=bool(files.json("tokenizer_config.json").get("do_upper_case")),
+        )
+        assert 2 * len(tokenizer.splitter) > len(vocabulary), "most of its pieces are missing"
     old_position_table = "*.embed_positions.weights"
     model = seq2seq.load_model(Speech2Text, config, files, weights, ignore=(old_position_table,))
     max_length = (files.json("config.json") | files.json("generation_config.json")).get("max_length")
@@ -48,6 +53,7 @@ def build(files: ModelFiles, weights: Weights | None, language: str | None = Non
 
 def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
     checkpoint = build(*stored) if stored else build(_new_files(corpus, config), None)
+    survey_markup(clip.text for clip in corpus)
     # Allow transcripts well beyond the longest label. No more, since an untrained model fills whatever it is allowed.
     model, longest_text = checkpoint.model, max((clip.text for clip in corpus), key=len)
     room = 2 * len(checkpoint.tokenizer.splitter.encode(longest_text)) + 64

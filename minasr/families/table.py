@@ -8,9 +8,9 @@ from minasr.config import TrainConfig
 from minasr.data.corpus import Corpus
 from minasr.families import speech2text, wav2vec2, wav2vec2_ctc, whisper
 from minasr.families.checkpoint import Checkpoint, Family
-from minasr.families.files import META, ModelFiles, Weights, locate, read_weights
+from minasr.families.files import META, PEFT, ModelFiles, Weights, locate, read_weights
 from minasr.types import UserError
-from minasr.utils import log
+from minasr.utils import log, read_json
 
 FAMILIES = {
     "ctc": wav2vec2_ctc.FAMILY,
@@ -28,7 +28,8 @@ def load_checkpoint(
     `language` is that of Whisper's prompt, or of MMS's adapter. `model` names the family, as `--model` does.
     """
     family, files, weights = _open(checkpoint, model)
-    return family.build(files, weights, language)
+    with files.reading("config.json"):
+        return family.build(files, weights, language)
 
 
 def starting_checkpoint(config: TrainConfig, corpus: Corpus) -> Checkpoint:
@@ -36,14 +37,23 @@ def starting_checkpoint(config: TrainConfig, corpus: Corpus) -> Checkpoint:
     torch.manual_seed(config.seed)
     family = FAMILIES[config.model]
     init = config.init or family.default_init
-    stored = None if init == "scratch" else _open(init, config.model)[1:]
-    return family.start(stored, corpus, config)
+    if init == "scratch":
+        return family.start(None, corpus, config)
+    _, files, weights = _open(init, config.model)
+    with files.reading("config.json"):
+        return family.start((files, weights), corpus, config)
 
 
-def _open(checkpoint: str | os.PathLike, wanted: str | None) -> tuple[Family, ModelFiles, Weights]:
-    folder = locate(checkpoint)
-    files = ModelFiles.read(folder, os.fspath(checkpoint))
-    model_type = files.json("config.json").get("model_type")
+def _families_for(checkpoint: str | os.PathLike, wanted: str | None) -> list[str]:
+    """From config.json alone, so that a model that cannot be used is not downloaded."""
+    folder = locate(checkpoint, config_only=True)
+    if (folder / PEFT).is_file() and not (folder / "config.json").is_file():
+        base = read_json(folder / PEFT).get("base_model_name_or_path")
+        raise UserError(
+            f"{checkpoint} is a PEFT adapter for {base}, and not a whole model. "
+            "Merge the two with PEFT's merge_and_unload(), and save the result with its processor."
+        )
+    model_type = read_json(folder / "config.json").get("model_type")
     matching = [name for name, family in FAMILIES.items() if model_type in family.model_types]
     if not matching:
         known = ", ".join(sorted({name for family in FAMILIES.values() for name in family.model_types}))
@@ -52,6 +62,12 @@ def _open(checkpoint: str | os.PathLike, wanted: str | None) -> tuple[Family, Mo
         raise UserError(
             f"{checkpoint} holds a {model_type} model, not one for --model {wanted}. Use --model {matching[0]}."
         )
+    return matching
+
+
+def _open(checkpoint: str | os.PathLike, wanted: str | None) -> tuple[Family, ModelFiles, Weights]:
+    matching, folder = _families_for(checkpoint, wanted), locate(checkpoint)
+    files = ModelFiles.read(folder, os.fspath(checkpoint))
     if files.json(META).get("step") == 0 and folder.name == "best":
         last = folder.with_name("last")
         log.warning(

@@ -59,7 +59,9 @@ def _read_tokenizer(files: ModelFiles) -> CharacterTokenizer:
     # Transformers decodes with the tokenizer's pad token as the blank, even where the config disagrees.
     blank = vocabulary.get(token("pad_token", "<pad>"), files.config(Wav2Vec2Config).pad_token_id)
     delimiter = token("word_delimiter_token", "|")
-    return CharacterTokenizer(vocabulary, blank, delimiter, lower=bool(settings.get("do_lower_case")))
+    with files.reading("vocab.json"):
+        files.check_vocabulary("vocab.json", vocabulary.values(), files.config(Wav2Vec2Config).vocab_size)
+        return CharacterTokenizer(vocabulary, blank, delimiter, lower=bool(settings.get("do_lower_case")))
 
 
 def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:

@@ -18,7 +18,8 @@ from minasr.families.checkpoint import Checkpoint, Family, Generation, Meta, Rec
 from minasr.families.files import META, ModelFiles, Weights
 from minasr.models.features import HOP, WINDOW
 from minasr.models.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS, Whisper, WhisperConfig
-from minasr.text.whisper_bpe import WhisperTokenizer
+from minasr.text.label_survey import survey_markup
+from minasr.text.whisper_bpe import TASKS, WhisperTokenizer
 from minasr.types import SAMPLE_RATE, Clip, UserError
 from minasr.utils import log, plural
 
@@ -33,8 +34,9 @@ def build(files: ModelFiles, weights: Weights, language: str | None = None) -> C
     config = files.config(WhisperConfig)
     model = seq2seq.load_model(Whisper, config, files, weights)
     multilingual = files.json(GENERATION).get("is_multilingual", config.vocab_size != ENGLISH_ONLY_VOCABULARY)
-    tokenizer = _read_tokenizer(files, multilingual)
+    tokenizer = _read_tokenizer(files, multilingual, config.vocab_size)
     _complete_generation_config(files, tokenizer, config)
+    _follow_forced_ids(files, tokenizer)
 
     generation = files.record(Generation, GENERATION)
     for name in ("suppress_tokens", "begin_suppress_tokens"):
@@ -48,17 +50,41 @@ def build(files: ModelFiles, weights: Weights, language: str | None = None) -> C
     return checkpoint
 
 
-def _read_tokenizer(files: ModelFiles, multilingual: bool) -> WhisperTokenizer:
-    if "merges.txt" in files.contents and "tokenizer.json" not in files.contents:
-        vocabulary = files.json("vocab.json", required=True) | files.added_tokens()
-        lines = files.bytes("merges.txt").decode().splitlines()
-        merges = [line for line in lines if line and not line.startswith("#version")]
-    else:
-        stored = files.json("tokenizer.json", required=True)
-        vocabulary = stored["model"]["vocab"] | {entry["content"]: entry["id"] for entry in stored["added_tokens"]}
-        merges = stored["model"]["merges"]
-    pairs = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
-    return WhisperTokenizer(vocabulary, pairs, multilingual)  # type: ignore[arg-type]
+def _read_tokenizer(files: ModelFiles, multilingual: bool, outputs: int) -> WhisperTokenizer:
+    name = (
+        "merges.txt" if "merges.txt" in files.contents and "tokenizer.json" not in files.contents else "tokenizer.json"
+    )
+    with files.reading(name):
+        if name == "merges.txt":
+            vocabulary = files.json("vocab.json", required=True) | files.added_tokens()
+            merges = [
+                line for line in files.bytes(name).decode().splitlines() if line and not line.startswith("#version")
+            ]
+        else:
+            stored = files.json(name, required=True)
+            vocabulary = stored["model"]["vocab"] | {entry["content"]: entry["id"] for entry in stored["added_tokens"]}
+            merges = stored["model"]["merges"]
+        pairs = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+        tokenizer = WhisperTokenizer(vocabulary, pairs, multilingual)  # type: ignore[arg-type]
+        assert len(merges) >= tokenizer.end - 258, "some of its merges are missing"  # each token but a byte has one
+    timestamps = range(
+        tokenizer.first_timestamp, min(tokenizer.first_timestamp + 1501, outputs)
+    )  # older files lack them
+    files.check_vocabulary(name, {*vocabulary.values(), *timestamps}, outputs)
+    return tokenizer
+
+
+def _follow_forced_ids(files: ModelFiles, tokenizer: WhisperTokenizer) -> None:
+    """The older way to name a language and a task. Fine-tunes often keep a stale copy of it in config.json."""
+    stored = files.json(GENERATION)
+    if stored.get("language") or stored.get("task") or not tokenizer.multilingual:
+        return
+    forced = stored.get("forced_decoder_ids") or files.json("config.json").get("forced_decoder_ids") or ()
+    names = [name for name, index in tokenizer.control.items() if index in [token for _, token in forced]]
+    if settings := {
+        "task" if name in TASKS else "language": name for name in names if name in (*TASKS, *tokenizer.languages)
+    }:
+        files.update(GENERATION, **settings)
 
 
 def _complete_generation_config(files: ModelFiles, tokenizer: WhisperTokenizer, config: WhisperConfig) -> None:
@@ -97,6 +123,7 @@ def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: Tra
         )
     checkpoint = build(*stored)
     tokenizer, meta = checkpoint.tokenizer, checkpoint.meta
+    survey_markup(clip.text for clip in corpus)
     languages = set()  # of the rows; None for those that name none
     for language, clip in {clip.language: clip for clip in corpus}.items():
         if tokenizer.lacks(language) and config.language:

@@ -31,6 +31,7 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, dropout: float, key_bias: bool = True) -> None:
         super().__init__()
+        assert width % heads == 0, f"{heads} attention heads do not divide a width of {width}"
         self.heads = heads
         self.q_proj = nn.Linear(width, width)
         self.k_proj = nn.Linear(width, width, bias=key_bias)
@@ -52,6 +53,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         """softmax(Q K' / sqrt(D/H)) V for each head, and the heads joined again: -> (B, T, D)."""
         dropout = self.dropout.p if self.training else 0.0
+        if queries.is_mps and not queries.requires_grad:  # a frozen layer; Apple's kernel for those has no dropout
+            dropout = 0.0
         mixed = F.scaled_dot_product_attention(queries, keys, values, mask, dropout, is_causal=causal)
         return mixed.transpose(1, 2).flatten(2)
 

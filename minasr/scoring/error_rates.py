@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from minasr.text.normalizers import get_normalizer
+from minasr.text.normalizers import characters_of, get_normalizer
 from minasr.text.repetition import is_loop
 from minasr.types import Clip
 
@@ -65,7 +65,8 @@ class Scored:
 def score_clip(clip: Clip, hypothesis: str, normalizer: str, alternatives: Sequence[Any] = ()) -> Scored:
     normalize = get_normalizer(normalizer)
     expected, written = normalize(clip.text), normalize(hypothesis)
-    words, characters = count_errors(expected.split(), written.split()), count_errors(expected, written)
+    words = count_errors(expected.split(), written.split())
+    characters = count_errors(characters_of(expected), characters_of(written))
     return Scored(clip, hypothesis, (expected, written), words, characters, list(alternatives))
 
 

@@ -9,6 +9,7 @@ from minasr.text.normalizers import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATI
 from minasr.types import UserError
 
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>", "|")
+JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in Persian and in Indian scripts
 _NUMBER_PUNCTUATION = re.compile(r"([.,:/])(?<=\d.)(?=\d)")
 
 
@@ -21,6 +22,8 @@ class CharacterTokenizer:
         self.tokens = {index: token for token, index in vocabulary.items()}
         self.space = vocabulary.get(delimiter, vocabulary.get(" "))
         self._ids = vocabulary if self.space is None else {**vocabulary, " ": self.space}
+        if "I" in vocabulary:  # for a run that began without the dotless letter in its alphabet
+            self._ids = {"ı": vocabulary["I"]} | self._ids
         letters = [token for token in vocabulary if len(token) == 1]
         self.upper_case = sum(map(str.isupper, letters)) > sum(map(str.islower, letters))
         self._folds = CharacterMap(self._fold_character)
@@ -32,16 +35,20 @@ class CharacterTokenizer:
             return character
         if character in APOSTROPHES:
             return "'" if "'" in self.vocabulary else ""
-        if character in INVISIBLE:
+        if INVISIBLE.match(character) and character not in JOINERS:
             return ""
         if is_punctuation(character) and character not in MEANINGFUL_PUNCTUATION:
             return " "
         folded = character.upper() if self.upper_case else character.lower()
+        if character in "iı" and self.upper_case:  # Turkish has both, and their capitals are İ and I
+            return {"i": "İ", "ı": "I"}[character] if "İ" in self.vocabulary else {"i": "I", "ı": "ı"}[character]
         return folded if len(folded) == 1 else character  # ß stays one letter
 
     def fold(self, text: str) -> str:
         """The label for a text: in the alphabet's case, and without punctuation that the alphabet lacks."""
         text = unicodedata.normalize("NFC", text)
+        if "İ" not in self.vocabulary and ("ı" in text or "İ" in text):
+            text = text.replace("I", "ı").replace("İ", "i")
         parts = _NUMBER_PUNCTUATION.split(text)  # 2.5 keeps its point
         parts[::2] = [part.translate(self._folds) for part in parts[::2]]
         return " ".join("".join(parts).split())

@@ -1,5 +1,6 @@
-"""Count the characters of a corpus's CTC labels, and say what the user should know about them."""
+"""Count what a corpus's labels hold, and say what the user should know about it before training."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -49,3 +50,25 @@ def survey_labels(texts: Iterable[str], tokenizer: CharacterTokenizer, quietly: 
             ", ".join(f"{word!r} ({count})" for word, count in symbol_words.most_common(8)),
         )
     return characters
+
+
+def survey_markup(texts: Iterable[str]) -> None:
+    """An encoder-decoder can spell anything, so it would learn to write a corpus's markup as if it were said."""
+    tags, numbered, total = Counter[str](), list[str](), 0
+    for text in texts:
+        tags.update(re.findall(r"<[^<>]{1,30}>|\[[^][]{1,30}]|\{[^{}]{1,30}}", text))
+        numbered += [text[:60]] if re.match(r"\d\S*\s+(\d+\s+)?[^\d\s]", text) else []
+        total += 1
+    if tags:
+        commonest = ", ".join(f"{tag!r} ({count})" for tag, count in tags.most_common(8))
+        count = plural(tags.total(), "tag")
+        log.warning(
+            "The labels hold %s, such as %s. The model will learn to write them, unless you remove them.",
+            count,
+            commonest,
+        )
+    if len(numbered) > 0.8 * total:
+        count = plural(len(numbered), "label")
+        log.warning(
+            "There are numbers at the start of %s, as in %r. Remove them, unless they are said.", count, numbered[0]
+        )

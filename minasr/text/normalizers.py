@@ -4,15 +4,21 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cache
 
+import regex
+
 from minasr.types import UserError
 
 NORMALIZERS = ("basic", "whisper-english", "none")
 APOSTROPHES = "'’"
-INVISIBLE = "\u00ad\u200b\u200e\u200f\u2060\ufeff"  # soft hyphens and direction marks, which nobody says
+INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")  # soft hyphens, direction marks and joiners
 # Unicode calls these punctuation, but they are spoken or mark a tag, so a label keeps them.
 MEANINGFUL_PUNCTUATION = "%‰&#@§[]"
 # Scripts written without spaces between words, as the first word of their characters' Unicode names.
 UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+_UNSPACED = "[" + "".join(rf"\p{{scx={script}}}" for script in ("HAN", *UNSPACED[1:])) + "]"
+_NEEDLESS_SPACE = regex.compile(f"(?<={_UNSPACED}) | (?={_UNSPACED})")
+# The library has these besides the rules that OpenAI published. The last turns "the cause" into "the because".
+_EXTRA_RULES = (r"\bkinda\b", r"\bsorta\b", r"\bdunno\b", r"\bcause\b")
 
 
 def is_punctuation(character: str) -> bool:
@@ -31,7 +37,7 @@ class CharacterMap(dict[int, str]):
 
 
 def _without_punctuation(character: str) -> str:
-    if character in APOSTROPHES + INVISIBLE:
+    if character in APOSTROPHES or INVISIBLE.match(character):
         return ""  # "don't" stays one word, where "well-known" becomes two
     return " " if is_punctuation(character) else character
 
@@ -42,6 +48,7 @@ _WITHOUT_PUNCTUATION = CharacterMap(_without_punctuation)
 def basic(text: str) -> str:
     """Safe for any script: NFC, case folded, punctuation removed, combining marks kept."""
     folded = unicodedata.normalize("NFD", text).casefold().translate(_WITHOUT_PUNCTUATION)
+    folded = folded.replace("i\u0307", "i")  # Turkish İ folds to an i with a second dot
     return " ".join(unicodedata.normalize("NFC", folded).split())
 
 
@@ -55,7 +62,8 @@ def get_normalizer(name: str) -> Callable[[str], str]:
         from whisper_normalizer.english import EnglishTextNormalizer
 
         english = EnglishTextNormalizer()
-        return lambda text: " ".join(english(text.replace("’", "'")).split())
+        english.replacers = {rule: words for rule, words in english.replacers.items() if rule not in _EXTRA_RULES}
+        return lambda text: " ".join(english(INVISIBLE.sub("", text).replace("’", "'")).split())
     raise UserError(f"There is no normaliser {name!r}. Choose from: {', '.join(NORMALIZERS)}.")
 
 
@@ -63,6 +71,11 @@ def written_without_spaces(text: str) -> bool:
     """Whether most letters are from a script where a whole sentence counts as one word."""
     letters = [unicodedata.name(character, "") for character in text[:5000] if character.isalpha()]
     return 2 * sum(name.startswith(UNSPACED) for name in letters) > len(letters)
+
+
+def characters_of(text: str) -> str:
+    """What CER counts. In a script that needs no spaces, writers put them where they like."""
+    return text if text.isascii() else _NEEDLESS_SPACE.sub("", text)
 
 
 def join_texts(texts: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import groupby
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -27,6 +28,10 @@ class WhisperTokenizer:
         self.end, self.start = self.control["endoftext"], self.control["startoftranscript"]
         self.no_timestamps = self.control["notimestamps"]
         self.no_speech, self.first_timestamp = self.no_timestamps - 1, self.no_timestamps + 1
+        # Fine-tuners add letters and words. Their ids come after the timestamps.
+        is_added = (token for token, index in vocabulary.items() if index > self.end and not token.startswith("<|"))
+        self.added = {vocabulary[token]: token for token in is_added}
+        self.bpe.add_tokens(list(self.added.values()))
         self.languages = {code: index for code, index in self.control.items() if re.fullmatch("[a-z]{2,3}", code)}
 
     def encode(self, text: str) -> list[int]:
@@ -34,13 +39,15 @@ class WhisperTokenizer:
         return self.bpe.encode(" " + words).ids if words else []  # Whisper writes a space before every word
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self.bpe.decode([index for index in ids if index < self.end])
+        text = ""
+        for added, run in groupby((i for i in ids if i < self.end or i in self.added), self.added.__contains__):
+            tokens = list(run)
+            text += "".join(self.added[token] for token in tokens) if added else self.bpe.decode(tokens)
         return text.replace("\ufffd", "").strip()  # a token may end in the middle of a character
 
     def lacks(self, language: str | None) -> bool:
-        """Whether this is a language that a multilingual Whisper has no token for."""
-        known = not language or language in self.languages or language_code(language) in self.languages
-        return self.multilingual and not known
+        """Whether this is a language that Whisper has no token for, or no language at all, such as a number."""
+        return bool(language and language not in self.languages and language_code(language) not in self.languages)
 
     def resolve_language(self, language: str) -> str:
         code = language if language in self.languages else language_code(language)

@@ -112,11 +112,15 @@ def validation_sources(config: TrainConfig) -> list[str]:
 
 
 def prepare_data(
-    config: TrainConfig, rows: dict[str, Any], listing: Path | None, make_model: Callable[[Corpus, str], Checkpoint]
+    config: TrainConfig,
+    rows: dict[str, Any],
+    listing: Path | None,
+    make_model: Callable[[Corpus, Corpus, str], Checkpoint],
 ) -> tuple[Data, Checkpoint]:
     """`rows` may hold "train" and "valid" data in memory, in place of the config's.
 
-    `make_model` gets the training clips, which a new vocabulary is made from, and the rows' fingerprint.
+    `make_model` gets the training clips, which a new vocabulary is made from, the validation clips, and the rows'
+    fingerprint.
     """
     checker, valid = Checker(config, listing), None
     if listing:
@@ -145,7 +149,7 @@ def prepare_data(
         fingerprint += f", noise: {noises.fingerprint()}"
     if config.retain:
         fingerprint += f", retained: {open_corpus(config.retain, 'train', config.read_options()).fingerprint()}"
-    checkpoint = make_model(train, fingerprint)
+    checkpoint = make_model(train, valid, fingerprint)
     trainable = checker.trainable(train, checkpoint)
     checker.enforce_limit("training", len(trainable))
 
@@ -198,7 +202,9 @@ def _read_noises(config: TrainConfig) -> Corpus:
 
 def read_test_corpus(config: TrainConfig) -> tuple[Corpus, int]:
     """The clips, and how many more were listed and cannot be read."""
-    checker = Checker(config, None, decode="none")
+    checker = Checker(config, None)
     corpus = checker.read(config.test, "test")
     checker.enforce_limit("test", len(corpus), final=False)
+    if not any(clip.text for clip in corpus):
+        raise UserError("No row of --test has a transcript, so it cannot be scored. Check its text column.")
     return corpus, len(checker.unusable.rows)

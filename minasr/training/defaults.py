@@ -12,6 +12,7 @@ from minasr.data.formats.sources import as_list
 from minasr.distributed import World
 from minasr.evaluation import default_normalizer, score_corpus
 from minasr.families.checkpoint import Checkpoint
+from minasr.families.mms import has_adapters
 from minasr.families.table import FAMILIES, starting_checkpoint
 from minasr.recognizer import Recognizer
 from minasr.training.corpora import Data, prepare_data
@@ -49,7 +50,21 @@ def check_options(config: TrainConfig) -> None:
         raise UserError(f"--test scores transcripts, and --model {config.model} writes none. Leave it out.")
 
 
+def _warn_of_idle_settings(config: TrainConfig, checkpoint: Checkpoint) -> None:
+    takes_language = config.model == "whisper" or has_adapters(checkpoint.files)
+    idle = {
+        "--language has no effect on this model": config.language and not takes_language,
+        "--no-restyle has no effect on this model": not config.restyle and config.model != "whisper",
+        "--valid-share has no effect with --valid": config.valid_share and config.valid,
+        "--normalizer has no effect on this model": config.normalizer and not checkpoint.family.needs_text,
+        "--augment has no effect on this model": config.augment is not None and not checkpoint.family.needs_text,
+    }
+    for message in filter(idle.get, idle):
+        log.warning("%s.", message)
+
+
 def with_defaults(config: TrainConfig, checkpoint: Checkpoint, data: Data, world: World) -> TrainConfig:
+    _warn_of_idle_settings(config, checkpoint)
     family = checkpoint.family
     if "packing" in family.options and config.packing is None:
         config = replace(config, packing=bool(checkpoint.meta.train_padding) and not config.ctc_weight)
@@ -86,5 +101,5 @@ def _starting_error_rate(config: TrainConfig, checkpoint: Checkpoint, data: Data
 def resolve_config(config: TrainConfig, listing: Path) -> TrainConfig:
     """Check the corpora and fill in the defaults, without starting a run."""
     check_options(config)
-    data, checkpoint = prepare_data(config, {}, listing, lambda train, _: starting_checkpoint(config, train))
+    data, checkpoint = prepare_data(config, {}, listing, lambda train, *_: starting_checkpoint(config, train))
     return with_defaults(config, checkpoint, data, World())

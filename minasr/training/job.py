@@ -24,6 +24,7 @@ from minasr.training.interpolation import interpolated, trained_weights
 from minasr.training.retain import Retention
 from minasr.training.run_folder import TENSORS, RunFolder
 from minasr.training.state import RunState
+from minasr.types import UserError
 
 
 @dataclass
@@ -90,8 +91,14 @@ class Job:
         torch.save(state | {"start": self.start_weights}, folder / TENSORS)
 
     def restore_tensors(self) -> None:
-        tensors = torch.load(self.folder.last / TENSORS, "cpu", weights_only=True)
-        self.optimizer.load_state_dict(tensors["optimizer"])
+        try:
+            tensors = torch.load(self.folder.last / TENSORS, "cpu", weights_only=True)
+            self.optimizer.load_state_dict(tensors["optimizer"])
+        except Exception as error:  # a damaged file fails in many ways
+            raise UserError(
+                f"{self.folder.last / TENSORS} is missing or damaged ({type(error).__name__}). Restore it, or use "
+                f"--init {self.folder.last} with a new --out."
+            ) from None
         self.checkpoint.model.load_state_dict(tensors["extras"], strict=False)
         self.start_weights = tensors.get("start", {})
         if tensors["scaler"]:

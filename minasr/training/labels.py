@@ -28,12 +28,13 @@ from minasr.types import DecodeOptions
 from minasr.utils import FORMAT_VERSION, human_time, json_lines, log, write_atomically
 
 
-def stored_labels(path: Path, key: str) -> list[str] | None:
-    if not path.exists():
-        return None
-    with open(path, encoding="utf-8", newline="\n") as file:
+def stored_labels(path: Path, key: str, count: int) -> list[str] | None:
+    """None if there are none for this key, or if their file is damaged."""
+    with suppress(OSError, ValueError, KeyError), open(path, encoding="utf-8", newline="\n") as file:
         header, *rows = map(json.loads, file)
-    return [row["text"] for row in rows] if header["key"] == key else None
+        if header["key"] == key and len(rows) == count:
+            return [row["text"] for row in rows]
+    return None
 
 
 def restyled(data: Data, checkpoint: Checkpoint, config: TrainConfig, world: World, path: Path) -> Data:
@@ -45,7 +46,7 @@ def restyled(data: Data, checkpoint: Checkpoint, config: TrainConfig, world: Wor
     clips = [*data.train, *data.loss_clips]
     key = f"{config.init}, {config.language}, {config.task}, {data.fingerprint}, {len(data.train)} usable"
     key += ", packed" if config.packing else ""
-    labels = world.on_rank_zero(lambda: stored_labels(path, key))
+    labels = world.on_rank_zero(lambda: stored_labels(path, key, len(clips)))
     if labels is None:
         length = human_time(data.train.seconds.sum())
         log.info("Restyling them takes one pass of decoding over %s of audio; --no-restyle turns it off.", length)

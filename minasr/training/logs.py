@@ -10,9 +10,8 @@ import numpy as np
 
 from minasr.models.whisper import Whisper
 from minasr.training.job import Job
-from minasr.training.run_folder import writing_to
 from minasr.training.state import Report
-from minasr.utils import plural, require, write_atomically
+from minasr.utils import cause_of, log, plural, require, write_atomically
 
 
 @contextmanager
@@ -29,10 +28,12 @@ def report_logger(job: Job) -> Iterator[Callable[[Report], None]]:
                 if isinstance(value, float):
                     board.add_scalar(f"{'train' if report.kind == 'step' else 'valid'}/{name}", value, report.step)
         if job.world.rank == 0 and report.kind in ("validation", "end"):
-            with writing_to(job.folder.path):
+            try:
                 write_atomically(job.folder.best / "README.md", model_card(job))
                 if report.step and (report.kind == "validation" or not (job.folder.path / "curves.png").exists()):
                     plot_curves(job)
+            except Exception as error:  # neither is worth a run
+                log.warning("The model card or the plot could not be written: %s", cause_of(error))
 
     try:
         yield log_report
@@ -44,9 +45,8 @@ def report_logger(job: Job) -> Iterator[Callable[[Report], None]]:
 def plot_curves(job: Job) -> None:
     from matplotlib.figure import Figure
 
-    with open(job.folder.path / "steps.jsonl", encoding="utf-8") as file:
-        steps = np.array([(line["step"], line["loss"]) for line in map(json.loads, file)], float).reshape(-1, 2)
-    steps = steps[np.isfinite(steps[:, 1])]
+    logged = (job.folder.path / "steps.jsonl").read_text("utf-8", "replace")  # a damaged line is passed over
+    steps = np.array(re.findall(r'"step": (\d+), "loss": (-?\d[\d.e+-]*),', logged), float).reshape(-1, 2)
     history = job.state.history
     validated = [line["step"] for line in history]
     figure = Figure(figsize=(10, 3.6), layout="constrained")

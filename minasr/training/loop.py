@@ -15,6 +15,7 @@ from minasr.distributed import World
 from minasr.types import SAMPLE_RATE, Batch
 
 HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MIN_LOSS_SCALE = 1e-4  # the loss is a sum, so its scale may have to fall well below 1
 
 
 @dataclass
@@ -120,9 +121,15 @@ def train_loop(
 ) -> Iterator[tuple[Step, StepResult]]:
     """Train, and after each update yield its data and its result. Between two, the caller may validate or save."""
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
-        # Seeding each step makes a resumed run draw the same dropout, with no generator state to save.
-        torch.manual_seed(hash((seed, number, world.rank)) % 2**32)
         model.train()
         batches = [batch._replace(progress=number / total_steps) for batch in step.batches]
         lr = learning_rate(number, total_steps, peak_lr, warmup)
-        yield step, train_step(model, batches, optimizer, scaler, lr, clip_norm, world, precision)
+        while True:
+            # Seeding each step makes a resumed run draw the same dropout, with no generator state to save.
+            torch.manual_seed(hash((seed, number, world.rank)) % 2**32)
+            result = train_step(model, batches, optimizer, scaler, lr, clip_norm, world, precision)
+            # In fp16, a finite loss whose gradient overflows is taken again, at the scaler's new and lower scale.
+            overflowed = scaler.is_enabled() and math.isfinite(result.loss_sum) and not math.isfinite(result.grad_norm)
+            if not overflowed or scaler.get_scale() < MIN_LOSS_SCALE:
+                break
+        yield step, result

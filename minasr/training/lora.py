@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from minasr.models.seq2seq import Seq2Seq
 from minasr.models.surgery import copy_sharing_weights, replace_modules
 from minasr.models.transformer import LayerStack
-from minasr.types import UserError
+from minasr.utils import log
 
 M = TypeVar("M", bound=nn.Module)
 SCALE = 2.0  # the usual alpha of twice the rank
@@ -33,11 +33,11 @@ class LoraLinear(nn.Module):
 def add_lora(model: nn.Module, rank: int) -> None:
     """Adapt the layers that are not frozen. Small output layers are still trained in full."""
     stacks = [module for module in model.modules() if isinstance(module, LayerStack)]
-    stacks = [stack for stack in stacks if all(parameter.requires_grad for parameter in stack.parameters())]
+    stacks = [
+        stack for stack in stacks if len(stack) and all(parameter.requires_grad for parameter in stack.parameters())
+    ]
     if not stacks:
-        raise UserError(
-            "--lora adapts the layers that are not frozen, and --freeze leaves none. Leave one of them out."
-        )
+        log.warning("--lora has nothing to adapt, since no layer is left unfrozen. Only the output layer is trained.")
     heads = ("ctc_head.",) if isinstance(model, Seq2Seq) else ("lm_head.", "quantizer.", "project_")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.startswith(heads))

@@ -3,7 +3,8 @@
 import math
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -16,6 +17,7 @@ from torch import nn
 from minasr import devices
 from minasr.data.batching import EpochPlan, Groups, Position, StepPlan, fill_batches
 from minasr.data.corpus import Corpus
+from minasr.models.transformer import LayerStack
 from minasr.training.job import Job
 from minasr.training.loop import autocast
 from minasr.types import UserError
@@ -49,6 +51,19 @@ def _try_on_gpu(job: Job, examples: EpochPlan, rows: np.ndarray, reserved: int) 
     del placeholder
 
 
+@contextmanager
+def _every_layer(model: nn.Module) -> Iterator[None]:
+    """LayerDrop would make a trial lighter than the heaviest real step."""
+    stacks = {module: module.layerdrop for module in model.modules() if isinstance(module, LayerStack)}
+    for stack in stacks:
+        stack.layerdrop = 0.0
+    try:
+        yield
+    finally:
+        for stack, layerdrop in stacks.items():
+            stack.layerdrop = layerdrop
+
+
 def _activation_bytes(job: Job, examples: EpochPlan, row: int) -> int:
     """What one example's backward pass would keep. It is counted and thrown away, so this cannot run out."""
     weights = {parameter.untyped_storage().data_ptr() for parameter in job.model.parameters()}
@@ -71,7 +86,8 @@ def _bytes_of(model: nn.Module) -> tuple[int, int]:
 
 def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
     """The padded seconds that can go through the model at once: infinity if a whole micro-batch can."""
-    longest, budget = int(examples.costs.argmax()), job.sampler.batch_seconds
+    clip_counts = np.diff(examples.clips.bounds)[:, 0]  # Whisper's windows all cost the same, but not their labels
+    longest, budget = int(np.lexsort((clip_counts, examples.costs))[-1]), job.sampler.batch_seconds
     max_cost = float(examples.costs[longest])
     heaviest = max(min(budget, len(examples.costs) * max_cost), max_cost)  # the largest cost that a batch can have
     weights, trained = _bytes_of(job.checkpoint.model)
@@ -144,7 +160,8 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
     if not steps_left or job.state.out_of_patience(config.patience):
         return facts
 
-    fit = config.split_seconds or seconds_that_fit(job, examples)
+    with _every_layer(job.model):
+        fit = config.split_seconds or seconds_that_fit(job, examples)
     if stored and not config.split_seconds and stored["settings"]["device"] == config.device:
         fit = min(fit, stored["split_seconds"] or math.inf)  # the same split gives the same random numbers
     sampler.split_seconds = min(job.world.gather(fit))

@@ -12,8 +12,8 @@ from minasr.utils import log, shell_command
 def continued_config(config: TrainConfig, stored: dict[str, Any]) -> TrainConfig:
     """The stored settings, with the changes that a run can take. Any other change is refused."""
     given, before = asdict(config), {name: each.default for name, each in FIELDS.items()} | stored["settings"]
-    if "packing" not in stored["settings"] and before["model"] == "whisper":
-        before["packing"] = False  # a run that was stored without a setting goes on with it off
+    for name in ("precut", "packing") if before["model"] == "whisper" else ("precut",):
+        before[name] = stored["settings"].get(name, False)  # a run stored without a setting goes on with it off
     if config.epochs is not None or config.max_steps is not None:  # one limit replaces the other
         limits = {"epochs": config.epochs, "max_steps": config.max_steps}
     else:

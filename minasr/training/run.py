@@ -1,9 +1,10 @@
 """`minasr.train`: the loop in loop.py, with validation, checkpoints and a way to stop between its steps."""
 
-import math
 import time
 from collections.abc import Generator, Iterator
 from typing import Any, NoReturn
+
+import torch
 
 from minasr import devices
 from minasr.config import TrainConfig
@@ -22,6 +23,7 @@ from minasr.utils import log
 MAX_SKIPS, SKIP_WINDOW = 5, 20  # this many bad steps among the last so many end the run
 
 
+@torch.inference_mode(False)  # which also undoes a caller's `no_grad`
 def train(config: TrainConfig, *, train: Any = None, valid: Any = None) -> Generator[Report, None, None]:
     """Train, yielding a report at the start, after each step and validation, and at the end.
 
@@ -79,7 +81,8 @@ def _events(job: Job, facts: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
                     _save_and_leave(job, stop)
                 job.save()
                 saved_at = time.monotonic()
-                yield "validation", line
+                with stop.released():
+                    yield "validation", line
             if fault := state.history[-1].get("fault"):
                 raise TrainingError(fault)
             if state.step >= job.total_steps or state.out_of_patience(config.patience):
@@ -91,9 +94,10 @@ def _events(job: Job, facts: dict[str, Any]) -> Iterator[tuple[str, dict[str, An
             gathered = job.world.gather((stop(), save_due, job.found_unusable.take_all()))
             stop_votes, save_votes, unusable_rows = zip(*gathered, strict=True)
             _record_unusable(job, [row for rows in unusable_rows for row in rows])
-            yield "step", metrics
-            if any(stop_votes):
+            if any(stop_votes):  # before the report, after which the caller may not come back
                 _save_and_leave(job, stop)
+            with stop.released():
+                yield "step", metrics
             if any(save_votes):
                 job.save()
                 saved_at = time.monotonic()
@@ -107,13 +111,11 @@ def _record_step(job: Job, step: Step, result: StepResult) -> dict[str, Any]:
     state.epoch, state.position = step.position.epoch, [list(pair) for pair in step.position.done]
     metrics: dict[str, Any] = {"loss": None, "lr": result.lr, "grad_norm": None}
     metrics |= {"audio_seconds": result.audio_seconds, "skipped": not result.updated}
-    # In fp16, a finite loss whose gradient overflows is only the scaler finding its scale.
-    scaler_backing_off = job.precision == "fp16" and math.isfinite(result.loss_sum) and job.scaler.get_scale() > 1e-4
     if result.updated:
         state.loss_sum += result.loss_sum
         state.loss_count += result.count
         metrics |= {"loss": result.loss_sum / result.count, "grad_norm": result.grad_norm}
-    elif result.count and not scaler_backing_off:
+    elif result.count:
         metrics["clips"] = [name for names in job.world.gather([clip.where for clip in step.clips]) for name in names]
     if job.world.rank == 0:
         job.folder.log_step(state, metrics)

@@ -1,5 +1,6 @@
 """The run folder: who may write to it, and checkpoints that are complete at every moment. See docs/run-folder.md."""
 
+import errno
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,7 +13,16 @@ from filelock import FileLock, Timeout
 
 from minasr.training.state import RunState
 from minasr.types import TrainingError, UserError
-from minasr.utils import FORMAT_VERSION, check_format, json_lines, read_json, write_atomically, write_json
+from minasr.utils import (
+    FORMAT_VERSION,
+    cause_of,
+    check_format,
+    json_lines,
+    read_json,
+    rename,
+    write_atomically,
+    write_json,
+)
 
 STATE, TENSORS = "training_state.json", "training_state.pt"
 LOCK = ".minasr.lock"
@@ -24,8 +34,11 @@ def claimed(folder: Path, marker: str) -> Iterator[None]:
     try:
         names = {entry.name for entry in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
         ours = marker in names and b'"minasr"' in (folder / marker).read_bytes()[:200]
-        if not ours and (foreign := sorted(names - {LOCK, f"{marker}.tmp"})):
-            raise UserError(f"{folder} holds other files, such as {foreign[0]}. Choose a new or empty --out.")
+        if not ours and (foreign := sorted(names - {LOCK, f"{marker}.tmp", f".{marker}.tmp"})):
+            raise UserError(
+                f"{folder} holds other files, such as {foreign[0]}, and no sound {marker} of minasr's. "
+                "Choose a new or empty --out."
+            )
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
         lock.acquire()
@@ -41,9 +54,14 @@ def claimed(folder: Path, marker: str) -> Iterator[None]:
         lock.release()
 
 
+def _beside(target: Path, stage: str) -> Path:
+    """A hidden name, since a user's own backup may well be called best.old."""
+    return target.with_name(f".{target.name}.{stage}")
+
+
 def replace_folder(target: Path, fill: Callable[[Path], object]) -> None:
     """Write beside the target, and swap only once the new one is complete. A name ending in .new is always complete."""
-    partial = target.with_name(target.name + ".tmp")
+    partial = _beside(target, "tmp")
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir(parents=True)
@@ -54,18 +72,20 @@ def replace_folder(target: Path, fill: Callable[[Path], object]) -> None:
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    partial.rename(target.with_name(target.name + ".new"))
+    rename(partial, _beside(target, "new"))
     finish_swap(target)
 
 
 def finish_swap(target: Path) -> None:
     """Take a swap to its end, from wherever a kill left it."""
-    new, old = (target.with_name(target.name + suffix) for suffix in (".new", ".old"))
+    new, old = _beside(target, "new"), _beside(target, "old")
+    if not new.exists() and not target.exists():
+        new = target.with_name(f"{target.name}.new")  # its name in release f6c5dc1
     if new.exists():
         if target.exists():
             shutil.rmtree(old, ignore_errors=True)
-            target.rename(old)
-        new.rename(target)
+            rename(target, old)
+        rename(new, target)
     shutil.rmtree(old, ignore_errors=True)
 
 
@@ -92,9 +112,11 @@ def writing_to(folder: Path) -> Iterator[None]:
         raise
     except Exception as error:
         free = shutil.disk_usage(folder).free
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or free < 1e9
+        cure = f"Make room ({free / 1e6:,.0f} MB are free)" if is_full else "Mend that"
         raise TrainingError(
-            f"Writing to {folder} failed ({str(error).strip()[:150]}); {free / 1e6:,.0f} MB are free there. "
-            "The last checkpoint is intact. Make room, and run the same command to go on."
+            f"Writing to {folder} failed ({cause_of(error)}). The last checkpoint is intact. "
+            f"{cure}, and run the same command to go on."
         ) from error
 
 
@@ -105,13 +127,16 @@ class RunFolder:
     def stored(self) -> dict[str, Any] | None:
         """What last/ records: the settings, the corpus's fingerprint and the state. None before step 1."""
         if not (self.last / STATE).exists():
-            if self.best.exists() and read_json(self.best / "minasr.json").get("step"):
-                raise UserError(
-                    f"{self.path} has a trained best/ but no last/ to resume from. To train it further, use "
-                    f"--init {self.best} with a new --out."
-                )
+            for model in (self.last, self.best):
+                if any(model.glob("*")) and read_json(model / "minasr.json").get("step"):
+                    raise UserError(
+                        f"{self.path} has a trained {model.name}/ but no last/{STATE} to resume from. "
+                        f"To train it further, use --init {model} with a new --out."
+                    )
             return None
         stored = check_format(read_json(self.last / STATE), self.last / STATE)
+        if not {"settings", "given", "corpus", "state"} <= stored.keys():
+            raise UserError(f"{self.last / STATE} is damaged. Restore it, or use --init {self.last} with a new --out.")
         return stored if stored["state"]["step"] else None
 
     def recover(self) -> dict[str, Any] | None:
@@ -155,7 +180,7 @@ class RunFolder:
             copy_model(self.last, self.best)
         if keep:
             copy_model(self.last, self.path / "checkpoints" / f"step-{state.step:08}")
-            for old in sorted((self.path / "checkpoints").glob("step-*"))[:-keep]:
+            for old in sorted((self.path / "checkpoints").glob("step-" + "[0-9]" * 8))[:-keep]:
                 shutil.rmtree(old)
 
 

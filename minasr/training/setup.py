@@ -27,7 +27,7 @@ from minasr.models.seq2seq import Seq2Seq
 from minasr.models.transformer import LayerStack
 from minasr.models.whisper import Whisper
 from minasr.text.normalizers import written_without_spaces
-from minasr.training import lora, memory, resume
+from minasr.training import lora, memory, recordings, resume
 from minasr.training.corpora import Data, prepare_data, read_test_corpus
 from minasr.training.defaults import check_options, with_defaults
 from minasr.training.feeding import make_loader, make_sampler, make_training_loader, training_clips
@@ -39,6 +39,7 @@ from minasr.training.retain import open_retention
 from minasr.training.run_folder import RunFolder, claimed
 from minasr.training.state import RunState
 from minasr.types import UserError
+from minasr.utils import plural
 
 
 @contextmanager
@@ -52,7 +53,7 @@ def open_job(config: TrainConfig, rows: dict[str, Any]) -> Iterator[tuple[Job, d
     folder = RunFolder(Path(config.out or ""))
     with join_world(devices.choose_device(config.device)) as world, ExitStack() as stack:
         world.on_rank_zero(lambda: stack.enter_context(claimed(folder.path, "settings.json")))
-        stack.enter_context(devices.tensor_float32(world.device.type == "cuda" and config.precision != "fp32"))
+        stack.enter_context(devices.cuda_settings(tf32=world.device.type == "cuda" and config.precision != "fp32"))
         stored = world.on_rank_zero(folder.recover)
         job = _make_job(config, rows, world, folder, stored)
         facts = memory.measure_costs(job, stored)
@@ -70,9 +71,14 @@ def _make_job(
     elif config.init and Path(config.init).is_relative_to(folder.path):
         raise UserError(f"--init is inside {folder.path}, where this run would overwrite it. Choose another --out.")
 
-    def make_model(train: Corpus, fingerprint: str) -> Checkpoint:
+    def make_model(train: Corpus, valid: Corpus, fingerprint: str) -> Checkpoint:
         if not stored:
+            world.on_rank_zero(lambda: folder.write(recordings.FILE, {"stamps": recordings.stamps([train, valid])}))
             return starting_checkpoint(config, train)
+        if changed := world.on_rank_zero(lambda: recordings.changed_since(folder.path, [train, valid])):
+            raise resume.another_run(
+                config, f"its corpus has lost or changed {plural(len(changed), 'recording')}: {', '.join(changed[:8])}"
+            )
         if fingerprint != stored["corpus"]:
             raise resume.another_run(config, f"its corpus was ({stored['corpus']}) and is now ({fingerprint})")
         return load_checkpoint(folder.last, model=config.model)
@@ -156,6 +162,10 @@ def _configure_model(config: TrainConfig, checkpoint: Checkpoint) -> nn.Module:
 
 def _total_steps(config: TrainConfig, sampler: Sampler, state: RunState) -> int:
     limit = math.inf if config.max_steps is None else config.max_steps
+    if config.epochs and config.epochs > max(100, min(10_000, 1e7 / len(sampler.examples(0).costs))):
+        # Too many to plan before step 1, so the first few stand for all.
+        mean_steps = np.mean([sampler.steps_left_in_epoch(Position(epoch)) for epoch in range(3)])
+        return max(int(min(config.epochs * mean_steps, limit)), state.step)
     steps = math.inf if config.epochs is None else state.step
     for epoch in range(state.epoch, config.epochs or 0):
         steps += sampler.steps_left_in_epoch(Position(epoch, state.position if epoch == state.epoch else []))

@@ -1,5 +1,7 @@
 """The end of a run: the one use of the test set, and the account of what was gained."""
 
+import zlib
+from contextlib import suppress
 from typing import Any
 
 from minasr.data.corpus import Corpus
@@ -7,6 +9,7 @@ from minasr.evaluation import default_normalizer, score_corpus
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.table import load_checkpoint, starting_checkpoint
 from minasr.recognizer import Recognizer
+from minasr.training import recordings
 from minasr.training.corpora import read_test_corpus
 from minasr.training.job import Job
 from minasr.training.state import RunState
@@ -71,7 +74,10 @@ def _before_and_after(job: Job, name: str, corpus: Corpus, skipped: int, normali
     """The scores of the starting model and of best/. A finished run that is run again reads them from its summary."""
     config, path = job.config, job.folder.path / "summary.json"
     key = {"corpus": corpus.fingerprint(), "best_step": job.state.best["step"], "skipped": skipped}
-    earlier = job.world.on_rank_zero(lambda: read_json(path).get(name) if path.exists() else None)
+    key["audio"] = zlib.crc32(" ".join(recordings.stamps([corpus])).encode(errors="replace"))
+    earlier = None
+    with suppress(UserError):  # there is no summary yet, or it is damaged
+        earlier = job.world.on_rank_zero(lambda: read_json(path).get(name))
     if earlier and key.items() <= earlier.items() and job.resumed:
         return earlier
 

@@ -98,6 +98,9 @@ def run(search: Search, trials: int, address: str | None, gpus: float | None, cp
             search.record(Trial(**trial.config["job"]["trial"] | died))
 
     jobs = [{"trial": asdict(trial), "settings": search.trial_settings(trial)} for trial in todo]
+    if gpus == 0:  # Ray leaves the GPUs visible to such a trial
+        for job in jobs:
+            job["settings"]["device"] = "cpu"
     # A trial's last report is at rung RUNGS, and the scheduler must not take that for a reason to stop it.
     scheduler = tune.schedulers.ASHAScheduler(
         "rung", "value", "min", max_t=RUNGS + 1, grace_period=3, reduction_factor=2

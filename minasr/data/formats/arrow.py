@@ -14,7 +14,7 @@ import soundfile
 
 from minasr.data.formats.columns import ReadOptions, audio_folders, find_columns, row_to_clip
 from minasr.types import Clip, UserError
-from minasr.utils import read_json, require
+from minasr.utils import cause_of, read_json, require
 
 
 def _arrow_table(path: str) -> Any:
@@ -56,13 +56,19 @@ def read_hub_dataset(
 ) -> Iterator[Clip]:
     datasets = require("datasets", "datasets")
     try:
-        split = choose_split(datasets.get_dataset_split_names(name, subset))
-        dataset = datasets.load_dataset(name, subset, split=split)
+        files = datasets.load_dataset_builder(name, subset).config.data_files
+        split = choose_split(list(map(str, files)))
+        # Given only `split`, the library would download and prepare all the others too.
+        dataset = datasets.load_dataset(
+            name, subset, data_files={split: list(files[split])}, split=split, verification_mode="no_checks"
+        )
     except UserError:
         raise
     except Exception as error:  # the library has no common base for its errors
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"{name} is neither a path here nor a dataset that the hub gave ({cause}).") from None
+        raise UserError(
+            f"{name} is neither a path here nor a dataset that the hub gave ({cause_of(error)}). If it is a folder of "
+            f"recordings on the hub, fetch it with `hf download {name} --repo-type dataset --local-dir FOLDER`."
+        ) from None
     for entry in dataset.cache_files:
         yield from read_table_file(Path(entry["filename"]), options)
 

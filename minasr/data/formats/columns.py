@@ -3,9 +3,10 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ SYNONYMS = {
     "language": "lang locale",
 }
 _ROLES = {name: role for role, names in SYNONYMS.items() for name in (role, *names.split())}
+CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 ID_NAMES = ("id", "key", "utt", "uttid", "utteranceid")
 
 
@@ -32,11 +34,13 @@ class ReadOptions:
     audio_column: str | None = None
     text_column: str | None = None
     encoding: str | None = None
+    precut: bool | None = None  # whether rows' times refer to recordings that their clips were cut from
     needs_text: bool = True
     needs_audio: bool = True  # if not, an id may stand in its place
     text_names: tuple[str, ...] = ()  # names that outrank the usual ones for the text
 
 
+@lru_cache(maxsize=1024)
 def simplified(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
@@ -91,6 +95,8 @@ def _written_time(cell: str) -> float | None:
         return None
     if "," in text and "." in text:  # the earlier mark groups thousands
         text = text.replace(min(",.", key=text.index), "")
+    if text.count(":") > 2:
+        raise ValueError(f"{cell!r} counts frames, whose rate is unknown. Write seconds, such as 1.5")
     try:
         parts = [float(part) for part in text.replace(",", ".").split(":")]
     except ValueError:
@@ -99,26 +105,39 @@ def _written_time(cell: str) -> float | None:
 
 
 def resolve_audio(name: str, folders: Sequence[str]) -> str:
-    """The file that a row means: relative to its table, with either slash, and in either Unicode form."""
+    """The file that a row means: relative to its table, with either slash, in either Unicode form, or by its id."""
     plain = os.path.join(folders[0], name)
     if os.path.exists(plain):
         return os.path.normpath(plain) if ".." not in name else os.path.realpath(plain)
     name = os.path.expanduser(name.strip().replace("\\", "/"))
-    for folder in folders:
-        for form in (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)):
-            if os.path.exists(path := os.path.join(folder, form)):
-                return os.path.realpath(path)
+    forms = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
+    for suffix, folder, form in product(("", ".wav", ".flac", ".mp3"), folders, forms):
+        if os.path.exists(path := os.path.join(folder, form + suffix)):
+            return os.path.realpath(path)
     return os.path.join(folders[0], name)
 
 
 def audio_folders(table: Path) -> list[str]:
-    """Where a table's relative paths start: beside it, or in `clips/` as in Common Voice."""
-    folder = table.absolute().parent
-    return [str(path) for path in (folder, folder / "clips") if path.is_dir()]
+    """Where a table's relative paths start: beside it, or in a subfolder as in Common Voice and LJSpeech."""
+    choices = (table.absolute().parent / name for name in ("", "clips", "wavs", "audios", "audio", "wav"))
+    return [str(path) for path in choices if path.is_dir()]
 
 
 def _cell(value: Any) -> str | None:
-    return None if value is None else str(value).strip() or None
+    return None if value is None or value != value else str(value).strip() or None  # pandas writes NaN for nothing
+
+
+def _numbers_in(row: Mapping[str, Any], *names: str) -> list[int]:
+    """A cell that counts from 0, or names a side. Any other word, such as a broadcaster, counts nothing."""
+    cell = next((str(value).lower() for name, value in row.items() if simplified(name) in names), "")
+    if cell.strip() in CHANNEL_NAMES:
+        return [CHANNEL_NAMES[cell.strip()]]
+    numbers = cell.removesuffix(".0").strip("[] ").split(",")
+    return [int(number) for number in numbers] if all(number.strip().isdecimal() for number in numbers) else []
+
+
+def chosen_channels(row: Mapping[str, Any]) -> list[int]:
+    return _numbers_in(row, "channel", "channelselector")
 
 
 def row_to_clip(row: dict[str, Any], source: str, line: int, folders: Sequence[str], options: ReadOptions) -> Clip:
@@ -150,7 +169,10 @@ def row_to_clip(row: dict[str, Any], source: str, line: int, folders: Sequence[s
         others = {name: _cell(value) or "" for name, value in row.items() if name not in columns.values()}
     speaker, language = _cell(cells.get("speaker")), _cell(cells.get("language"))
     path, span = resolve_audio(audio, folders), (seconds or None, start or 0.0, end)
-    return Clip(path, _cell(text) or "", *span, speaker, language, source, line, None, others)
+    clip = Clip(path, _cell(text) or "", *span, speaker, language, source, line, None, others)
+    if not others:
+        return clip
+    return clip._replace(channels=chosen_channels(others), track=next(iter(_numbers_in(others, "track")), None))
 
 
 def rows_to_clips(rows: Iterable[tuple[int, dict[str, Any]]], table: Path, options: ReadOptions) -> Iterable[Clip]:

@@ -8,16 +8,38 @@ from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.formats.columns import ReadOptions, parse_seconds, resolve_audio
 from minasr.data.formats.textfile import numbered_lines
 from minasr.types import Clip, UserError
+from minasr.utils import log, plural
 
 
-def walk(folder: Path, skip: Container[str] = ()) -> Iterator[Path]:
-    """Every file below a folder, in a fixed order, without hidden ones such as macOS's `._a.wav`."""
-    visited = set()
-    for parent, folders, files in os.walk(folder.absolute(), followlinks=True):
-        visited.add(os.path.realpath(parent))
+def walk(folder: Path, skip: Container[str] = ()) -> list[Path]:
+    """Every file below a folder, once and in a fixed order, without hidden ones such as macOS's `._a.wav`."""
+
+    def unreadable(error: OSError) -> None:
+        log.warning("%s cannot be read (%s), so what it holds is left out.", error.filename, error.strerror)
+
+    found: dict[tuple[str, str], Path] = {}  # by the file that a link leads to, and the kind that its name gives
+    visited, root, repeats = set(), folder.resolve(), 0
+    for parent, folders, files in os.walk(folder.absolute(), onerror=unreadable, followlinks=True):
+        visited.add(real_parent := os.path.realpath(parent))
         fresh = (name for name in folders if os.path.realpath(os.path.join(parent, name)) not in visited)
         folders[:] = sorted(name for name in fresh if not name.startswith((".", "__MACOSX")) and name not in skip)
-        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+        for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
+            real = os.path.realpath(path) if path.is_symlink() else os.path.join(real_parent, path.name)
+            repeats += (repeated := (real, path.suffix) in found)
+            if not repeated or real == str(root / path.relative_to(folder.absolute())):  # a file outranks its links
+                found[real, path.suffix] = path
+    if repeats:
+        log.info("Leaving out %s in %s to files that are already listed.", plural(repeats, "link"), folder)
+    return list(found.values())
+
+
+def transcript_of(audio: Path) -> Path | None:
+    beside = (audio.with_suffix(".txt"), audio.with_suffix(".TXT"), audio.with_name(audio.name + ".txt"))
+    return next(filter(Path.is_file, beside), None)
+
+
+def read_transcript(path: Path, options: ReadOptions) -> str:
+    return " ".join(" ".join(line for _, line in numbered_lines(path, options.encoding)).split())
 
 
 def _keyed_lines(path: Path, options: ReadOptions) -> dict[str, tuple[int, str]]:
@@ -79,11 +101,9 @@ def read_audio_files(folder: Path, options: ReadOptions) -> Iterator[Clip]:
     """Every recording below a folder. One without a transcript gets empty text, and the check names it."""
     transcribed = False
     for audio in (path for path in walk(folder) if path.suffix.lower() in AUDIO_SUFFIXES):
-        beside = (audio.with_suffix(".txt"), audio.with_suffix(".TXT"), audio.with_name(audio.name + ".txt"))
-        transcript = next(filter(Path.is_file, beside), None) if options.needs_text else None
-        lines = [line for _, line in numbered_lines(transcript, options.encoding)] if transcript else []
+        transcript = transcript_of(audio) if options.needs_text else None
         transcribed |= transcript is not None
-        yield Clip(str(audio), " ".join(" ".join(lines).split()))
+        yield Clip(str(audio), read_transcript(transcript, options) if transcript else "")
     if options.needs_text and not transcribed:
         raise UserError(
             f"{folder} has no transcripts. Add a table with audio and text columns, or a .txt file beside each "

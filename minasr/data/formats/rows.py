@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from minasr.data.audio import mono_samples
-from minasr.data.formats.columns import ReadOptions, find_columns, row_to_clip
+from minasr.data.audio import checked_samples
+from minasr.data.formats.columns import ReadOptions, chosen_channels, find_columns, row_to_clip
 from minasr.types import Clip, UserError
 
 RATE_KEYS = ("sample_rate", "sampling_rate")
@@ -55,7 +55,7 @@ def _sound(row: Mapping[str, Any], column: str) -> Any:
     rate = next((row[key] for key in RATE_KEYS if row.get(key)), None)
     if rate is None:
         raise ValueError('an array does not say its sample rate. Add it to the row, as in "sample_rate": 16000')
-    return mono_samples(sound, rate)
+    return checked_samples(sound, rate, has_channels=bool(chosen_channels(row)))
 
 
 def _fetch(rows: Any, index: int, column: str) -> Any:

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.corpus import Corpus
 from minasr.data.formats import arrow, folders, tables
 from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.precut import with_right_times
 from minasr.data.formats.rows import are_rows, read_rows
+from minasr.text.normalizers import basic
 from minasr.types import Clip, UserError
-from minasr.utils import log
+from minasr.utils import log, quiet
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
 
@@ -66,10 +68,11 @@ def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpu
     if isinstance(sources, Sized) and not len(sources):
         raise UserError(f"The {use} data is empty. Give a corpus, or rows.")
     if are_rows(sources):
-        return Corpus(read_rows(sources, f"the {use} data", options))
+        name = f"the {use} data"
+        return Corpus(with_right_times(read_rows(sources, name, options), name, options.precut))
 
     def clips(number: int, source: str) -> Iterator[Clip]:
-        rows = iter(_read_source(source, use, options))
+        rows = with_right_times(iter(_read_source(source, use, options)), source, options.precut)
         if (first := next(rows, None)) is None:
             raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
         return (clip._replace(corpus=number) if number else clip for clip in chain([first], rows))
@@ -118,21 +121,28 @@ def _looks_like_hub_name(location: str) -> bool:
     return bool(shaped) and not local
 
 
+def _has_telling_name(table: Path) -> bool:
+    return bool(_SPLIT_NAME.fullmatch(table.stem)) or table.stem == "metadata"
+
+
 def _is_manifest(path: Path) -> bool:
     """Folders also hold lists of speakers and settings. A manifest has a telling name, or names recordings."""
     reader = FILE_READERS.get(path.suffix.lower())
     if not reader or path.name.startswith((".", "~$")) or path.name == "unusable.jsonl" or not path.is_file():
         return False
-    if reader is tables.read_workbook:  # often a copy of a table beside it, so it is read only when named
+    if reader is tables.read_workbook:  # often a copy of a table beside it
         return False
-    if reader is arrow.read_table_file or _SPLIT_NAME.fullmatch(path.stem) or path.stem == "metadata":
+    if reader is arrow.read_table_file or _has_telling_name(path):
         return True
     with open(path, "rb") as file:
         return bool(tables.AUDIO_NAME.search(file.read(1 << 16).replace(b"\0", b"").decode("latin-1")))
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    return sorted(filter(_is_manifest, folder.iterdir())) or sorted(folder.glob("data/*.parquet"))
+    try:
+        return sorted(filter(_is_manifest, folder.iterdir())) or sorted(folder.glob("data/*.parquet"))
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
 
 
 def find_splits(folder: Path, asked: bool = False) -> dict[str, list[Path]]:
@@ -155,9 +165,9 @@ def find_splits(folder: Path, asked: bool = False) -> dict[str, list[Path]]:
     }
     if children and not splits and not asked:
         # A folder named "test" beside other recordings is only a part of the corpus.
-        others = (file for file in folders.walk(folder, skip=children) if file.suffix.lower() in AUDIO_SUFFIXES)
-        if next(others, None):
-            return {}
+        with quiet():
+            if any(file.suffix.lower() in AUDIO_SUFFIXES for file in folders.walk(folder, skip=children)):
+                return {}
     return children | splits
 
 
@@ -171,13 +181,35 @@ def _read_path(path: Path, options: ReadOptions) -> Iterable[Clip]:
             return [Clip(str(path.absolute()))]
         return FILE_READERS.get(path.suffix.lower(), tables.read_delimited)(path, options)
     if (path / "wav.scp").exists():
+        log.info("Reading %s as a Kaldi data folder.", path)
         return folders.read_kaldi(path, options)
     if (path / "state.json").exists():
         return arrow.read_saved_dataset(path, options)
     found = _tables_in(path)
     found = [table for table in found if table.stem == "metadata"][:1] or found
-    if found:
-        return chain.from_iterable(_read_path(table, options) for table in found)
-    if any(file.name.endswith(".trans.txt") for file in folders.walk(path)):
-        return folders.read_librispeech(path, options)
-    return folders.read_audio_files(path, options)
+    if not found:
+        with quiet():
+            names = [file.name.lower() for file in folders.walk(path)]
+        if any(name.endswith(".trans.txt") for name in names):
+            log.info("Reading %s as LibriSpeech's layout.", path)
+            return folders.read_librispeech(path, options)
+        if options.needs_text and not any(name.endswith(".txt") for name in names):
+            found = sorted(path.glob("[!~.]*.xlsx"))[:1]
+    if not found:
+        log.info("Reading the recordings in %s%s.", path, ", and the .txt files beside them" * options.needs_text)
+        return folders.read_audio_files(path, options)
+    log.info("Reading %s%s.", found[0], f" and {len(found) - 1} more" * (len(found) > 1))
+    if options.needs_text and not _has_telling_name(found[0]):
+        _refuse_rival_transcripts(found[0], options)
+    return chain.from_iterable(_read_path(table, options) for table in found)
+
+
+def _refuse_rival_transcripts(table: Path, options: ReadOptions) -> None:
+    """A table that happens to lie in a folder, such as a saved output of `transcribe`, may not be its corpus."""
+    for clip in islice(_read_path(table, options), 200):
+        rival = None if clip.embedded or clip.end else folders.transcript_of(Path(clip.audio))
+        if rival and basic(folders.read_transcript(rival, options)) != basic(clip.text):
+            raise UserError(
+                f"{table} and {rival} give different transcripts. To use the table, name it in place of the folder. "
+                "To use the .txt files, move the table out of the folder."
+            )

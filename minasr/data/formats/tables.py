@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, zip_longest
@@ -11,10 +12,10 @@ from typing import Any
 from python_calamine import CalamineError, CalamineWorkbook
 
 from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import ReadOptions, find_columns, role_of, rows_to_clips
+from minasr.data.formats.columns import ReadOptions, audio_folders, find_columns, resolve_audio, role_of, rows_to_clips
 from minasr.data.formats.textfile import MAX_LINE, numbered_lines
 from minasr.types import Clip, UserError
-from minasr.utils import plural
+from minasr.utils import log, plural
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -69,7 +70,7 @@ def _delimited_rows(path: Path, options: ReadOptions) -> Rows:
     if not any(line.strip() for _, line in top):
         return
     splits = [
-        (number, delimiter, next(csv.reader([line], delimiter=delimiter), []))
+        (number, delimiter, line.split("|") if delimiter == "|" else next(csv.reader([line], delimiter=delimiter), []))
         for number, line in top
         for delimiter in DELIMITERS
     ]
@@ -78,7 +79,9 @@ def _delimited_rows(path: Path, options: ReadOptions) -> Rows:
     last_needed = max(at for at, role in enumerate(roles) if role in ("audio", "text"))
 
     body = (line for _, line in chain(top[header_line:], lines))
-    if delimiter == "\t" and not top[header_line - 1][1].lstrip().startswith('"'):
+    if delimiter == "|" and not header_line:  # LJSpeech's layout, which has no quoting
+        body = (_quoted(line, "|") for line in body)
+    elif delimiter == "\t" and not top[max(header_line - 1, 0)][1].lstrip().startswith('"'):
         common_voice = {"path", "sentence"} <= {name.lower() for name in header}
         body = (_quoted(line) if _quotes_are_text(line, len(header), common_voice) else line for line in body)
     body = (line.rstrip(" ") + "\n" for line in body)
@@ -131,8 +134,22 @@ def _find_header(top: list[tuple[int, str, list[str]]], path: Path, options: Rea
     try:
         find_columns(tuple(best[2]), options)
     except ValueError as error:
+        if made_up := _made_up_header(top, path):
+            return 0, *made_up
         raise UserError(f"{path}, line {best[0]}: {error}. The table needs a header row.") from None
     return best
+
+
+def _made_up_header(top: list[tuple[int, str, list[str]]], path: Path) -> tuple[str, list[str]] | None:
+    """The delimiter and column names, if the first cell is a recording. The text is the last column with words."""
+    for number, delimiter, first in top:
+        if number == 1 and len(first) > 1 and os.path.isfile(resolve_audio(first[0], audio_folders(path))):
+            rows = [cells for _, own, cells in top if own == delimiter and len(cells) == len(first)]
+            letters = [sum(map(str.isalpha, "".join(column))) for column in zip(*rows, strict=True)]
+            text = max(at for at in range(1, len(first)) if letters[at] >= 0.8 * max(letters[1:]))
+            log.info("%s has no header, so column 1 is taken as the audio, and column %d as the text.", path, text + 1)
+            return delimiter, [{0: "audio", text: "text"}.get(at, f"column {at + 1}") for at in range(len(first))]
+    return None
 
 
 def _is_filler(cells: list[str], header: list[str]) -> bool:
@@ -157,9 +174,9 @@ def _quotes_are_text(line: str, width: int, common_voice: bool) -> bool:
     return not well_formed or (common_voice and not any('""' in cell for cell in quoted))
 
 
-def _quoted(line: str) -> str:
-    """A tab-separated line as a spreadsheet would have written it."""
-    return "\t".join('"' + cell.replace('"', '""') + '"' for cell in line.split("\t"))
+def _quoted(line: str, delimiter: str = "\t") -> str:
+    """A line as a spreadsheet would have written it."""
+    return delimiter.join('"' + cell.replace('"', '""') + '"' for cell in line.split(delimiter))
 
 
 def _refuse_doubtful_times(cells: list[str], roles: list[str | None]) -> None:
