@@ -16,33 +16,49 @@ from minasr.fast.kernels import cpu_features
 from minasr.scoring.error_rates import score_clip, total
 from minasr.types import Clip
 
-from harness import ALLOCATOR, in_own_process, print_table, read_manifest, spread, write_manifest
+from harness import ALLOCATOR, in_own_process, join_clips, print_table, read_manifest, spread, write_manifest
 
 CONTENDERS = Path(__file__).with_name("contenders.py")
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
 _WHISPER = ([4, 16], [("faster-whisper", "float32"), ("faster-whisper", "int8")])
 # job -> model, beam, the batch sizes to try for Transformers, and the other peers as (runtime, precision)
 INFERENCE = {
-    "ctc": (WAV2VEC2, 1, [1, 4], [("onnxruntime", "float32")]),
+    "ctc": (WAV2VEC2, 1, [1, 4], [("onnxruntime", "float32"), ("onnxruntime", "int8")]),
     "tiny": (TINY, 1, *_WHISPER),
     "tiny-beam5": (TINY, 5, *_WHISPER),
+    "tiny-long": (TINY, 1, [], [("faster-whisper-batched", "int8")]),
+    "tiny-clip": (TINY, 1, [], [("faster-whisper", "int8")]),
     "small": ("openai/whisper-small", 1, *_WHISPER),
 }
 TRAINING = {"train-ctc": (WAV2VEC2, float("inf")), "train-whisper": (TINY, 12)}  # and the longest clip
 
 
+def rows_for(job: str, rows: list[dict], folder: Path) -> list[dict]:
+    """The manifest's; or its clips joined into 10 minutes; or ten times its clip that is nearest to 5 s."""
+    if job.endswith("-clip"):
+        return [min(rows, key=lambda row: abs(row["duration"] - 5))] * 10
+    if not job.endswith("-long"):
+        return rows
+    joined = join_clips(rows, 600, folder / "joined.flac")
+    return [{"audio": str(joined), "duration": 600, "text": joined.with_suffix(".txt").read_text()}]
+
+
 def inference(job: str, options: argparse.Namespace) -> None:
     model, beam, sizes, peers = INFERENCE[job]
     sizes, runs = options.batch_sizes or sizes, defaultdict(list)
+    peers = [peer for peer in peers if peer[1] in options.peer_precisions]
+    clips = read_manifest(options.manifest)
+    rows = rows_for(job, clips, options.converted)
+    arguments = beam, write_manifest(options.converted / "job.jsonl", rows), clips[0]["audio"], "1" * ("clip" in job)
 
     def run(runtime: str, variant: str, note: str = "", **variables: str) -> float:
         source = model
-        if runtime in ("faster-whisper", "onnxruntime"):
-            source = str(options.converted / f"{runtime}-{Path(model).name}")
+        if runtime not in ("minasr", "transformers"):
+            source = str(options.converted / f"{runtime.removesuffix('-batched')}-{Path(model).name}")
             if not Path(source).exists():
                 in_own_process(CONTENDERS, "convert", runtime, model, source)
         name = f"{runtime}, {'batch ' * variant.isdigit()}{variant}{note}"
-        result = in_own_process(CONTENDERS, "infer", runtime, variant, source, beam, options.manifest, **variables)
+        result = in_own_process(CONTENDERS, "infer", runtime, variant, source, *arguments, **variables)
         print(f"{job}: {name}: {result['seconds']:.1f} s", file=sys.stderr)
         runs[name].append(result)
         return result["seconds"]
@@ -56,11 +72,12 @@ def inference(job: str, options: argparse.Namespace) -> None:
             continue
         for peer in peers:
             run(*peer)
-        sizes = [min(sizes, key=lambda size: run("transformers", str(size)))]  # only the best goes on
+        if sizes and options.transformers:
+            sizes = [min(sizes, key=lambda size: run("transformers", str(size)))]  # only the best goes on
         if options.allocator:
-            for peer in [*peers, ("transformers", str(sizes[0]))]:
+            for peer in peers + [("transformers", str(size)) for size in sizes if options.transformers]:
                 run(*peer, ", allocator", **ALLOCATOR)
-    print_inference(job, runs, read_manifest(options.manifest), "whisper-english" if "whisper" in model else "basic")
+    print_inference(job, runs, rows, "whisper-english" if "whisper" in model else "basic")
 
 
 def print_inference(job: str, runs: dict[str, list[dict]], rows: list[dict], normalizer: str) -> None:
@@ -110,15 +127,21 @@ def main() -> None:
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=[*INFERENCE, *TRAINING], default=[*INFERENCE, *TRAINING])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--precisions", nargs="+", default=["fp32"], help="minasr's")
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"], help="minasr's")
+    parser.add_argument("--peer-precisions", nargs="+", default=["float32", "int8"])
+    parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--batch-sizes", nargs="+", type=int, help="to try for Transformers")
     parser.add_argument(
-        "--allocator", action=argparse.BooleanOptionalAction, default=True, help="also give the peers minasr's settings"
+        "--allocator",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="also give the peers minasr's settings",
     )
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True, help="run the other programs")
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="also run the minasr in this folder")
     parser.add_argument("--converted", type=Path, default=Path("build/peers"), help="where the peers' models are kept")
     options = parser.parse_args()
+    options.converted = options.converted.absolute()
     options.converted.mkdir(parents=True, exist_ok=True)
     extras = [
         name for name in ("avx2", "avx512_f", "avx512_vnni", "avx512_bf16", "amx_tile") if cpu_features().get(name)

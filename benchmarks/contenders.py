@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ def with_minasr(model: str, beam: int, precision: str) -> Transcribe:
     import minasr
 
     asr = minasr.load(model, device="cpu", precision=precision)
-    return lambda paths: [result.text for result in asr.transcribe(paths, beam=beam, language="en", guards=False)]
+    options = {"beam": beam, "guards": False} | ({"language": "en"} if "whisper" in model else {})
+    return lambda paths: [result.text for result in asr.transcribe(paths, **options)]
 
 
 def with_transformers(model: str, beam: int, batch: str) -> Transcribe:
@@ -55,23 +57,24 @@ def with_transformers(model: str, beam: int, batch: str) -> Transcribe:
     return lambda paths: [text for at in range(0, len(paths), size) for text in one_batch(paths[at : at + size])]
 
 
-def with_faster_whisper(folder: str, beam: int, precision: str) -> Transcribe:
+def with_faster_whisper(folder: str, beam: int, precision: str, batched: bool = False) -> Transcribe:
     import os
 
     sys.modules["torch"] = sys.modules["transformers"] = None  # type: ignore[assignment]  # it needs neither
-    from faster_whisper import WhisperModel
+    from faster_whisper import BatchedInferencePipeline, WhisperModel
 
     model = WhisperModel(folder, device="cpu", compute_type=precision, cpu_threads=os.cpu_count() or 1)
     options = {"beam_size": beam, "language": "en", "without_timestamps": True, "temperature": 0.0}
+    model = BatchedInferencePipeline(model) if batched else model
     return lambda paths: ["".join(part.text for part in model.transcribe(read(path), **options)[0]) for path in paths]
 
 
-def with_onnx_runtime(folder: str, beam: int, _: str) -> Transcribe:
+def with_onnx_runtime(folder: str, beam: int, precision: str) -> Transcribe:
     from itertools import groupby
 
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    session = onnxruntime.InferenceSession(f"{folder}/{precision}.onnx")
     letters = {index: token for token, index in json.loads(Path(folder, "vocab.json").read_text()).items()}
 
     def one(path: str) -> str:
@@ -82,18 +85,19 @@ def with_onnx_runtime(folder: str, beam: int, _: str) -> Transcribe:
     return lambda paths: list(map(one, paths))
 
 
-def infer(runtime: str, variant: str, model: str, beam: str, manifest: str) -> None:
+def infer(runtime: str, variant: str, model: str, beam: str, manifest: str, warm_up: str, one_by_one: str) -> None:
     runtimes = {
         "minasr": with_minasr,
         "transformers": with_transformers,
         "faster-whisper": with_faster_whisper,
+        "faster-whisper-batched": partial(with_faster_whisper, batched=True),
         "onnxruntime": with_onnx_runtime,
     }
     paths = [row["audio"] for row in read_manifest(Path(manifest))]
     transcribe = runtimes[runtime](model, int(beam), variant)
-    transcribe(paths[:1])
+    transcribe([warm_up])
     first, began = since_launch(), time.perf_counter()
-    texts = transcribe(paths)
+    texts = [transcribe([path])[0] for path in paths] if one_by_one else transcribe(paths)
     finish(seconds=time.perf_counter() - began, first=first, texts=[text.strip() for text in texts])
 
 
@@ -171,25 +175,28 @@ def train_transformers(model: str, manifest: Path, out: str) -> float:
 
 def convert(runtime: str, model: str, folder: str) -> None:
     """Make the files that a peer needs."""
-    if runtime == "faster-whisper":
+    if runtime.startswith("faster-whisper"):
         from ctranslate2.converters import TransformersConverter
 
         TransformersConverter(model, copy_files=["tokenizer.json", "preprocessor_config.json"]).convert(folder)
     else:
         import torch
         import transformers as hf
+        from onnxruntime.quantization import quantize_dynamic
 
         hf.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
         network, axes = (hf.Wav2Vec2ForCTC.from_pretrained(model), {"audio": {1: "samples"}, "logits": {1: "frames"}})
         torch.onnx.export(
             network,
             (torch.randn(1, 16000),),
-            f"{folder}/model.onnx",
+            f"{folder}/float32.onnx",
             input_names=["audio"],
             output_names=["logits"],
             dynamic_axes=axes,
             dynamo=False,
         )
+        # Its integer convolutions are slower than its float ones, so only the matmuls are quantised.
+        quantize_dynamic(f"{folder}/float32.onnx", f"{folder}/int8.onnx", op_types_to_quantize=["MatMul"])
     finish()
 
 

@@ -7,8 +7,11 @@ import statistics
 import subprocess
 import sys
 import time
+from itertools import cycle
 from pathlib import Path
 from typing import Any
+
+import soundfile
 
 # What `minasr` sets for its own process, as variables that any program obeys.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 28)}
@@ -55,4 +58,15 @@ def read_manifest(path: Path) -> list[dict[str, Any]]:
 
 def write_manifest(path: Path, rows: list[dict[str, Any]]) -> Path:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def join_clips(rows: list[dict], seconds: float, path: Path) -> Path:
+    """The text goes beside the recording."""
+    with soundfile.SoundFile(path, "w", 16000, 1) as joined, open(path.with_suffix(".txt"), "w") as text:
+        for row in cycle(rows):
+            print(row["text"].capitalize() + ".", file=text)
+            joined.write(soundfile.read(row["audio"])[0][: round(seconds * 16000) - joined.frames])
+            if joined.frames >= seconds * 16000:
+                break
     return path

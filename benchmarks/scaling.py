@@ -2,21 +2,23 @@
 
 python benchmarks/scaling.py rows MANIFEST          launch to the first training step, up to a million rows
 python benchmarks/scaling.py long MANIFEST          transcribing its clips joined into 6 and 60 minutes
+python benchmarks/scaling.py prepare MANIFEST       the same, beside preparing them with their text
+python benchmarks/scaling.py mp3 MANIFEST           reading all the 5 s rows of those two as MP3 files
 python benchmarks/scaling.py pretrain MANIFEST      pre-training on 1x and 10x its audio, and on one 2 h file
 python benchmarks/scaling.py lora MANIFEST          fine-tuning whisper-small whole, and in ways that save memory
 """
 
 import argparse
+import io
 import json
 import shutil
 import tempfile
 import time
+from contextlib import redirect_stdout, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
-import soundfile
-
-from harness import finish, in_own_process, print_table, read_manifest, since_launch, write_manifest
+from harness import finish, in_own_process, join_clips, print_table, read_manifest, since_launch, write_manifest
 
 WAYS_TO_FINE_TUNE = {
     "all weights": {"freeze": "none"},
@@ -26,36 +28,38 @@ WAYS_TO_FINE_TUNE = {
 }
 
 
-def join_clips(rows: list[dict], seconds: float, path: Path) -> Path:
-    with soundfile.SoundFile(path, "w", 16000, 1) as joined:
-        for row in cycle(rows):
-            joined.write(soundfile.read(row["audio"])[0][: round(seconds * 16000) - joined.frames])
-            if joined.frames >= seconds * 16000:
-                break
-    return path
-
-
 def measure(request: dict) -> None:
     import minasr
+    import minasr.recognizer
     from minasr.cli.main import keep_freed_memory
+    from minasr.cli.main import main as command_line
+    from minasr.data import audio
+    from minasr.types import Clip
 
     keep_freed_memory()
-    if "audio" in request:
-        asr, began = minasr.load(request["model"]), time.perf_counter()
-        words = len(asr.transcribe(request["audio"]).text.split())
-        return finish(seconds=time.perf_counter() - began, words=words)
+    began = time.perf_counter()
+    if "mp3" in request:
+        rows = (Clip(request["mp3"], start=start, end=start + 5) for start in range(0, request["seconds"], 5))
+        samples = sum(len(audio.read(row)) for row in rows)
+        return finish(seconds=time.perf_counter() - began, note=f"{samples / 16000:.0f} s read")
+    if "command" in request:
+        with suppress(SystemExit), redirect_stdout(io.StringIO()):
+            command_line(request["command"])
+        return finish(
+            seconds=time.perf_counter() - began, note=f"{len(Path(request['out']).read_bytes()):,} bytes written"
+        )
     steps = request.pop("steps", None)  # to stop after, without the validation that ends a run
     settings = {"init": "scratch", "max_steps": 10_000, "eval_every": 10_000} | request
     for report in minasr.train(minasr.TrainConfig(**settings)):
         if report.step == steps:
             break
     other_files = sum(path.stat().st_size for path in Path(request["out"]).iterdir() if path.is_file())
-    return finish(seconds=since_launch(), other_mb=other_files / 1e6)
+    return finish(seconds=since_launch(), note=f"{other_files / 1e6:.2f} MB besides checkpoints")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("rows", "long", "pretrain", "lora", "measure"))
+    parser.add_argument("what", choices=("rows", "long", "prepare", "mp3", "pretrain", "lora", "measure"))
     parser.add_argument("manifest")
     parser.add_argument("--models", nargs="+", default=["facebook/wav2vec2-base-960h", "openai/whisper-tiny"])
     options = parser.parse_args()
@@ -70,7 +74,7 @@ def main() -> None:
                 name,
                 f"{result['seconds']:.1f}",
                 f"{result['peak_mb']:.0f}",
-                result.get("words") or f"{result['other_mb']:.2f}",
+                result["note"],
             ]
         )
 
@@ -89,11 +93,19 @@ def main() -> None:
                     size="small",
                     batch_seconds=16,
                 )
-        elif options.what == "long":
+        elif options.what == "mp3":
+            for minutes in (6, 60):
+                record(f"{minutes} min", mp3=join_clips(rows, 60 * minutes, folder / "a.mp3"), seconds=60 * minutes)
+        elif options.what in ("long", "prepare"):
             for minutes in (6, 60):
                 joined = join_clips(rows, 60 * minutes, folder / "joined.flac")
                 for model in options.models:
-                    record(f"{model}, {minutes} min", model=model, audio=joined)
+                    out, flags = Path(tempfile.mkdtemp(dir=folder)), [joined, "--checkpoint", model, "--out"]
+                    command = ["transcribe", *flags, out, "--format", "json"]
+                    record(f"transcribe, {model}, {minutes} min", command=command, out=out / "joined.json")
+                    if options.what == "prepare":
+                        made = out / "rows.jsonl"
+                        record(f"prepare, {model}, {minutes} min", command=["prepare", *flags, made], out=made)
         elif options.what == "lora":
             short = [row for row in rows if row["duration"] < 30]
             corpora = {"train": short[:8], "valid": short[-1:]}
@@ -110,9 +122,7 @@ def main() -> None:
             }
             for name, train in corpora.items():
                 record(name, model="pretrain", train=train, valid=valid, out=folder / name, steps=40, batch_seconds=40)
-    return print_table(
-        [options.what, "seconds", "peak MB", "words" if options.what == "long" else "MB besides checkpoints"], table
-    )
+    return print_table([options.what, "seconds", "peak MB", ""], table)
 
 
 if __name__ == "__main__":

@@ -22,15 +22,16 @@ from minasr.training.loop import make_optimizer, train_step
 from harness import finish, in_own_process, print_table, read_manifest
 
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
-JOBS = {"ctc": WAV2VEC2, "tiny": TINY, "train-ctc": WAV2VEC2, "train-front-end": WAV2VEC2, "train-whisper": TINY}
+JOBS = {"ctc": WAV2VEC2, "tiny": TINY, "ctc-int8": WAV2VEC2, "tiny-int8": TINY}
+JOBS |= {"train-ctc": WAV2VEC2, "train-front-end": WAV2VEC2, "train-whisper": TINY}
 
 
 def prepare(job: str, rows: list[dict], precision: str) -> Callable[[], object]:
     """The job's work, with the tricks that are on now."""
     paths = [row["audio"] for row in rows]
     if not job.startswith("train"):
-        asr = minasr.load(JOBS[job], device="cpu", precision=precision)
-        return lambda: asr.transcribe(paths, language="en", guards=False)
+        asr = minasr.load(JOBS[job], device="cpu", precision="int8" if "int8" in job else precision)
+        return lambda: asr.transcribe(paths, language="en" if JOBS[job] == TINY else None, guards=False)
 
     checkpoint = minasr.load_checkpoint(JOBS[job], language="en")
     if JOBS[job] == WAV2VEC2:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from minasr.fast.kernels import cpu_supports
+from minasr.fast.int8 import cpu_supports
 from minasr.types import UserError
 from minasr.utils import log
 

@@ -62,7 +62,7 @@ def test_there_are_no_import_cycles():
 
 def test_nothing_reaches_into_private_members_swaps_classes_or_hooks_modules():
     public = {"_replace", "_make", "_asdict"}  # namedtuple's
-    private_to_torch = {"_linear_pointwise", "_reorder_linear_weight", "_int_mm"}  # the fast path's kernels
+    private_to_torch = {"_linear_pointwise", "_reorder_linear_weight", "_weight_int8pack_mm"}  # the fast path's kernels
     for module in MODULES:
         for node in nodes_of(module):
             if isinstance(node, ast.ImportFrom):

@@ -211,7 +211,7 @@ def test_legacy_encodings():
         ("t.csv", 'audio,text\na.wav,"open\nb.wav,closed"\n', "line 2: a quotation mark is opened"),
         ("t.csv", "audio,sentence,transcript\na.wav,a,b\n", "--text-column"),
         ("t.csv", "audio,text,start,end\na.wav,a,,1\n", "an end but no start"),
-        ("t.csv", "a.wav,hello\n", "--audio-column"),
+        ("t.csv", "no-such-file,hello\n", "--audio-column"),
         ("t.csv", "audio,text,start,end\na.wav,a,2,1\n", "line 2: the end"),
         ("t.csv", 'audio,text,start\na.wav,a,"1,234"\n', "thousands or a decimal"),
     ],

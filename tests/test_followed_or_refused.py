@@ -28,7 +28,8 @@ def copy_of(folder):
 
 @pytest.mark.parametrize(
     ("generation", "config", "expected"),
-    [(["de", "translate"], ["en", "transcribe"], ("de", "translate")), (None, ["es", "transcribe"], ("es", "transcribe")),
+    [(["de", "translate"], ["en", "transcribe"], ("de", "translate")),
+     (None, ["es", "transcribe"], ("es", "transcribe")),
      ([None, "transcribe"], ["en", "translate"], (None, "transcribe"))],
 )  # fmt: skip
 def test_forced_decoder_ids_are_followed(folders, generation, config, expected):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import soundfile
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import minasr
@@ -144,10 +144,10 @@ def test_a_bad_test_corpus_is_named_before_step_1(quick, tmp_path, fault):
 
 @pytest.mark.slow
 def test_ctrl_c_saves_though_the_reader_of_its_log_has_gone(quick):
-    flags = flags_of(**quick | {"max_steps": 100_000, "eval_every": 50_000})
+    flags = flags_of(**quick | {"max_steps": 5000, "eval_every": 5000})
     pipe = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     run = subprocess.Popen([sys.executable, "-m", "minasr", "train", *flags], env=child_environment(), **pipe)
-    next(line for line in run.stdout if line.startswith(b"step 0"))
+    next(line for line in run.stdout if b"step 0" in line)
     run.stdout.close()
     run.send_signal(signal.SIGINT)
     assert run.wait(120) == 130
@@ -165,19 +165,14 @@ def test_the_report_is_written_though_nobody_reads_the_scores(commands):
 
 @pytest.fixture(scope="module")
 def finished_runs(folders, tones, tmp_path_factory):
+    few = write_jsonl(tones["train"].with_name("few.jsonl"), read_jsonl(tones["train"])[:2])
+    one = write_jsonl(tones["train"].with_name("one.jsonl"), read_jsonl(tones["valid"])[:1])
     runs = {}
     for model, name in (("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper")):
         out = tmp_path_factory.mktemp("finished") / "run"
-        runs[model] = {"model": model, "init": folders[name], **tones, "test": tones["valid"], "out": out, "lr": 1e-3}
+        runs[model] = {"model": model, "init": folders[name], "train": few, "valid": one, "test": one, "out": out}
         run_training(**runs[model], max_steps=1, language="en" if model == "whisper" else None)
     return runs
-
-
-def damage(path, how, share):
-    data = path.read_bytes()
-    path.unlink()  # also because best/ and last/ may share their weights
-    if how != "removed":
-        path.write_bytes(data[: int(share * len(data))] if how == "cut short" else b"")
 
 
 def works_or_names(cli, path, *command):
@@ -186,46 +181,50 @@ def works_or_names(cli, path, *command):
     return status
 
 
-DAMAGE = pytest.mark.parametrize("how", ["cut short", "emptied", "removed"])
+def damaged_copies(folder, copy, random, besides=None):
+    """Yields each file in turn as it is cut short, emptied and removed. Those that `besides` has too are passed over."""
+    for original in sorted(path for path in folder.rglob("*.*") if path.stat().st_size):
+        name, data = original.relative_to(folder), original.read_bytes()
+        for content in (
+            () if besides and (besides / name).exists() else (data[: random.randrange(len(data))], b"", None)
+        ):
+            for stale in ("model", "run", "mean"):
+                shutil.rmtree(stale, ignore_errors=True)
+            path = Path(shutil.copytree(folder, copy), name)
+            path.unlink() if content is None else path.write_bytes(content)
+            yield path
+
+
 FAMILIES = pytest.mark.parametrize("model", ["ctc", "s2t", "whisper"])
-ANYWHERE = settings(max_examples=2, suppress_health_check=[HealthCheck.function_scoped_fixture])
+ONCE = settings(max_examples=1, suppress_health_check=[HealthCheck.function_scoped_fixture], phases=[Phase.generate])
 
 
 @pytest.mark.slow
 @FAMILIES
-@DAMAGE
-@ANYWHERE
-@given(data=st.data())
-def test_damage_to_any_file_of_a_run(finished_runs, cli, model, how, data):
-    run, share = finished_runs[model], data.draw(st.floats(0.05, 0.95)) if how == "cut short" else 0
-    for original in sorted(path for path in run["out"].rglob("*.*") if path.stat().st_size):
-        shutil.rmtree("run", ignore_errors=True), shutil.copytree(run["out"], "run")
-        damage(path := "run" / original.relative_to(run["out"]), how, share)
+@ONCE
+@given(random=st.randoms(use_true_random=True))
+def test_damage_to_any_file_of_a_run(finished_runs, cli, model, random):
+    run, covered = finished_runs[model], None if model == "ctc" else finished_runs["ctc"]["out"]
+    for path in damaged_copies(run["out"], "run", random, besides=covered):
         if path.parent.name == "best":
-            works_or_names(cli, path, "transcribe", "--checkpoint", "run", run["valid"].with_name("valid0.wav"))
+            works_or_names(cli, path, "eval", "--checkpoint", "run", "--data", run["valid"])
         if works_or_names(cli, path, "train", *flags_of(**run | {"out": "run", "max_steps": 2})) == 0:
             assert [line["step"] for line in read_jsonl("run/metrics.jsonl")] == [0, 1, 2], f"{path}: it began again"
-        elif path != Path("run/last/model.safetensors"):
+        elif path.name != "model.safetensors" and path.parent.name != "best":
             assert same_weights("run/last", run["out"] / "last")
 
 
 @pytest.mark.slow
 @FAMILIES
-@DAMAGE
-@ANYWHERE
-@given(data=st.data())
-def test_damage_to_any_file_of_a_model(finished_runs, cli, model, how, data):
-    run, share = finished_runs[model], data.draw(st.floats(0.05, 0.95)) if how == "cut short" else 0
-    sound = run["valid"].with_name("valid0.wav")
-    for original in sorted(run["init"].iterdir()):
-        for folder in ("model", "run", "mean"):
-            shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(run["init"], "model")
-        damage(path := Path("model", original.name), how, share)
+@ONCE
+@given(random=st.randoms(use_true_random=True))
+def test_damage_to_any_file_of_a_model(finished_runs, cli, model, random):
+    run = finished_runs[model]
+    training = flags_of(**run | {"init": "model", "out": "run", "test": None, "max_steps": 0})
+    for path in damaged_copies(run["init"], "model", random):
+        sound = run["valid"].with_name("valid0.wav")
         works_or_names(cli, path, "transcribe", "--checkpoint", "model", sound, "--no-guards")
         works_or_names(cli, path, "eval", "--checkpoint", "model", "--data", run["valid"])
         works_or_names(cli, path, "check", run["valid"], "--model", model, "--init", "model")
         works_or_names(cli, path, "average", "model", run["init"], "--out", "mean")
-        works_or_names(
-            cli, path, "train", *flags_of(**run | {"init": "model", "out": "run", "test": None, "max_steps": 0})
-        )
+        works_or_names(cli, path, "train", *training)

@@ -13,7 +13,7 @@ from minasr.fast.inference import for_inference
 from minasr.fast.training import for_training
 from minasr.models.masking import pad
 
-from helpers import make_batch, noise, run_training, weights_of
+from helpers import flags_of, make_batch, noise, run_training, weights_of
 from test_parity_wav2vec2 import LABELS, assert_same_gradients, inputs
 
 CPU = torch.device("cpu")
@@ -120,8 +120,7 @@ def test_mms_can_be_tuned_with_lora_and_averaged_with_its_start(folders, quick, 
     assert cli("average", folders["mms"], quick["out"] / "last", "--out", "mean")[0] == 0
     name = next(name for name in start if "adapter_layer" in name)
     torch.testing.assert_close(weights_of("mean")[name], (start[name] + tuned[name]) / 2)
-    with pytest.raises(minasr.UserError, match="leaves none"):
-        run_training(**settings | {"out": "frozen"}, freeze="all-but-adapter")
+    assert "nothing to adapt" in cli("train", *flags_of(**settings | {"out": "frozen"}, freeze="all-but-adapter"))[2]
 
 
 def test_freezing_all_but_the_adapter_needs_an_adapter(quick):

@@ -14,9 +14,10 @@ from minasr.alignment.passages import MISMATCH, NO_SPEECH, NO_TEXT, passages_of,
 from minasr.alignment.transcripts import joined, read_lines, transcript_beside, written_words
 from minasr.alignment.word_alignment import faults, timed_words
 from minasr.cli import prepare
+from minasr.decoding.coverage import skipped_speech
 from minasr.types import UserError, Word
 
-from helpers import WORDS, noise, read_jsonl, sung
+from helpers import WORDS, noise, read_jsonl, sung, tone
 
 
 def aligned(speech, text):
@@ -269,3 +270,15 @@ def test_train_and_check_name_prepare_when_they_meet_long_recordings(folders, re
     assert "minasr prepare" in cli("check", "--init", folders["group"], "in")[2]
     Path("in/a.txt").unlink()
     assert "minasr prepare" in cli("train", "--init", folders["group"], "--train", "in")[2]
+
+
+def test_ids_at_the_start_of_most_lines_are_not_words():
+    words, tags = written_words(["f001|From fairest", "f002|creatures", "LJ01-3\twe"])
+    assert [word.text for word in words] == ["From", "fairest", "creatures", "we"] and tags[0] == "f001|"
+    assert written_words(["a1|b", "plain", "lines"])[1] == []
+
+
+def test_a_stray_word_does_not_hide_a_skipped_sentence():
+    wave = np.concatenate([np.zeros(32000, np.float32), tone(300, 2.0), np.zeros(32000, np.float32)])
+    assert skipped_speech(wave, [Word("the", 2.8, 3.2, 1.0)]) == [(0.0, 6.0)]
+    assert skipped_speech(wave, [Word("something", 2.3, 3.7, 1.0)]) == []

@@ -1,6 +1,7 @@
 """Augmentation, mixing corpora, retaining general speech, and averaging checkpoints."""
 
 import json
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -208,3 +209,17 @@ def test_average_keeps_added_characters_and_refuses_unlike_models(folders, quick
     ]:
         status, _, err = cli("average", *arguments)
         assert status == 2 and message in err
+
+
+def test_a_share_of_the_start_is_saved_and_training_goes_on_without_it(quick):
+    run_training(**quick | {"out": "plain"})
+    for steps in (3, 6):  # resumed halfway, at the learning rates of the whole run
+        with closing(minasr.train(minasr.TrainConfig(**quick, start_share=0.25, device="cpu"))) as reports:
+            last = next(report for report in reports if (report.kind, report.step) == ("validation", steps))
+    start, plain, mixed = (
+        minasr.load_checkpoint(each).model for each in (quick["init"], "plain/last", quick["out"] / "last")
+    )
+    for name, weight in mixed.named_parameters():
+        torch.testing.assert_close(weight, 0.75 * plain.get_parameter(name) + 0.25 * start.get_parameter(name))
+    assert not same_weights("plain/last", quick["out"] / "last")
+    assert minasr.evaluate(minasr.load(quick["out"] / "last"), quick["valid"]).cer == last.cer

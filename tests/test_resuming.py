@@ -159,7 +159,7 @@ def test_a_full_disk_or_memory_leaves_the_last_checkpoint_whole(quick, monkeypat
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match=advice):
         patch.setattr(target, fail)
         run_training(**quick)
-    assert same_weights("before", quick["out"] / "last") and not (quick["out"] / "last.tmp").exists()
+    assert same_weights("before", quick["out"] / "last") and not (quick["out"] / ".last.tmp").exists()
     assert run_training(**quick, split_seconds=1)[-1].step == 6
 
 

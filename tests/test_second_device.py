@@ -1,9 +1,17 @@
 """Training and decoding on a stand-in for a GPU, so that a tensor on the wrong device fails without one."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
+
+import minasr
+from minasr.distributed import World
+from minasr.recognizer import Recognizer
+from minasr.training.loop import train_step
+
+from helpers import noise
 
 DEVICE = torch.device("lazy")  # a device that torch knows by name, and that no code here treats specially
 aten = torch.ops.aten
@@ -35,15 +43,19 @@ class Remote(torch.Tensor):
         return run(operator, args, kwargs or {})
 
 
+def on_the_cpu(leaf):
+    return torch.device("cpu") if isinstance(leaf, torch.device) else getattr(leaf, "local", leaf)
+
+
 def run(operator, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     remote = any(isinstance(tensor, Remote) for tensor in tensors)
     mixed = remote and any(not isinstance(tensor, Remote) and tensor.dim() for tensor in tensors)
     if mixed and operator not in MAY_MIX and not (operator in INDEXING and isinstance(args[0], Remote)):
         raise RuntimeError(f"{operator} got tensors on two devices")
-    if kwargs.get("device") is not None:
-        remote, kwargs = kwargs["device"].type == DEVICE.type, kwargs | {"device": torch.device("cpu")}
-    local_args, local_kwargs = tree_map(lambda leaf: getattr(leaf, "local", leaf), (args, kwargs))
+    for leaf in tree_leaves((args, kwargs)):
+        remote = leaf.type == DEVICE.type if isinstance(leaf, torch.device) else remote
+    local_args, local_kwargs = tree_map(on_the_cpu, (args, kwargs))
     result = operator(*local_args, **local_kwargs)
     if args and isinstance(args[0], torch.Tensor) and result is local_args[0] and operator._schema.is_mutable:
         return args[0]
@@ -55,6 +67,20 @@ class SecondDevice(TorchDispatchMode):
         return run(operator, args, kwargs or {})
 
 
+class CpuGenerator(torch.Generator):
+    def __new__(cls, device=None):
+        return super().__new__(cls)
+
+
+@pytest.fixture(autouse=True)
+def what_the_stand_in_lacks(monkeypatch):
+    autocast, tensor = torch.autocast, torch.tensor
+    monkeypatch.setattr(torch, "autocast", lambda kind, *args, **kwargs: autocast("cpu", *args, **kwargs))
+    monkeypatch.setattr(torch, "Generator", CpuGenerator)
+    # `torch.tensor` makes its result where no dispatch mode sees it.
+    monkeypatch.setattr(torch, "tensor", lambda *args, device="cpu", **kwargs: tensor(*args, **kwargs).to(device))
+
+
 def test_the_stand_in_refuses_what_a_gpu_would():
     with SecondDevice():
         there = torch.ones(2).to(DEVICE)
@@ -62,3 +88,39 @@ def test_the_stand_in_refuses_what_a_gpu_would():
         for mistake in (lambda: there + torch.ones(2), lambda: torch.ones(2)[there.long()], there.numpy):
             with pytest.raises((RuntimeError, TypeError)):
                 mistake()
+
+
+WAVES = [noise(12_000), noise(7_000, 1)]
+FAMILIES = ["group", "layer", "wavlm", "mms", "s2t", "whisper"]
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "pretrained"])
+def test_a_training_step(folders, name):
+    def step(device):
+        checkpoint = minasr.load_checkpoint(folders[name], language="en" if name == "whisper" else None)
+        batch, model = checkpoint.collate(WAVES, ["do re", "mi"]), checkpoint.model
+        torch.manual_seed(0)
+        if name == "s2t":
+            model.add_ctc_head(0.3)
+        model.config.apply_spec_augment = True
+        model.to(device).train()
+        optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", enabled=False)
+        return train_step(model, [batch], optimizer, scaler, 1e-3, 1.0, World(device))
+
+    with SecondDevice():
+        result = step(DEVICE)
+    assert result.updated and result.loss_sum == pytest.approx(step(torch.device("cpu")).loss_sum, rel=0.3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_decoding(folders, name):
+    def texts(device):
+        asr, long = Recognizer(minasr.load_checkpoint(folders[name]), device, fast=False), np.tile(WAVES[0], 82)
+        results = [*asr.transcribe(WAVES, 16000, beam=2, guards=False, words=True), asr.transcribe(long, 16000)]
+        if name == "whisper":
+            results.append(asr.transcribe(long, 16000, long_form="timestamps"))
+        return [result.text for result in results]
+
+    with SecondDevice():
+        found = texts(DEVICE)
+    assert found[:2] == texts(torch.device("cpu"))[:2] and all(found)

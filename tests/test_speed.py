@@ -11,18 +11,21 @@ from hypothesis import strategies as st
 from torch import nn
 
 import minasr
-from minasr.decoding.token_search import token_search
+from minasr.decoding.token_search import token_search, top_indices
+from minasr.decoding.word_times import median_filter
 from minasr.devices import cuda_settings
 from minasr.families.table import load_checkpoint
-from minasr.fast import kernels
+from minasr.fast import int8, kernels
 from minasr.fast.convolutions import FourierConv, WinogradConv
+from minasr.fast.head import ShortlistHead
 from minasr.fast.inference import for_inference
 from minasr.fast.training import FastDropout, for_training
+from minasr.fast.whisper import SilenceMergingEncoder, _without_repeats
 from minasr.models.masking import pad
 from minasr.models.wav2vec2 import WeightNormConv
 from minasr.types import Clip
 
-from helpers import make_batch, noise, run_training, targets_of
+from helpers import make_batch, noise, run_python, run_training, targets_of
 
 CPU = torch.device("cpu")
 WAVES = [noise(100_000) + 0.02, noise(30_011, 1), noise(9000, 2), noise(500, 3)]
@@ -213,11 +216,77 @@ def test_fast_dropout_follows_the_seed_and_nothing_else():
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 @pytest.mark.parametrize("name", ["group", "whisper"])
 def test_lower_precisions_stay_close(folders, name, precision):
-    if precision == "bf16" and not kernels.cpu_supports(precision):  # int8 runs anywhere, if slowly
-        pytest.skip("this CPU has no bf16 instructions")
+    if not int8.cpu_supports(precision):
+        pytest.skip(f"this CPU cannot compute in {precision}")
     model = load_checkpoint(folders[name]).model
     plain = outputs(model)
     assert 1e-5 < (outputs(for_inference(model, CPU, precision)) - plain).norm() / plain.norm() < 0.08
+
+
+needs_int8 = pytest.mark.skipif(not int8.cpu_supports("int8"), reason="this CPU cannot compute in int8")
+
+
+@needs_int8
+@given(rows=st.integers(1, 40), inputs=st.sampled_from([16, 24, 96, 384]), gelu=st.booleans())
+@torch.no_grad()
+def test_int8_is_close_for_quiet_and_loud_rows_alike(rows, inputs, gelu):
+    torch.manual_seed(rows)
+    plain, x = nn.Linear(inputs, 50, bias=False), torch.randn(rows, inputs) * torch.logspace(0, 3, rows)[:, None]
+    x = F.gelu(x) if gelu else x
+    found = int8.Int8Linear(plain.weight, None, after=nn.GELU() if gelu else None)(x)
+    assert ((found - plain(x)).norm(dim=1) / plain(x).norm(dim=1)).max() < 0.04
+
+
+@needs_int8
+@pytest.mark.parametrize("isa", ["AVX2", "ALL"])
+def test_int8_products_are_exact_at_the_ends_of_their_range(isa):
+    """With AVX2, 8-bit weights would overflow here."""
+    program = """
+import torch
+from minasr.fast import int8
+weight = torch.randint(2, (300, 512)) * 2.0 - 1
+x = torch.cat([weight[:40], -weight[:40]]) * 127
+torch.testing.assert_close(int8.Int8Linear(weight, None)(x), x @ weight.T, atol=0.1, rtol=1e-6)
+print(int8.largest_weight())
+"""
+    done = run_python("-c", program, ONEDNN_MAX_CPU_ISA=isa)
+    assert done.stdout.strip() in (["63"] if isa == "AVX2" else ["63", "127"]), done.stderr
+
+
+@given(width=st.sampled_from([100, 16_384, 51_865]), count=st.sampled_from([1, 2, 10, 64, 65]), seed=st.integers(0, 99))
+def test_top_indices_equal_topk(width, count, seed):
+    x = torch.randn(3, width, generator=torch.Generator().manual_seed(seed))
+    x[0, -1], x[1, ::512], x[2, 5:] = 9, x[1, ::512] + 9, -torch.inf  # at the end; in one column; mostly forbidden
+    assert torch.equal(x.gather(1, top_indices(x, count)), x.topk(count).values)
+
+
+@needs_int8
+@pytest.mark.parametrize("rows", [1, 9])
+@torch.no_grad()
+def test_the_shortlist_gives_the_likeliest_tokens_their_exact_logits(rows):
+    plain, x = nn.Linear(64, 30_000, bias=False), torch.randn(rows, 64)
+    found, expected = ShortlistHead(plain)(x), plain(x)
+    torch.testing.assert_close(tuple(found.topk(10)), tuple(expected.topk(10)))
+    torch.testing.assert_close(found.logsumexp(1), expected.logsumexp(1), atol=2e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_merging_silence_is_exact_if_its_frames_are_equal(folders):
+    model, seen = load_checkpoint(folders["whisper"]).model, []
+    model.encoder.embed_positions.weight.zero_()
+    model.encoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
+    features = model.features(*pad(WAVES[1:]))
+    (merged, frames), (plain, _) = SilenceMergingEncoder(model.encoder)(*features), model.encoder(*features)
+    torch.testing.assert_close(merged, plain, atol=1e-4, rtol=1e-4)
+    assert seen[0] < 550 and seen[1] == 1500
+
+    kept, mask = _without_repeats(merged, frames)
+    queries = torch.randn(3, 1, 2, 32)
+    short, whole = (
+        F.scaled_dot_product_attention(queries, x[:, None], x[:, None], m) for x, m in ((kept, mask), (plain, None))
+    )
+    torch.testing.assert_close(short, whole, atol=1e-4, rtol=1e-4)
+    assert kept.shape[1] <= seen[0]
 
 
 def test_a_cpu_without_the_instructions_says_so_and_uses_float32(folders, monkeypatch, caplog):
@@ -258,3 +327,9 @@ def test_compiling_on_a_cpu_is_right_and_soon_stops(folders, quick):
         [each.loss for each in run_training(**settings | {"out": str(on)}, compile=on)[2:4]] for on in (False, True)
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@given(frames=st.integers(1, 30))
+def test_the_median_filter_equals_torchs(frames):
+    x = torch.randn(3, frames)
+    assert torch.equal(median_filter(x), F.pad(x, (3, 3), mode="replicate").unfold(1, 7, 1).median(dim=2).values)

@@ -153,7 +153,7 @@ def test_the_scaler_backing_off_is_no_alarm(quick, poison, caplog):
         for report in run_training(**quick | {"max_steps": 12}, precision="fp16")
         if report.kind == "step"
     ]
-    assert all(steps[:5]) and not steps[-1] and "not finite" not in caplog.text
+    assert not any(steps) and "not finite" not in caplog.text
 
 
 @pytest.fixture

@@ -205,7 +205,9 @@ def test_one_bad_file_is_reported_and_the_rest_go_on(tone_model, cli):
     assert cli("transcribe", "--checkpoint", tone_model, "in/a.wav")[:2] == (0, "do re\n")
     cli("transcribe", "--checkpoint", tone_model, "in", "--format", "srt", "--out", "out")
     assert "do re" in Path("out/a.srt").read_text() and "mi" in Path("out/sub/c.srt").read_text()
-    assert "exists already" in cli("transcribe", "--checkpoint", tone_model, "in", "--format", "srt", "--out", "out")[2]
+    assert (
+        "Keeping 2 files" in cli("transcribe", "--checkpoint", tone_model, "in", "--format", "srt", "--out", "out")[2]
+    )
 
 
 @given(st.lists(st.tuples(st.text("abc.", min_size=1, max_size=15), st.floats(0, 2), st.floats(0.02, 1)), max_size=60))

@@ -17,6 +17,7 @@ from minasr.types import UserError
 SUFFIXES = (".txt", ".srt", ".vtt")  # in order of preference
 # [music], (APPLAUSE), <unk>, a time such as 00:12:31, and ♪. Other words in round brackets may well be spoken.
 _TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?\b|[♪♫]+"
+_ID = r"^[\w.-]*\d[\w.-]*[|\t]"  # as in "LJ001-0002|text", if most lines have one
 # At the start of a line: a dialogue dash, ">>", or up to three capitalised words and a colon, such as "Speaker 2:".
 _SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>(?:\p{Lu}[\w.'’-]*)(?: [\p{Lu}\d][\w.'’-]*){0,2} ?:(?=\s|$))?"
 
@@ -54,8 +55,9 @@ def joined(words: Iterable[WrittenWord]) -> str:
 def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
     """The words, and the tags and speakers' names that were taken out."""
     lines = list(lines)
-    tags = [tag for line in lines for tag in regex.findall(_TAG, line)]
-    lines = [regex.sub(_TAG, " ", line) for line in lines]
+    pattern = f"{_ID}|{_TAG}" if sum(bool(regex.match(_ID, line)) for line in lines) > len(lines) / 2 else _TAG
+    tags = [tag for line in lines for tag in regex.findall(pattern, line)]
+    lines = [regex.sub(pattern, " ", line) for line in lines]
     openings = [regex.match(_SPEAKER, line) for line in lines]
     names = [opening["name"] for opening in openings if opening and opening["name"]]
     # "Note:" at the start of one line is speech. A name is in capitals, or comes again.

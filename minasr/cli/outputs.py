@@ -30,7 +30,7 @@ def check_outputs(inputs: Iterable[Clip] = (), **outputs: Path | None) -> None:
     taken = {Path(name).resolve() for name in names}
     for kind, path in files.items():
         if path.resolve() in taken:
-            raise UserError(f"{path} is an input or another output of this command. Choose another --{kind}.")
+            raise UserError(f"{path} is an input or another output, and would be overwritten. Choose another --{kind}.")
         taken.add(path.resolve())
         check_writable(path)
         if not is_replaceable(path, kind):

@@ -121,7 +121,7 @@ def decode_long(
     checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
 ) -> Iterator[tuple[int, Transcript]]:
     # Segments are all long, so a full batch of them takes much memory and gains little.
-    batch_seconds = options.batch_seconds or default_batch_seconds(checkpoint) / 3
+    batch_seconds = options.batch_seconds or default_batch_seconds(checkpoint) / 2
     options = replace(options, guards=True, words=True, batch_seconds=batch_seconds)
     if options.long_form != "timestamps":
         yield from _decode_segments(checkpoint, recordings, options, progress)

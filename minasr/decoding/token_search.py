@@ -103,6 +103,18 @@ def _fill_gaps(live_slots: list[int]) -> list[int]:
     return [slot if slot in live_slots else next(last_ones) for slot in range(count)]
 
 
+def top_indices(x: Tensor, count: int, columns: int = 512) -> Tensor:
+    """As `x.topk(count).indices` for (rows, V), which on a CPU is slower than the step of the decoder that gave x."""
+    if x.shape[1] < 32 * columns or count > columns // 8 or not x.is_cpu:
+        return x.topk(count).indices
+    # Folded into a table, the best values lie in the columns with the best maxima, or in the rest that did not fit.
+    whole = x.shape[1] - x.shape[1] % columns
+    best_columns = x[:, :whole].unflatten(1, (-1, columns)).amax(dim=1).topk(count).indices
+    inside = (best_columns[:, :, None] + torch.arange(0, whole, columns)).flatten(1)
+    indices = torch.cat([inside, torch.arange(whole, x.shape[1]).expand(len(x), -1)], dim=1)
+    return indices.gather(1, x.gather(1, indices).topk(count).indices)
+
+
 def _best_candidates(
     totals: Tensor, beam: int, temperature: float, generator: torch.Generator | None
 ) -> list[list[Candidate]]:
@@ -111,7 +123,7 @@ def _best_candidates(
     ranking = totals = totals.view(-1, beam * vocabulary)  # (clips, beam * V)
     if temperature > 0:  # the Gumbel-max trick: the best after adding this noise is a sample from the softmax
         ranking = totals / temperature - torch.empty_like(totals).exponential_(generator=generator).log()
-    indices = ranking.topk(min(2 * beam, totals.shape[1])).indices
+    indices = top_indices(ranking, min(2 * beam, totals.shape[1]))
     # One copy to the host, which is the step's only wait for the GPU. float32 holds these indices exactly.
     found = torch.stack([totals.gather(1, indices), indices // vocabulary, indices % vocabulary], dim=2).tolist()
     return [

@@ -39,11 +39,16 @@ class Silero(nn.Module):
     def forward(self, wave: Tensor) -> Tensor:
         """(S,) -> (T,) probabilities of speech."""
         frames = F.pad(wave, (CONTEXT, -len(wave) % FRAME)).unfold(0, CONTEXT + FRAME, FRAME)
-        real, imaginary = self.stft_conv(F.pad(frames[:, None], (0, CONTEXT), mode="reflect")).chunk(2, dim=1)
-        x = torch.hypot(real, imaginary)  # (T, 129, 4)
+        windows = F.pad(frames, (0, CONTEXT), mode="reflect").unfold(1, 256, 128)  # (T, 4, 256)
+        real, imaginary = F.linear(windows.contiguous(), self.stft_conv.weight[:, 0]).chunk(2, dim=2)
+        x = torch.hypot(real, imaginary)  # (T, 4, 129)
         for conv in (self.conv1, self.conv2, self.conv3, self.conv4):
-            x = conv(x).relu()
-        x, _ = self.lstm(x[:, :, 0])  # (T, 128)
+            # Over so few positions, a matmul is several times faster than torch's convolution.
+            x = F.linear(
+                F.pad(x, (0, 0, 1, 1)).unfold(1, 3, conv.stride[0]).flatten(2), conv.weight.flatten(1), conv.bias
+            )
+            x = x.relu()
+        x, _ = self.lstm(x[:, 0])  # (T, 128)
         return self.final_conv(x.relu().T)[0].sigmoid()
 
 

@@ -96,9 +96,10 @@ def _cross_attention(
     model = checkpoint.model
     cache = model.decoder.new_cache(memory, frames)
     cache.cross_queries = []
-    hidden = model.decoder(torch.tensor([prompt + tokens], device=memory.device), cache)
+    inputs = torch.tensor([prompt + tokens], device=memory.device)
+    hidden = model.decoder(inputs, cache)
     predicting = slice(len(prompt) - 1, None)
-    probs = model.head(hidden[0, predicting]).float().softmax(dim=-1)[range(len(tokens)), tokens]
+    probs = model.head(hidden[0, predicting]).float().softmax(dim=-1).gather(1, inputs[0, len(prompt) :, None])[:, 0]
 
     layers = len(cache.cross_kv)
     alignment_heads = [(layer, head) for layer, head in checkpoint.generation.alignment_heads if layer < layers]
@@ -110,9 +111,17 @@ def _cross_attention(
         weights = (queries @ keys.T / keys.shape[1] ** 0.5).softmax(dim=-1)
         # Compare tokens within each frame, since some frames draw every token's attention.
         weights = (weights - weights.mean(dim=0)) / (weights.std(dim=0, correction=0) + 1e-9)
-        windows = F.pad(weights[predicting], (3, 3), mode="replicate").unfold(1, 7, 1)
-        maps.append(windows.median(dim=-1).values)  # a median filter along time
+        maps.append(median_filter(weights[predicting]))
     return torch.stack(maps).mean(dim=0).cpu().numpy(), probs.tolist()
+
+
+def median_filter(x: Tensor, width: int = 7) -> Tensor:
+    """Along the rows of (L, T). Half a bubble sort of shifted copies is several times faster than `median`."""
+    shifts = list(F.pad(x, (width // 2, width // 2), mode="replicate").unfold(1, width, 1).unbind(2))
+    for last in range(width - 1, width // 2 - 1, -1):
+        for at in range(last):
+            shifts[at : at + 2] = torch.minimum(*shifts[at : at + 2]), torch.maximum(*shifts[at : at + 2])
+    return shifts[width // 2]
 
 
 def dynamic_time_warping(attention: np.ndarray) -> list[int]:

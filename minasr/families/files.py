@@ -227,7 +227,7 @@ class ModelFiles:
         except (UserError, OSError, MemoryError):
             raise
         except Exception as error:
-            raise UserError(f"{name} in {self.source} is damaged ({cause_of(error)}). Fetch it again.") from None
+            raise UserError(f"{name} in {self.source} is damaged ({cause_of(error)}). Fetch it again.") from error
 
     def check_vocabulary(self, name: str, ids: Collection[int], outputs: int) -> None:
         """Transformers adds up to two special tokens to one side or the other, and no model writes those."""

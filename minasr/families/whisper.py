@@ -123,6 +123,8 @@ def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: Tra
         )
     checkpoint = build(*stored)
     tokenizer, meta = checkpoint.tokenizer, checkpoint.meta
+    if config.dropout and not checkpoint.model.config.dropout:
+        log.warning("Whisper was pre-trained with no dropout, and even 0.05 ruins whisper-tiny. Leave --dropout out.")
     survey_markup(clip.text for clip in corpus)
     languages = set()  # of the rows; None for those that name none
     for language, clip in {clip.language: clip for clip in corpus}.items():
@@ -145,7 +147,7 @@ def start(stored: tuple[ModelFiles, Weights] | None, corpus: Corpus, config: Tra
     trained = {language or default for language in languages}
     only_language = trained.pop() if len(trained) == 1 else None
     _set_prompt(checkpoint, only_language, config.task or checkpoint.generation.task)
-    meta.label_language = default if None in languages else only_language
+    meta.label_language = only_language or default
     meta.train_padding = meta.padding if config.padding is None else config.padding
     return checkpoint
 
@@ -230,5 +232,5 @@ FAMILY = Family(
     freezable=seq2seq.FREEZABLE,
     max_seconds=30.0,
     options=(*seq2seq.OPTIONS, "task", "padding", "packing"),
-    space={"dropout": {"low": 0.0, "high": 0.1}},
+    space={"augment": [False, True]},
 )

@@ -23,7 +23,7 @@ def windows(x: Tensor, kernel: int, stride: int) -> Tensor:
 class MatmulConv(nn.Module):
     """A convolution with no padding: (..., T, C) -> (..., windows, out)."""
 
-    def __init__(self, conv: nn.Conv1d, matmul: PackedLinear) -> None:
+    def __init__(self, conv: nn.Conv1d, matmul: nn.Module) -> None:
         super().__init__()
         self.kernel, self.stride, self.matmul = conv.kernel_size[0], conv.stride[0], matmul
 

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minasr.fast.convolutions import MatmulConv, WinogradConv, as_matrix, windows
-from minasr.fast.kernels import PackedLinear, has_avx512
+from minasr.fast.int8 import fast_linear
+from minasr.fast.kernels import PackedLinear, has_avx512, has_bf16
 from minasr.fast.tricks import enabled
 from minasr.models.wav2vec2 import ConvLayer, FeatureEncoder
 
@@ -22,12 +23,11 @@ def _packed_layer(layer: ConvLayer, precision: str) -> nn.Module:
     conv, norm = layer.conv, layer.layer_norm if isinstance(layer.layer_norm, nn.LayerNorm) else None
     fused = nn.Identity() if norm else layer.activation  # a norm comes between the matmul and the activation
     matmul: nn.Module
-    if (
-        (layer.kernel, layer.stride) == (3, 2) and precision != "bf16" and enabled("winograd")
-    ):  # whose differences would lose digits
+    has_digits_to_spare = precision in ("fp32", "plain")  # Winograd's differences lose some
+    if (layer.kernel, layer.stride) == (3, 2) and has_digits_to_spare and enabled("winograd"):
         matmul = WinogradConv(conv, precision, fused)
     else:
-        matmul = MatmulConv(conv, PackedLinear(as_matrix(conv), conv.bias, precision, fused))
+        matmul = MatmulConv(conv, fast_linear(as_matrix(conv), conv.bias, precision, fused))
     return nn.Sequential(matmul, norm, layer.activation) if norm else matmul
 
 
@@ -55,12 +55,14 @@ class TiledFrontEnd(nn.Module):
     def __init__(self, plain: FeatureEncoder, precision: str) -> None:
         super().__init__()
         self.plain = plain
-        if precision == "fp32" and not has_avx512():
-            precision = "plain"  # with only AVX2, MKL is the faster on these tall matmuls
+        # With only AVX2, MKL is the faster on these tall matmuls.
+        floats = "bf16" if precision != "fp32" and has_bf16() else "fp32" if has_avx512() else "plain"
+        # In a quiet frame, the second layer's input is mostly a constant, and rounding to int8 would drown the rest.
+        rest = "int8" if precision == "int8" and enabled("int8-convolutions") else floats
         self.steps = nn.ModuleList()
         for index, layer in enumerate(plain.conv_layers):
             assert isinstance(layer, ConvLayer)
-            self.steps.append(_packed_layer(layer, precision if index else "fp32"))
+            self.steps.append(_packed_layer(layer, ("fp32", floats, rest)[min(index, 2)]))
 
     def samples_for(self, frames: int) -> int:
         """The input from which each layer writes whole pairs, and the last one at least so many frames."""

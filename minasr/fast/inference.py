@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from minasr.data.batching import fill_batches
 from minasr.fast.convolutions import FourierConv
 from minasr.fast.front_end import TiledFrontEnd
-from minasr.fast.kernels import PackedLinear, cpu_supports, mkl_is_slow, onednn_linear
+from minasr.fast.head import SMALLEST_VOCABULARY, ShortlistHead
+from minasr.fast.int8 import cpu_supports, fast_linear
+from minasr.fast.kernels import mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
 from minasr.fast.tricks import enabled
-from minasr.fast.whisper import DirectDecoder, SilenceSkippingEncoder
+from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSkippingEncoder
 from minasr.models import speech2text, wav2vec2, whisper
 from minasr.models.surgery import copy_sharing_weights
 from minasr.models.transformer import Attention, DecoderLayer, EncoderLayer
@@ -26,16 +28,21 @@ PIECE_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech
 
 
 class PackedAttention(Attention):
-    """Self-attention with packed projections."""
+    """Self-attention with packed projections, of which the first three are one matmul."""
 
     def __init__(self, plain: Attention, precision: str) -> None:
         take_parts(self, plain)
         self.heads = plain.heads
         self.dtype = torch.bfloat16 if precision != "fp32" and cpu_supports("bf16") else torch.float32
         self.by_head = mkl_is_slow() and enabled("onednn-attention")
-        for name, part in plain.named_children():
-            if type(part) is nn.Linear:
-                setattr(self, name, PackedLinear(part.weight, part.bias, precision))
+        parts = plain.q_proj, plain.k_proj, plain.v_proj
+        biases = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
+        self.qkv_proj = fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision)
+        self.out_proj = fast_linear(plain.out_proj.weight, plain.out_proj.bias, precision)  # type: ignore[assignment]
+        del self.q_proj, self.k_proj, self.v_proj
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.qkv_proj(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
@@ -75,8 +82,12 @@ class InPieces(nn.Module):
         return outputs, frames
 
 
+def _has_plain_parts(attention: Attention) -> bool:
+    return all(type(part) in (nn.Linear, nn.Dropout) for part in attention.children())
+
+
 def _at_least_16_bits(precision: str) -> str:
-    """int8 costs accuracy in the convolutions, and after a feed-forward's activation, whose outliers are large."""
+    """For the layers where int8 would cost accuracy, or save little."""
     if precision != "int8":
         return precision
     return "bf16" if cpu_supports("bf16") else "fp32"
@@ -86,8 +97,9 @@ def _pack_feed_forward(block: nn.Module, first: str, second: str, precision: str
     """The activation moves into the first matmul."""
     up, down = getattr(block, first), getattr(block, second)
     if type(up) is nn.Linear and type(down) is nn.Linear:
-        setattr(block, first, PackedLinear(up.weight, up.bias, precision, block.get_submodule("activation")))
-        setattr(block, second, PackedLinear(down.weight, down.bias, _at_least_16_bits(precision)))
+        activation = block.get_submodule("activation")
+        setattr(block, first, fast_linear(up.weight, up.bias, precision, activation))
+        setattr(block, second, fast_linear(down.weight, down.bias, precision, after=activation))
         block.activation = nn.Identity()
 
 
@@ -100,11 +112,14 @@ def faster(module: nn.Module, precision: str) -> nn.Module:
 
     # Modules that are replaced whole.
     if type(module) is nn.Linear:
-        return PackedLinear(module.weight, module.bias, wide_precision)
+        is_large_head = module.out_features >= SMALLEST_VOCABULARY and module.bias is None
+        if is_large_head and cpu_supports("int8") and enabled("shortlist"):
+            return ShortlistHead(module)
+        return fast_linear(module.weight, module.bias, wide_precision)
     if type(module) is wav2vec2.WeightNormConv and enabled("fourier-conv"):
         return FourierConv(module)
     if type(module) is wav2vec2.FeatureEncoder and is_all_known(module) and enabled("tiled-front-end"):
-        return TiledFrontEnd(module, wide_precision)
+        return TiledFrontEnd(module, precision)
 
     # Modules that keep their forward pass, and get faster parts.
     if kind is wav2vec2.FeedForward:
@@ -112,16 +127,17 @@ def faster(module: nn.Module, precision: str) -> nn.Module:
     if kind in (EncoderLayer, DecoderLayer):
         _pack_feed_forward(module, "fc1", "fc2", precision)
     if type(module) is whisper.Decoder and is_all_known(module) and enabled("direct-cross-attention"):
-        module = DirectDecoder(module, wide_precision)
+        module = DirectDecoder(module, precision)
     for name, child in list(module.named_children()):
-        if name in ("attention", "self_attn") and type(child) is Attention:
+        if name in ("attention", "self_attn") and type(child) is Attention and _has_plain_parts(child):
             setattr(module, name, PackedAttention(child, precision))
         else:
             setattr(module, name, faster(child, precision))
 
     # Wrappers.
     if type(module) is whisper.Encoder and is_all_known(module) and enabled("skip-silence"):
-        module = SilenceSkippingEncoder(module)
+        merging = precision == "int8" and enabled("merge-silence")
+        module = SilenceMergingEncoder(module) if merging else SilenceSkippingEncoder(module)
     return InPieces(module, PIECE_SIZES[kind]) if kind in PIECE_SIZES and enabled("pieces") else module
 
 

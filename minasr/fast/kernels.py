@@ -20,9 +20,8 @@ def cpu_features() -> dict[str, Any]:
     return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 
-def cpu_supports(precision: str) -> bool:
-    needed = {"bf16": ("avx512_bf16", "amx_bf16"), "int8": ("avx512_vnni", "amx_int8")}.get(precision, ())
-    return has_onednn() and any(map(cpu_features().get, needed))
+def has_bf16() -> bool:
+    return has_onednn() and any(map(cpu_features().get, ("avx512_bf16", "amx_bf16")))
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
@@ -66,7 +65,7 @@ def in_place(activation: nn.Module) -> Callable[[Tensor], Tensor]:
 class PackedLinear(nn.Module):
     """A linear layer and its activation, for inference. Float32 in and out, whatever the precision inside.
 
-    `precision` is "fp32", "bf16", "int8", or "plain" for `F.linear`.
+    `precision` is "fp32", "bf16", or "plain" for `F.linear`.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: str, activation: nn.Module | None = None):
@@ -78,10 +77,7 @@ class PackedLinear(nn.Module):
         )
         self.activation = nn.Identity() if self.fused or activation is None else in_place(activation)
         weight, self.bias = weight.detach(), None if bias is None else bias.detach()
-        if self.precision == "int8":
-            self.scales = weight.abs().amax(dim=1).clamp(min=1e-12) / 127  # one for each output
-            self.weight = (weight / self.scales[:, None]).round().to(torch.int8).T
-        elif self.precision == "plain":
+        if self.precision == "plain":
             self.weight = weight
         else:
             self.dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
@@ -90,12 +86,4 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.precision == "plain":
             return self.activation(F.linear(x, self.weight, self.bias))
-        if self.precision == "int8":
-            return self.activation(self._int8(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1))
         return self.activation(onednn_linear(x.to(self.dtype), self.weight, self.bias, self.fused).float())
-
-    def _int8(self, x: Tensor) -> Tensor:
-        # A scale for each row: with one for the whole tensor, a single loud frame ruins all the others.
-        row_scales = x.abs().amax(dim=1, keepdim=True).clamp_(min=1e-12) / 127
-        y = torch._int_mm((x / row_scales).round_().to(torch.int8), self.weight).float().mul_(row_scales)
-        return y.mul_(self.scales) if self.bias is None else torch.addcmul(self.bias, y, self.scales, out=y)

@@ -3,17 +3,28 @@
 Shapes: B clips, T encoder frames, L new tokens, D model width, H heads.
 """
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
-from minasr.fast.kernels import PackedLinear
+from minasr.fast.int8 import fast_linear
 from minasr.fast.replace import take_parts
 from minasr.models import whisper
 from minasr.models.masking import attention_mask
 from minasr.models.transformer import Attention, KVCache
 
 SILENT_FRAMES = 8  # enough for one position whose receptive field is all silence, with a position on either side
+# In encoder frames: how many silent ones merge into one, and how many stay whole after the speech and at the end.
+MERGED, MARGIN, TAIL = 4, 16, 32
+
+
+def _sounding_frames(features: Tensor) -> int:
+    """The encoder frames up to the last one that differs from the added silence."""
+    differs = (features != features[:, -1:]).any(dim=2).any(dim=0).nonzero()
+    return (int(differs.max()) if len(differs) else 0) // 2 + 1
 
 
 class SilenceSkippingEncoder(whisper.Encoder):
@@ -23,13 +34,42 @@ class SilenceSkippingEncoder(whisper.Encoder):
         take_parts(self, plain)
 
     def convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
-        differs = (features != features[:, -1:]).any(dim=2).any(dim=0).nonzero()
-        kept = (int(differs.max()) if len(differs) else 0) // 2 * 2 + 2 + SILENT_FRAMES
+        kept = 2 * _sounding_frames(features) + SILENT_FRAMES
         if kept >= features.shape[1] or int(lengths.min()) < features.shape[1]:
             return super().convolve(features, lengths)
         x = super().convolve(features[:, :kept], lengths.clamp(max=kept))
         silence = x[:, -2:-1].expand(-1, (features.shape[1] - kept) // 2, -1)
         return torch.cat([x[:, :-1], silence, x[:, -1:]], dim=1)  # the last position also sees the zeros past the end
+
+
+class SilenceMergingEncoder(SilenceSkippingEncoder):
+    """An approximation: the layers see the mean of each 4 frames of added silence, which attention counts 4 times.
+
+    Those frames differ only in their position. Dropping them would make Whisper loop.
+    Bolya et al., 2023, "Token Merging: Your ViT But Faster".
+    """
+
+    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        end = features.shape[1] // 2 - TAIL
+        groups = (end - _sounding_frames(features) - MARGIN) // (8 * MERGED) * 8  # so that shapes recur
+        if groups < 1 or int(lengths.min()) < len(self.embed_positions.weight) * 2:
+            return super().forward(features, lengths)
+        start, x = end - groups * MERGED, self.convolve(features, lengths) + self.embed_positions.weight
+        x = torch.cat([x[:, :start], x[:, start:end].unflatten(1, (groups, MERGED)).mean(dim=2), x[:, end:]], dim=1)
+        counts = torch.tensor([1] * start + [MERGED] * groups + [1] * TAIL)
+        x = self.layer_norm(self.layers(x, counts.log()[None, None, None]))  # the mask is added to attention's scores
+        return x.index_select(1, torch.repeat_interleave(counts)), lengths // 2
+
+
+def _without_repeats(memory: Tensor, frames: Tensor) -> tuple[Tensor, Tensor | None]:
+    """(B, T, D) with each run of equal frames kept once, and the mask that gives attention the same result."""
+    repeats = (memory[:, 1:, :8] == memory[:, :-1, :8]).all(dim=2)
+    if int(frames.min()) < memory.shape[1] or not repeats.any():
+        return memory, attention_mask(frames, memory)
+    starts = [F.pad(~row, (1, 0), value=True).nonzero()[:, 0] for row in repeats]
+    counts = pad_sequence([each.diff(append=frames[:1]) for each in starts], batch_first=True)
+    kept = pad_sequence([clip.index_select(0, each) for clip, each in zip(memory, starts, strict=True)], True)
+    return kept, counts.log()[:, None, None]
 
 
 class SharedKVCache(KVCache):
@@ -57,7 +97,7 @@ class DirectAttention(Attention):
         self.value_bias = plain.v_proj.bias.detach()  # a key's bias would shift every score alike
         for name, part in plain.named_children():
             if isinstance(part, nn.Linear):
-                self.add_module(name, PackedLinear(part.weight, part.bias, precision))
+                self.add_module(name, fast_linear(part.weight, part.bias, precision))
 
     def keys_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """A long clip at a time, straight into the cache's layout, with no batch-sized temporary."""
@@ -92,13 +132,14 @@ class DirectDecoder(whisper.Decoder):
 
     def __init__(self, plain: whisper.Decoder, precision: str) -> None:
         take_parts(self, plain)
-        self.heads = plain.heads
+        self.heads, self.merged = plain.heads, precision == "int8"
         for layer in self.layers:
             layer.encoder_attn = DirectAttention(layer.get_submodule("encoder_attn"), precision)  # type: ignore[arg-type]
 
     def new_cache(self, memory: Tensor, frames: Tensor, beam: int = 1, capacity: int = 0) -> KVCache:
+        memory, mask = _without_repeats(memory, frames) if self.merged else (memory, attention_mask(frames, memory))
         if beam > 1 or len(memory) == 1 or not capacity or self.heads == 1:
-            return super().new_cache(memory, frames, beam, capacity)
+            return replace(super().new_cache(memory, frames, beam, capacity), cross_mask=mask)
         shared = memory[:, None].clone()  # the search reorders it in place
         self_kv = self.empty_self_kv(shared, len(memory), capacity)
-        return SharedKVCache([(shared, shared)] * len(self.layers), attention_mask(frames, memory), self_kv)
+        return SharedKVCache([(shared, shared)] * len(self.layers), mask, self_kv)

@@ -95,6 +95,7 @@ class Search:
         resolved = resolve_config(config, self.path / "unusable.jsonl")
         assert resolved.lr is not None
         default = {"lr": {"low": resolved.lr / 5, "high": resolved.lr * 5, "log": True}} | FAMILIES[config.model].space
+        default = stored["space"] if self.trials() else default  # a search keeps the space that it began with
         self.space = space or {name: options for name, options in default.items() if getattr(config, name) is None}
         if not self.space:
             raise UserError("The flags fix every setting that the search would vary. Give a [space] in --config.")
