@@ -121,7 +121,7 @@ def test_common_voices_spontaneous_layout_and_a_workbook_alone():
     Path("c/ss-corpus-xx.tsv").unlink()
     workbook = openpyxl.Workbook()
     for row in rows:
-        workbook.active.append(row)
+        (workbook["clips"] if "clips" in workbook else workbook.create_sheet("clips")).append(row)  # the second sheet
     workbook.save("c/labels.xlsx")
     assert texts("c") == TEXTS
 

@@ -182,7 +182,7 @@ def works_or_names(cli, path, *command):
 
 
 def damaged_copies(folder, copy, random, besides=None):
-    """Yields each file in turn as it is cut short, emptied and removed. Those that `besides` has too are passed over."""
+    """Yields each file in turn as it is cut short, emptied and removed. Those in `besides` are passed over."""
     for original in sorted(path for path in folder.rglob("*.*") if path.stat().st_size):
         name, data = original.relative_to(folder), original.read_bytes()
         for content in (

@@ -165,9 +165,11 @@ def _resampler(down: int, up: int) -> Callable[[np.ndarray], np.ndarray]:
 def _opened(clip: Clip) -> Iterator[Sound]:
     """Whatever goes wrong in reading the sound becomes one AudioError."""
     try:
-        if clip.fetch or clip.embedded:
-            held = embedded_audio(clip.audio, *clip.embedded) if clip.embedded else clip.fetch()  # type: ignore[misc]
-            yield open_sound(io.BytesIO(held), clip) if isinstance(held, bytes) else _array_sound(*held, clip.start)
+        if clip.fetch:
+            held = clip.fetch()
+            yield open_sound(io.BytesIO(held), clip) if isinstance(held, bytes) else _array_sound(held, clip.start)
+        elif clip.embedded:
+            yield open_sound(io.BytesIO(embedded_audio(clip.audio, *clip.embedded)), clip)
         elif not os.path.isfile(clip.audio):
             raise AudioError(clip, MISSING)
         else:
@@ -180,6 +182,7 @@ def _opened(clip: Clip) -> Iterator[Sound]:
         raise AudioError(clip, f"cannot be decoded ({cause}); export the recording again") from None
 
 
-def _array_sound(samples: np.ndarray, rate: int, start: float) -> Sound:
+def _array_sound(held: tuple[np.ndarray, int], start: float) -> Sound:
+    samples, rate = held
     starts = range(round(start * rate), len(samples), step := rate * BLOCK_SECONDS)
     return Sound(((rate, samples[at : at + step].astype(np.float32)) for at in starts), len(samples) / rate)

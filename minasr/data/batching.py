@@ -187,7 +187,7 @@ class Loader:
     workers: int = 0  # threads that load the next steps while the model runs
 
     def load_examples(self, indices: np.ndarray, epoch: int) -> list[Example]:
-        """The clips joined into one example. None if they are unusable, and more if they are longer than listed."""
+        """The clips joined into one example; or no example if they are unusable, or several if they are too long."""
         loaded, waves = [], []
         for index in indices.tolist():
             random = np.random.default_rng([self.seed, epoch, index])

@@ -80,11 +80,12 @@ def _follow_forced_ids(files: ModelFiles, tokenizer: WhisperTokenizer) -> None:
     if stored.get("language") or stored.get("task") or not tokenizer.multilingual:
         return
     forced = stored.get("forced_decoder_ids") or files.json("config.json").get("forced_decoder_ids") or ()
-    names = [name for name, index in tokenizer.control.items() if index in [token for _, token in forced]]
-    if settings := {
-        "task" if name in TASKS else "language": name for name in names if name in (*TASKS, *tokenizer.languages)
-    }:
-        files.update(GENERATION, **settings)
+    names = {index: name for name, index in tokenizer.control.items()}
+    for name in (names.get(token) for _, token in forced):
+        if name in TASKS:
+            files.update(GENERATION, task=name)
+        elif name in tokenizer.languages:
+            files.update(GENERATION, language=name)
 
 
 def _complete_generation_config(files: ModelFiles, tokenizer: WhisperTokenizer, config: WhisperConfig) -> None:

@@ -33,7 +33,7 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterable[Clip]:
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Iterable[Clip]:
-    """Its first sheet."""
+    """Its first sheet that has audio and text columns."""
     return rows_to_clips(_workbook_rows(path, options), path, options)
 
 
@@ -79,7 +79,9 @@ def _delimited_rows(path: Path, options: ReadOptions) -> Rows:
     last_needed = max(at for at, role in enumerate(roles) if role in ("audio", "text"))
 
     body = (line for _, line in chain(top[header_line:], lines))
-    if delimiter == "|" and not header_line:  # LJSpeech's layout, which has no quoting
+    if (
+        delimiter == "|" and not header_line and not top[0][1].startswith('"')
+    ):  # LJSpeech's layout, which has no quoting
         body = (_quoted(line, "|") for line in body)
     elif delimiter == "\t" and not top[max(header_line - 1, 0)][1].lstrip().startswith('"'):
         common_voice = {"path", "sentence"} <= {name.lower() for name in header}
@@ -107,9 +109,12 @@ def _delimited_rows(path: Path, options: ReadOptions) -> Rows:
 
 def _workbook_rows(path: Path, options: ReadOptions) -> Rows:
     try:
-        sheet = CalamineWorkbook.from_path(path).get_sheet_by_index(0).to_python(skip_empty_area=False)
+        workbook = CalamineWorkbook.from_path(path)
+        sheets = [workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names]
     except (OSError, CalamineError) as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV UTF-8.") from None
+    roles = [{role_of(str(cell), options) for row in each[:MAX_TITLE_LINES] for cell in row} for each in sheets]
+    sheet = max(zip(sheets, roles, strict=True), key=lambda pair: len(pair[1] & {"audio", "text"}))[0]
     # A sheet keeps every number as a float, and a transcript of 7 must not become 7.0.
     rows = [[str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in row] for row in sheet]
     if rows:
@@ -143,7 +148,7 @@ def _find_header(top: list[tuple[int, str, list[str]]], path: Path, options: Rea
 def _made_up_header(top: list[tuple[int, str, list[str]]], path: Path) -> tuple[str, list[str]] | None:
     """The delimiter and column names, if the first cell is a recording. The text is the last column with words."""
     for number, delimiter, first in top:
-        if number == 1 and len(first) > 1 and os.path.isfile(resolve_audio(first[0], audio_folders(path))):
+        if number == 1 and len(first) > 1 and os.path.isfile(resolve_audio(first[0].strip('"'), audio_folders(path))):
             rows = [cells for _, own, cells in top if own == delimiter and len(cells) == len(first)]
             letters = [sum(map(str.isalpha, "".join(column))) for column in zip(*rows, strict=True)]
             text = max(at for at in range(1, len(first)) if letters[at] >= 0.8 * max(letters[1:]))
