@@ -72,7 +72,7 @@ class TrainConfig:
     )
     patience: int | None = setting("Stop early after this many validations with no gain", may_change=True, least=1)
     lr: float | None = setting(
-        "The peak learning rate", auto="1e-4 for ctc, 5e-6 to 1.5e-4 for whisper-tiny, about 1e-3 from scratch", above=0
+        "The peak learning rate", auto="1e-4 for ctc, 5e-6 to 9e-5 for whisper-tiny, about 1e-3 from scratch", above=0
     )
     warmup: float = setting("The share of the steps over which the learning rate rises", 0.1, least=0, below=1)
     batch_seconds: float | None = setting(
