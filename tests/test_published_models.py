@@ -8,6 +8,7 @@ import pytest
 import soundfile
 import torch
 import transformers as hf
+from huggingface_hub import snapshot_download
 
 import minasr
 from minasr.data import audio
@@ -20,6 +21,7 @@ from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, t
 
 pytestmark = [pytest.mark.slow, pytest.mark.real_vad]
 WAV2VEC2, WHISPER = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
+ENGLISH_REVISION = "87c7102498dcde7456f24cfd30239ca606ed9063"
 PINNED = SAMPLE / "audio" / "test-000.ogg"
 
 
@@ -53,6 +55,8 @@ def test_wav2vec2_logits_and_text(waves):
 @pytest.mark.parametrize("beam", [1, 5])
 @pytest.mark.parametrize("name", [WHISPER, "openai/whisper-tiny.en"])
 def test_whisper_text(waves, name, beam):
+    if name != WHISPER:  # one fixed revision, so that both libraries read the same files
+        name = snapshot_download(name, revision=ENGLISH_REVISION, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     theirs, processor = hf.WhisperForConditionalGeneration.from_pretrained(name), hf.AutoProcessor.from_pretrained(name)
     features = [processor(wave, sampling_rate=16000, return_tensors="pt").input_features for wave in waves]
     wanted = [

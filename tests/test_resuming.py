@@ -72,8 +72,8 @@ main(["train", *sys.argv[5:]])
     [
         ("minasr.training.loop", "train_step", 5, SIGKILL, -9, 3),
         ("torch", "save", 3, SIGKILL, -9, 3),  # in the middle of a save
-        ("os", "rename", 6, SIGKILL, -9, 3),  # the new last/ is whole, and the old one still in place
-        ("os", "rename", 7, SIGKILL, -9, 3),  # between the two renames, when there is no last/
+        ("minasr.training.run_folder", "rename", 6, SIGKILL, -9, 3),  # the new last/ is whole, the old still there
+        ("minasr.training.run_folder", "rename", 7, SIGKILL, -9, 3),  # between the two, with no last/
         ("minasr.training.loop", "train_step", 5, signal.SIGTERM, 143, 5),
         ("minasr.training.validation", "score_corpus", 2, signal.SIGINT, 130, 3),
     ],
