@@ -94,8 +94,9 @@ def main() -> None:
                     batch_seconds=16,
                 )
         elif options.what == "mp3":
-            for minutes in (6, 60):
-                record(f"{minutes} min", mp3=join_clips(rows, 60 * minutes, folder / "a.mp3"), seconds=60 * minutes)
+            files = {minutes: join_clips(rows, 60 * minutes, folder / f"{minutes}.mp3") for minutes in (6, 60)}
+            for minutes in (6, 60) * 3:
+                record(f"{minutes} min", mp3=files[minutes], seconds=60 * minutes)
         elif options.what in ("long", "prepare"):
             for minutes in (6, 60):
                 joined = join_clips(rows, 60 * minutes, folder / "joined.flac")

@@ -1,8 +1,10 @@
 """Small helpers that have nothing to do with speech: messages, progress, optional imports and careful writing."""
 
+import ctypes
 import json
 import logging
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -54,6 +56,12 @@ def prefetch(items: Iterator[T]) -> Iterator[T]:
         while (item := pending.result()) is not None:
             pending = pool.submit(next, items, None)
             yield item
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes in its heap, and over hours of audio they add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -4,7 +4,7 @@ import io
 import re
 from typing import BinaryIO
 
-UNKNOWN_SIZE = 0x7FF0_0000  # a program that writes to a pipe claims this much or more
+UNKNOWN_SIZE = 0x7FF0_0000  # a program that writes to a pipe claims this much or more, or an absurd size
 OGG_PAGE = 65_307  # bytes, at most
 
 
@@ -50,7 +50,7 @@ def is_cut_short(file: BinaryIO) -> bool:
     promised = 0
     if head[:4] in (b"RIFF", b"FORM"):  # WAV and AVI; AIFF
         promised = int.from_bytes(head[4:8], "little" if head[:4] == b"RIFF" else "big")
-        promised = promised if promised < UNKNOWN_SIZE else 0
+        promised = promised if promised < min(UNKNOWN_SIZE, 1000 * size) else 0
     elif head[4:8] == b"ftyp":  # MP4: boxes end to end, each opening with its size
         while len(box := read_at(file, promised, 16)) == 16 and box[4:8].isalnum():
             promised += max(int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4]) or size - promised, 8)

@@ -23,6 +23,7 @@ from minasr.models.features import WINDOW
 from minasr.models.whisper import Whisper
 from minasr.text.normalizers import join_texts
 from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError
+from minasr.utils import return_freed_memory
 
 # Whisper's default batch has this many clips, or fewer if their cross-attention keys and values would be larger.
 MAX_BATCH_CLIPS, MAX_CACHE_BYTES = 25, 1.5e9
@@ -156,6 +157,7 @@ def _decode_segments(
         return decode_batch(checkpoint, waves, [language] * len(waves), options)
 
     for batch in batches(checkpoint, all_segments(), options):
+        return_freed_memory()
         for index in {piece.recording for piece in batch} - first_languages.keys():
             first_languages[index] = _language_of(checkpoint, recordings[index], options)
         given = [

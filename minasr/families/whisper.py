@@ -205,7 +205,7 @@ def recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_ra
     elif error_rate() < 0.7 or checkpoint.meta.label_language == "en":  # an accent, a domain, or a poor recording
         chosen = Recipe(2e-5, batch_seconds, epochs=2, min_steps=40, freeze="embeddings", start_share=0.25)
     else:  # a language that it barely knows
-        chosen = Recipe(9e-5, batch_seconds, epochs=4, min_steps=40)
+        chosen = Recipe(9e-5, batch_seconds, epochs=4, min_steps=40, start_share=0.1)
     chosen.lr *= 384 / checkpoint.model.config.d_model  # the rates above are whisper-tiny's
     return chosen
 

@@ -16,7 +16,7 @@ SMALLEST_VOCABULARY = 20_000
 class ShortlistHead(nn.Module):
     """A pass in int8 finds the likeliest tokens, and only their logits are computed in float32.
 
-    So a search chooses the same tokens. The other logits are slightly off, which shows in a score's third decimal.
+    So a search chooses the same tokens. The other logits are slightly off, which shows in a score's later decimals.
     """
 
     def __init__(self, plain: nn.Linear) -> None:
