@@ -36,8 +36,8 @@ class PackedAttention(Attention):
         self.dtype = torch.bfloat16 if precision != "fp32" and cpu_supports("bf16") else torch.float32
         self.by_head = mkl_is_slow() and enabled("onednn-attention")
         parts = plain.q_proj, plain.k_proj, plain.v_proj
-        biases = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
-        self.qkv_proj = fast_linear(torch.cat([part.weight.detach() for part in parts]), torch.cat(biases), precision)
+        biases: list[Tensor] = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
+        self.qkv_proj = fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision)
         self.out_proj = fast_linear(plain.out_proj.weight, plain.out_proj.bias, precision)  # type: ignore[assignment]
         del self.q_proj, self.k_proj, self.v_proj
 
