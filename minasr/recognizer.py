@@ -144,9 +144,10 @@ class Recognizer:
             given["lm"] = os.fspath(given["lm"])
         if self.pipeline is ctc_pipeline and (given.get("lm") or given.get("hotwords")):
             given.setdefault("beam", FUSION_BEAM)
+        options = DecodeOptions(**given)
         if not isinstance(self.checkpoint.model, Whisper) and not adapter_language(self.checkpoint.files):
-            DecodeOptions(language=given.get("language")).warn_unused("on this model", "language")
-        return DecodeOptions(**given)
+            options.warn_unused("on this model", "language")
+        return options
 
     def decode(
         self, recordings: Sequence[Recording], options: DecodeOptions, label: str
@@ -156,20 +157,28 @@ class Recognizer:
         self.pipeline.check_options(checkpoint, options)
         total = sum(recording.seconds for recording in recordings)
         with progress_bar(label, total, "s of audio") as bar:
-            left = dict(enumerate(recordings))
-            while left:
-                results = self._decode(
-                    checkpoint, dict(left), options, lambda done: bar.update(min(done, total - bar.n))
-                )
-                try:
-                    while finished := self._next_result(results):
-                        index, result = finished
-                        yield index, replace(result, warnings=[*left.pop(index).warnings, *result.warnings])
-                    return
-                except (RuntimeError, MemoryError) as error:
-                    if not devices.is_out_of_memory(error):
-                        raise
-                    options = self._with_half_the_batch(options)
+            results = self._decode_within_memory(
+                checkpoint, recordings, options, lambda done: bar.update(min(done, total - bar.n))
+            )
+            for index, result in results:
+                yield index, replace(result, warnings=[*recordings[index].warnings, *result.warnings])
+
+    def _decode_within_memory(
+        self, checkpoint: Checkpoint, recordings: Sequence[Recording], options: DecodeOptions, progress: Progress
+    ) -> Iterator[tuple[int, Transcript]]:
+        """When memory runs out, the recordings that are left start again in smaller batches."""
+        left = dict(enumerate(recordings))
+        while left:
+            results = self._decode(checkpoint, dict(left), options, progress)
+            try:
+                while finished := self._next_result(results):
+                    del left[finished[0]]
+                    yield finished
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                options = self._with_half_the_batch(options)
 
     def _with_half_the_batch(self, options: DecodeOptions) -> DecodeOptions:
         seconds = (options.batch_seconds or self.pipeline.default_batch_seconds(self.checkpoint)) / 2

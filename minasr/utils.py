@@ -101,24 +101,23 @@ def check_format(stored: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def write_atomically(path: Path, text: str) -> None:
     """Readers see the old file or the new one, never a part. A link, a device or a pipe is written through."""
-    through = path.is_symlink() or is_stream(path)
-    partial = path if through else path.with_name(f".{path.name}.tmp")
+    data, partial = text.encode(errors="backslashreplace"), path.with_name(f".{path.name}.tmp")
     try:
-        with open(
-            partial, "a" if is_stream(path) else "w", encoding="utf-8", errors="backslashreplace", newline="\n"
-        ) as file:
-            file.write(text)
+        if is_stream(path) or path.is_symlink():
+            with open(path, "ab" if is_stream(path) else "wb") as file:
+                file.write(data)
+            return
+        with open(partial, "wb") as file:
+            file.write(data)
             file.flush()
-            if not through:
-                os.fsync(file.fileno())
-        if not through:
-            rename(partial, path)
+            os.fsync(file.fileno())
+        rename(partial, path)
     except OSError as error:
         error.filename = str(path)  # a failed write does not name its file
         raise
     finally:
-        if not through:
-            partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def is_stream(path: Path) -> bool:

@@ -85,7 +85,8 @@ def _warn_of_idle_flags(options: Namespace) -> None:
         warn_if_given(options, [name for name in DECODING if name not in ("language", "vad")], "with --align")
     else:
         warn_if_given(options, ["encoding"], "without --align")
-        warn_if_given(options, ["nbest"] * (options.format != "json"), "without --format json")
+        if options.format != "json":
+            warn_if_given(options, ["nbest"], "without --format json")
     if options.format not in ("srt", "vtt") and (options.line_width, options.cue_seconds) != (42, 7):
         log.warning("--line-width and --cue-seconds have no effect without --format srt or vtt.")
 

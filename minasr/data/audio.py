@@ -125,7 +125,8 @@ def _to_mono(samples: np.ndarray, clip: Clip) -> np.ndarray:
 def _take(blocks: Iterator[Block], seconds: float) -> Iterator[Block]:
     for rate, samples in blocks:
         if len(samples) + 0.5 > seconds * rate:
-            yield from [(rate, samples[: round(seconds * rate)])] if round(seconds * rate) else []
+            if count := round(seconds * rate):
+                yield rate, samples[:count]
             return
         seconds -= len(samples) / rate
         yield rate, samples

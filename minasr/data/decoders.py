@@ -87,7 +87,10 @@ def _with_soundfile(parts: list[soundfile.SoundFile], start: float) -> Sound:
             with sound:
                 skip = min(round(seconds_to_skip * sound.samplerate), sound.frames)
                 seconds_to_skip = max(seconds_to_skip - sound.frames / sound.samplerate, 0)
-                _ = sound.seek(skip) if sound.seekable() else sound.read(skip, "int16")  # GSM cannot seek
+                if sound.seekable():
+                    sound.seek(skip)
+                else:  # GSM
+                    sound.read(skip, "int16")
                 while not whole.cut_short or sound.format != "FLAC":
                     block = np.full((sound.samplerate * BLOCK_SECONDS, sound.channels), np.nan, np.float32)
                     try:
@@ -201,8 +204,10 @@ def _on_the_clock(frames: Iterator[tuple[float | None, Block]], start: float) ->
     now, started = start, False
     for time, (rate, samples) in frames:
         late = 0.0 if time is None else time - now
-        if started and not (-1 < late < LONGEST_GAP and abs(late) > CLOCK_TOLERANCE):
-            now, late = now + late * (abs(late) > CLOCK_TOLERANCE), 0.0
+        if started and abs(late) <= CLOCK_TOLERANCE:
+            late = 0.0
+        elif started and not -1 < late < LONGEST_GAP:  # the clock was reset, and the sound simply goes on
+            now, late = now + late, 0.0
         for left in range(round(min(late, LONGEST_GAP) * rate), 0, -rate):
             yield rate, np.zeros((min(left, rate), samples.shape[1]), np.float32)
         if len(samples := samples[max(round(-late * rate), 0) :]):

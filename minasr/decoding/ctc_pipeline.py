@@ -26,8 +26,10 @@ def check_options(checkpoint: Checkpoint, options: DecodeOptions) -> None:
     if options.long_form != "auto":
         raise UserError("--long-form does not apply to a CTC model, which joins windows by frame.")
     options.warn_unused("on a CTC model", "length_penalty")
-    options.warn_unused("without --lm", *["lm_weight"] * (not options.lm))
-    options.warn_unused("without --hotwords", *["hotword_weight"] * (not options.hotwords))
+    if not options.lm:
+        options.warn_unused("without --lm", "lm_weight")
+    if not options.hotwords:
+        options.warn_unused("without --hotwords", "hotword_weight")
     scorers_for(checkpoint.tokenizer, options)
 
 

@@ -42,7 +42,8 @@ def check_options(checkpoint: Checkpoint, options: DecodeOptions) -> None:
     if options.long_form == "timestamps" and checkpoint.tokenizer.added:
         raise UserError("This model's added tokens cannot be told from timestamps. Use --long-form pauses.")
     options.warn_unused("on an encoder-decoder", "lm_weight", "hotword_weight")
-    options.warn_unused("without --beam", *["length_penalty"] * (options.beam == 1))
+    if options.beam == 1:
+        options.warn_unused("without --beam", "length_penalty")
 
 
 def one_pass_seconds(checkpoint: Checkpoint, options: DecodeOptions) -> float:

@@ -104,7 +104,7 @@ def _fill_gaps(live_slots: list[int]) -> list[int]:
 
 
 def top_indices(x: Tensor, count: int, columns: int = 512) -> Tensor:
-    """As `x.topk(count).indices` for (rows, V), which on a CPU is slower than the step of the decoder that gave x."""
+    """As `x.topk(count).indices` for (rows, V), but a CPU ranks only a small part of each row."""
     if x.shape[1] < 32 * columns or count > columns // 8 or not x.is_cpu:
         return x.topk(count).indices
     # Folded into a table, the best values lie in the columns with the best maxima, or in the rest that did not fit.

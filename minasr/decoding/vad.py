@@ -43,11 +43,9 @@ class Silero(nn.Module):
         real, imaginary = F.linear(windows.contiguous(), self.stft_conv.weight[:, 0]).chunk(2, dim=2)
         x = torch.hypot(real, imaginary)  # (T, 4, 129)
         for conv in (self.conv1, self.conv2, self.conv3, self.conv4):
-            # Over so few positions, a matmul is several times faster than torch's convolution.
-            x = F.linear(
-                F.pad(x, (0, 0, 1, 1)).unfold(1, 3, conv.stride[0]).flatten(2), conv.weight.flatten(1), conv.bias
-            )
-            x = x.relu()
+            # Over so few positions, a matmul is faster than torch's convolution.
+            windows = F.pad(x, (0, 0, 1, 1)).unfold(1, 3, conv.stride[0]).flatten(2)
+            x = F.linear(windows, conv.weight.flatten(1), conv.bias).relu()
         x, _ = self.lstm(x[:, 0])  # (T, 128)
         return self.final_conv(x.relu().T)[0].sigmoid()
 

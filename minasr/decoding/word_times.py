@@ -116,7 +116,7 @@ def _cross_attention(
 
 
 def median_filter(x: Tensor, width: int = 7) -> Tensor:
-    """Along the rows of (L, T). Half a bubble sort of shifted copies is several times faster than `median`."""
+    """Along the rows of (L, T). Half a bubble sort of shifted copies, since `median` sorts each window on its own."""
     shifts = list(F.pad(x, (width // 2, width // 2), mode="replicate").unfold(1, width, 1).unbind(2))
     for last in range(width - 1, width // 2 - 1, -1):
         for at in range(last):

@@ -36,7 +36,7 @@ _WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizatio
 def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only: bool = False) -> Path:
     """The model folder for a hub name, a model folder, or a run folder (which means its best/).
 
-    From the hub come the small files, the weights, and the files named in `also`.
+    From the hub come the small files, the weights, and the files named in `also`; or only the config.
     """
     path = Path(checkpoint).expanduser()
     for folder in (path, path / "best", path / ".best.new", path / "best.new"):  # those two are about to be renamed
@@ -47,12 +47,17 @@ def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only:
     name = os.fspath(checkpoint)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or (path.parent / "settings.json").exists():
         raise UserError(f"{name} does not exist. Give a folder, or a hub name such as openai/whisper-tiny.")
+    return _download_config(name) if config_only else _download_model(name, also)
+
+
+def _download_config(name: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
-    if config_only and isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
-        return Path(cached).parent
-    if config_only:
-        return _download(name, ["config.json", PEFT])
+    cached = try_to_load_from_cache(name, "config.json")
+    return Path(cached).parent if isinstance(cached, str) else _download(name, ["config.json", PEFT])
+
+
+def _download_model(name: str, also: Sequence[str]) -> Path:
     for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
         weights = [f"{stem}.{suffix}", f"{stem}-*.{suffix}", f"{stem}.{suffix}.index.json"]
         if _weight_files(folder := _download(name, [*SMALL_FILES, *weights, *also])):
@@ -180,10 +185,8 @@ class ModelFiles:
 
     def json(self, name: str, required: bool = False) -> dict[str, Any]:
         """Empty if there is no such file, unless it is required."""
-        try:
+        with self.reading(name):
             return dict(json.loads(self.bytes(name) if required else self.contents.get(name, b"{}")))
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{name} in {self.source} is damaged ({error}). Fetch it again.") from None
 
     def set(self, name: str, value: dict[str, Any]) -> None:
         self.contents[name] = (json.dumps(value, indent=2) + "\n").encode()

@@ -67,9 +67,8 @@ def _read_tokenizer(files: ModelFiles, multilingual: bool, outputs: int) -> Whis
         pairs = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
         tokenizer = WhisperTokenizer(vocabulary, pairs, multilingual)  # type: ignore[arg-type]
         assert len(merges) >= tokenizer.end - 258, "some of its merges are missing"  # each token but a byte has one
-    timestamps = range(
-        tokenizer.first_timestamp, min(tokenizer.first_timestamp + 1501, outputs)
-    )  # older files lack them
+    # Older files do not list the timestamps.
+    timestamps = range(tokenizer.first_timestamp, min(tokenizer.first_timestamp + 1501, outputs))
     files.check_vocabulary(name, {*vocabulary.values(), *timestamps}, outputs)
     return tokenizer
 

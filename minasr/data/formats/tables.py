@@ -79,9 +79,8 @@ def _delimited_rows(path: Path, options: ReadOptions) -> Rows:
     last_needed = max(at for at, role in enumerate(roles) if role in ("audio", "text"))
 
     body = (line for _, line in chain(top[header_line:], lines))
-    if (
-        delimiter == "|" and not header_line and not top[0][1].startswith('"')
-    ):  # LJSpeech's layout, which has no quoting
+    is_ljspeech = delimiter == "|" and not header_line and not top[0][1].startswith('"')
+    if is_ljspeech:  # which has no quoting
         body = (_quoted(line, "|") for line in body)
     elif delimiter == "\t" and not top[max(header_line - 1, 0)][1].lstrip().startswith('"'):
         common_voice = {"path", "sentence"} <= {name.lower() for name in header}
