@@ -19,6 +19,7 @@ SAMPLE_RATE = 16_000
 
 # A recording of any length: each call starts again and yields it as blocks of 16 kHz mono float32.
 AudioStream = Callable[[], Iterator["np.ndarray"]]
+Runs = list[tuple[float, float]]  # stretches of a recording, each as its start and end in seconds
 
 
 class UserError(Exception):

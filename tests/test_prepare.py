@@ -17,7 +17,7 @@ from minasr.cli import prepare
 from minasr.decoding.coverage import skipped_speech
 from minasr.types import UserError, Word
 
-from helpers import WORDS, noise, read_jsonl, sung, tone
+from helpers import WORDS, noise, read_jsonl, sung
 
 
 def aligned(speech, text):
@@ -279,6 +279,5 @@ def test_ids_at_the_start_of_most_lines_are_not_words():
 
 
 def test_a_stray_word_does_not_hide_a_skipped_sentence():
-    wave = np.concatenate([np.zeros(32000, np.float32), tone(300, 2.0), np.zeros(32000, np.float32)])
-    assert skipped_speech(wave, [Word("the", 2.8, 3.2, 1.0)]) == [(0.0, 6.0)]
-    assert skipped_speech(wave, [Word("something", 2.3, 3.7, 1.0)]) == []
+    assert skipped_speech([(2.0, 4.0)], [Word("the", 2.8, 3.2, 1.0)], 6.0) == [(0.0, 6.0)]
+    assert skipped_speech([(2.0, 4.0)], [Word("something", 2.3, 3.7, 1.0)], 6.0) == []

@@ -20,7 +20,7 @@ from minasr.fast.convolutions import FourierConv, WinogradConv
 from minasr.fast.head import ShortlistHead
 from minasr.fast.inference import for_inference
 from minasr.fast.training import FastDropout, for_training
-from minasr.fast.whisper import SilenceMergingEncoder, _without_repeats
+from minasr.fast.whisper import SilenceMergingEncoder, merge_similar_frames
 from minasr.models.masking import pad
 from minasr.models.wav2vec2 import WeightNormConv
 from minasr.types import Clip
@@ -276,17 +276,32 @@ def test_merging_silence_is_exact_if_its_frames_are_equal(folders):
     model.encoder.embed_positions.weight.zero_()
     model.encoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1]))
     features = model.features(*pad(WAVES[1:]))
-    (merged, frames), (plain, _) = SilenceMergingEncoder(model.encoder)(*features), model.encoder(*features)
+    (merged, _), (plain, _) = SilenceMergingEncoder(model.encoder)(*features), model.encoder(*features)
     torch.testing.assert_close(merged, plain, atol=1e-4, rtol=1e-4)
     assert seen[0] < 550 and seen[1] == 1500
 
-    kept, mask = _without_repeats(merged, frames)
+    kept, mask = merge_similar_frames(merged, 1500)
     queries = torch.randn(3, 1, 2, 32)
     short, whole = (
         F.scaled_dot_product_attention(queries, x[:, None], x[:, None], m) for x, m in ((kept, mask), (plain, None))
     )
     torch.testing.assert_close(short, whole, atol=1e-4, rtol=1e-4)
     assert kept.shape[1] <= seen[0]
+
+
+def test_only_the_most_similar_frames_merge_and_each_clip_merges_as_it_would_alone():
+    memory = torch.tensor([[0, 0.1, 5, 9, 9.2, 9.4], [1, 1, 1, 1, 1, 4]])[:, :, None]
+    means, mask = merge_similar_frames(memory, 3)
+    torch.testing.assert_close(means[0, :, 0], torch.tensor([0.05, 5, 9.2]))
+    torch.testing.assert_close(mask[0].exp().flatten(), torch.tensor([2.0, 1, 3]))
+    alone, its_mask = merge_similar_frames(memory[1:], 3)
+    queries = torch.randn(1, 1, 4, 1)
+    together, apart = (
+        F.scaled_dot_product_attention(queries, x[:, None], x[:, None], m)
+        for x, m in ((means[1:], mask[1:]), (alone, its_mask))
+    )
+    torch.testing.assert_close(together, apart)
+    assert alone.shape[1] == 2
 
 
 def test_a_cpu_without_the_instructions_says_so_and_uses_float32(folders, monkeypatch, caplog):

@@ -18,10 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
-from minasr.decoding import subtitles, vad
+from minasr.decoding import seq2seq, subtitles, vad
 from minasr.decoding.coverage import covering
 from minasr.decoding.segmentation import cut_at_pauses, overlapping_windows
 from minasr.decoding.sequential import closed_segments
+from minasr.decoding.speech_only import SpeechOnly
 from minasr.decoding.word_times import dynamic_time_warping
 from minasr.text.repetition import is_loop
 from minasr.types import Transcript, UserError, Word
@@ -49,6 +50,14 @@ def test_cuts_fall_in_pauses_and_lose_nothing(eager_from):
     assert len(pieces) == 20 if eager_from else 4 < len(pieces) < 9
     for start, piece in pieces[1:]:
         assert len(piece) <= 480_000 and not wave[round(start * 16000) - 800 :][:1600].any()
+
+
+def test_a_late_pause_fills_the_window_even_if_an_earlier_one_is_a_little_quieter():
+    wave = noise(40 * 16000)
+    wave[16 * 16000 : 17 * 16000] *= 0.01
+    wave[28 * 16000 : 29 * 16000] *= 0.02
+    _, (start, _) = cut_at_pauses(iter([wave]), 30, None)
+    assert 28 < start < 29
 
 
 def test_a_long_recording_loses_and_doubles_no_word(tone_model, tmp_path):
@@ -131,7 +140,7 @@ def test_a_loop_is_retried_and_then_cut_short(folders, monkeypatch):
 
     monkeypatch.setattr("minasr.decoding.seq2seq_pipeline.filters_for", lambda checkpoint: [dictate])
     result = asr.transcribe(SPEECH, 16000, language="en")
-    assert result.text == "do re" and "loop" in result.warnings[0]
+    assert result.text == "do re" == " ".join(word.text for word in result.words) and "loop" in result.warnings[0]
     assert not is_loop("मैं मोहन के साथ गेंद खेलने जा रहा हूँ। क्या पहनने वाली हो? मुझे नहीं पता कि वह कहाँ है।")
 
 
@@ -152,6 +161,31 @@ def test_attention_words_are_ordered_and_spell_the_text(folders, name):
     times = [time for word in result.words for time in (word.start, word.end)]
     assert times == sorted(times) and times[0] < times[-1] <= len(SPEECH) / 16000 + 0.04
     assert sum(word.end - word.start for word in result.words) > 0.1
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+@pytest.mark.parametrize("name", ["s2t", "whisper"])
+@torch.inference_mode()
+def test_the_steps_of_a_search_equal_teacher_forcing(folders, name, beam):
+    """Rows move as beams fork and clips finish, and word times must follow each clip's own."""
+    asr = minasr.load(folders[name])
+    model, tokenizer, options = asr.checkpoint.model, asr.checkpoint.tokenizer, asr.options(beam=beam, words=True)
+
+    def first_row_ends(log_probs, histories):
+        if len(histories[0]) == 3:
+            log_probs[:beam, torch.arange(log_probs.shape[1]) != tokenizer.end] = -torch.inf
+
+    memory, frames = seq2seq.encode(model, [SPEECH, noise(9000), tone(300, 1)])
+    found = seq2seq.search(model, tokenizer, memory, frames, [[5, 6]] * 3, [first_row_ends], options)
+    assert len(found[0][0].tokens) <= 3 < len(found[2][0].tokens)
+    for row, (best, *_) in enumerate(found):
+        assert len(best.steps) == len(best.tokens) + 1
+        for count in range(min(len(best.tokens), 6)):
+            cache = model.decoder.new_cache(memory[row : row + 1], frames[row : row + 1])
+            cache.cross_queries = []
+            probs = model.next_logits(torch.tensor([[5, 6, *best.tokens[:count]]]), cache).softmax(dim=-1)
+            assert best.steps[count].prob == pytest.approx(float(probs[0, best.tokens[count]]), rel=1e-3)
+            torch.testing.assert_close(best.steps[count].queries, torch.cat(cache.cross_queries), atol=1e-4, rtol=1e-3)
 
 
 def test_threads_that_share_a_whisper_get_the_same_word_times(folders):
@@ -282,6 +316,15 @@ def test_long_silences_are_skipped_and_times_stay_the_recordings_own(tone_model)
     assert [(word.start + word.end) / 2 for word in words] == pytest.approx([40.14, 40.36, 80.64], abs=0.11)
 
 
+def test_runs_of_speech_follow_their_audio_when_silence_is_cut_out():
+    runs = [(0.1, 1.0), (1.5, 2.0), (9.0, 10.5), (20.0, 21.0)]
+    clock = np.arange(22 * 16000, dtype=np.float32) / 16000
+    shortened = SpeechOnly(lambda: iter([clock]), runs)
+    heard = np.concatenate(list(shortened.stream()))
+    assert len(heard) < 7 * 16000
+    assert heard[(np.array(shortened.speech) * 16000).round().astype(int)] == pytest.approx(np.array(runs), abs=1e-3)
+
+
 def test_speech_that_a_transcript_skipped_is_decoded_again():
     gap = np.zeros(8000, np.float32)
     wave = np.concatenate([tone(300, 2), gap, tone(700, 2), gap, tone(1500, 2)])
@@ -297,9 +340,10 @@ def test_speech_that_a_transcript_skipped_is_decoded_again():
         ]
 
     skipped = Transcript("first third", [Word("x" * 20, 0, 2, 1), Word("x" * 20, 5, 7, 1)])
-    assert covering(wave, skipped, decode).text.split()[::4] == ["first", "second", "third"]
+    speech = [(0, 2), (2.5, 4.5), (5, 7)]
+    assert covering(wave, speech, skipped, decode).text.split()[::4] == ["first", "second", "third"]
     complete = replace(skipped, words=[*skipped.words[:1], Word("x" * 20, 2.5, 4.5, 1), *skipped.words[1:]])
-    assert covering(wave, complete, None) is complete
+    assert covering(wave, speech, complete, None) is complete
 
 
 @pytest.mark.real_vad

@@ -8,32 +8,31 @@ from itertools import pairwise
 
 import numpy as np
 
-from minasr.decoding import vad
 from minasr.decoding.segmentation import quietest_moment
-from minasr.decoding.vad import FRAME_SECONDS
 from minasr.decoding.word_times import shifted
 from minasr.text.normalizers import join_texts
-from minasr.types import SAMPLE_RATE, Transcript, Word
+from minasr.types import SAMPLE_RATE, Runs, Transcript, Word
 
 MIN_SKIPPED_SECONDS = 0.8
 MIN_PART_SECONDS = 1.0
 SLACK = 0.2  # seconds on either side of a word, whose times are rough
 
 
-def skipped_speech(wave: np.ndarray, words: list[Word]) -> list[tuple[float, float]]:
-    """The stretches between words that hold speech, as (start, end) in seconds."""
-    speech = vad.speech_probs(wave) > vad.ONSET
+def runs_within(speech: Runs, start: float, seconds: float) -> Runs:
+    """The speech in one part of a recording, in that part's own times."""
+    clipped = ((max(first - start, 0.0), min(last - start, seconds)) for first, last in speech)
+    return [(first, last) for first, last in clipped if first < last]
+
+
+def skipped_speech(speech: Runs, words: list[Word], duration: float) -> Runs:
+    """The stretches between words that hold speech."""
     # Attention gives skipped speech to the word beside it, so a word that lasts too long counts for nothing.
     plausible = [word for word in words if word.end - word.start < 0.8 + 0.12 * len(word.text.encode())]
-    edges = [
-        0.0,
-        *(time for word in plausible for time in (word.start - SLACK, word.end + SLACK)),
-        len(wave) / SAMPLE_RATE,
-    ]
+    edges = [0.0, *(time for word in plausible for time in (word.start - SLACK, word.end + SLACK)), duration]
     stretches: list[tuple[float, float, float]] = []  # with their seconds of speech
     last_gap = -2
     for gap, (start, end) in enumerate(zip(np.maximum(edges[::2], 0).tolist(), edges[1::2], strict=True)):
-        seconds = speech[int(start / FRAME_SECONDS) : int(max(end, 0) / FRAME_SECONDS)].sum() * FRAME_SECONDS
+        seconds = sum(last - first for first, last in runs_within(speech, start, end - start))
         if seconds < MIN_SKIPPED_SECONDS / 3:
             continue
         if gap == last_gap + 1:  # attention also drops a lone word into the middle of skipped speech
@@ -45,10 +44,14 @@ def skipped_speech(wave: np.ndarray, words: list[Word]) -> list[tuple[float, flo
 
 
 def covering(
-    wave: np.ndarray, first_try: Transcript, decode: Callable[[list[np.ndarray]], list[Transcript]], rounds: int = 2
+    wave: np.ndarray,
+    speech: Runs,
+    first_try: Transcript,
+    decode: Callable[[list[np.ndarray]], list[Transcript]],
+    rounds: int = 2,
 ) -> Transcript:
     """Cut around each skipped stretch, decode the parts alone, and keep the result if it has more text."""
-    if not rounds or not (skipped := skipped_speech(wave, first_try.words)):
+    if not rounds or not (skipped := skipped_speech(speech, first_try.words, len(wave) / SAMPLE_RATE)):
         return first_try
     shortest, cuts = int(MIN_PART_SECONDS * SAMPLE_RATE), [0]
     times = [time for gap in skipped for time in gap] if first_try.words else [len(wave) / SAMPLE_RATE / 2]
@@ -59,9 +62,12 @@ def covering(
         return first_try
 
     waves = [wave[start:end] for start, end in pairwise([*cuts, len(wave)])]
-    parts = [covering(part, found, decode, rounds - 1) for part, found in zip(waves, decode(waves), strict=True)]
+    parts = []
+    for cut, part, found in zip(cuts, waves, decode(waves), strict=True):
+        own_speech = runs_within(speech, cut / SAMPLE_RATE, len(part) / SAMPLE_RATE)
+        parts.append(covering(part, own_speech, found, decode, rounds - 1))
     second_try = Transcript(join_texts(part.text for part in parts), language=first_try.language)
-    for start, part in zip(cuts, parts, strict=True):
-        second_try.words += shifted(part.words, start / SAMPLE_RATE)
-        second_try.warnings += part.warnings
+    for cut, each in zip(cuts, parts, strict=True):
+        second_try.words += shifted(each.words, cut / SAMPLE_RATE)
+        second_try.warnings += each.warnings
     return second_try if len(second_try.text) > len(first_try.text) + 5 else first_try

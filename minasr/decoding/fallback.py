@@ -13,7 +13,7 @@ from minasr.decoding import seq2seq
 from minasr.decoding.prompts import detect_language
 from minasr.decoding.token_search import Hypothesis, LogitFilter
 from minasr.families.checkpoint import Checkpoint
-from minasr.text.repetition import is_loop, without_loops
+from minasr.text.repetition import is_loop, outside_loops
 from minasr.text.whisper_bpe import WhisperTokenizer
 from minasr.types import DecodeOptions
 
@@ -44,7 +44,7 @@ def decode_with_fallback(
     if unlikely(first_attempt) and not options.vad:
         _, (no_speech_prob,) = detect_language(checkpoint, memory, frames)
         if no_speech_prob > NO_SPEECH_THRESHOLD:
-            return [replace(first_attempt[0], tokens=[], truncated=False)], []
+            return [replace(first_attempt[0].keeping([]), truncated=False)], []
 
     attempts = [first_attempt]
     for temperature in TEMPERATURES:
@@ -54,4 +54,4 @@ def decode_with_fallback(
     best = max(attempts, key=lambda attempt: (not loops(attempt), attempt[0].score))
     if not loops(best):
         return best, []
-    return [replace(best[0], tokens=without_loops(best[0].tokens))], ["a repetition loop was cut short"]
+    return [best[0].keeping(outside_loops(best[0].tokens))], ["a repetition loop was cut short"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minasr.types import SAMPLE_RATE, AudioStream
+from minasr.types import SAMPLE_RATE, AudioStream, Runs
 from minasr.utils import prefetch
 
 Progress = Callable[[float], object]  # is told the seconds of audio as they are done
@@ -17,7 +17,7 @@ class Recording:
     stream: AudioStream
     seconds: float  # a hint, for sorting
     language: str | None = None
-    speech: list[tuple[float, float]] | None = None  # the runs of speech, if they have been found already
+    speech: Runs | None = None  # if voice activity detection has run
     warnings: set[str] = field(default_factory=set)  # about the file, from reading it
 
 

@@ -9,6 +9,7 @@ from minasr.types import SAMPLE_RATE
 FRAME = SAMPLE_RATE // 100
 PAUSE_FRAMES = 20  # 0.2 s: longer than the silence inside a word
 PAUSE_DEPTH = 10 ** (-30 / 10)  # 30 dB below the loudest speech nearby
+LATE_BONUS = 1.0  # dB a second: a fuller window has more context, and costs Whisper no more
 
 
 class Reader:
@@ -51,21 +52,25 @@ def cut_at_pauses(
     while len(window := reader.read(position, size + 1)):
         cut = None if min_seconds is None else _first_pause(window, int(min_seconds * 100))
         if cut is None and len(window) > size:
-            cut = quietest_moment(window, limit / 2, limit)
+            cut = quietest_moment(window, limit / 2, limit, LATE_BONUS)
         piece = window[:cut]
         yield position / SAMPLE_RATE, piece
         position += len(piece)
 
 
-def quietest_moment(wave: np.ndarray, start: float, end: float) -> int:
-    """The sample at the middle of the quietest stretch between two times. A long pause beats a short one."""
+def quietest_moment(wave: np.ndarray, start: float, end: float, late_bonus: float = 0.0) -> int:
+    """The sample at the middle of the quietest stretch between two times. A long pause beats a short one.
+
+    A stretch counts as `late_bonus` dB quieter for each second that it comes later.
+    """
     first = max(int(start * SAMPLE_RATE), 0)
     part = wave[first : int(end * SAMPLE_RATE)]
     if len(part) < 3 * PAUSE_FRAMES * FRAME:
         return first + len(part) // 2
     short, long = _smoothed_power(part, PAUSE_FRAMES), _smoothed_power(part, 2 * PAUSE_FRAMES)
     centred = short[PAUSE_FRAMES // 2 :][: len(long)]
-    return first + (int((centred + 0.1 * long).argmin()) + PAUSE_FRAMES) * FRAME
+    decibels = 10 * np.log10(centred + 0.1 * long + 1e-12) - late_bonus * np.arange(len(long)) / 100
+    return first + (int(decibels.argmin()) + PAUSE_FRAMES) * FRAME
 
 
 def _smoothed_power(wave: np.ndarray, frames: int) -> np.ndarray:

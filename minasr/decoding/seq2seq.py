@@ -3,13 +3,14 @@
 Shapes: B clips, T encoder frames, D model width.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minasr.decoding.token_search import Hypothesis, LogitFilter, token_search
+from minasr.decoding.token_search import Hypothesis, LogitFilter, Step, token_search
 from minasr.models.masking import pad
 from minasr.models.seq2seq import Seq2Seq
 from minasr.types import DecodeOptions, Tokenizer, Transcript
@@ -48,9 +49,11 @@ def search(
 ) -> list[list[Hypothesis]]:
     """Each clip's hypotheses, best first. A temperature above 0 samples one instead, the same at every call."""
     beam = 1 if temperature else options.beam
-    return token_search(
+    cache = model.decoder.new_cache(memory, frames, beam, capacity=model.max_length)
+    cache.cross_queries = [] if options.words else None
+    results = token_search(
         model.next_logits,
-        model.decoder.new_cache(memory, frames, beam, capacity=model.max_length),
+        cache,
         torch.tensor(prompts, device=memory.device),
         tokenizer.end,
         max_tokens=model.max_length - len(prompts[0]),
@@ -60,6 +63,21 @@ def search(
         temperature=temperature,
         generator=torch.Generator(memory.device).manual_seed(round(10 * temperature)) if temperature else None,
     )
+    if queries := cache.cross_queries:
+        layers = len(model.decoder.layers)
+        by_step = [torch.stack(queries[at : at + layers], dim=1) for at in range(0, len(queries), layers)]
+        for best, *_ in results:
+            best.steps = _steps(best, by_step)
+    return results
+
+
+def _steps(hypothesis: Hypothesis, queries: list[Tensor]) -> list[Step]:
+    """Follow one hypothesis through each step's (rows, layers, D) queries."""
+    steps, log_prob_before = [], 0.0
+    for candidate, of_all_rows in zip(hypothesis.path, queries, strict=False):
+        steps.append(Step(math.exp(candidate.log_prob - log_prob_before), of_all_rows[candidate.row]))
+        log_prob_before = candidate.log_prob
+    return steps + steps[-1:] * hypothesis.truncated  # it has no end token, so its last step stands in
 
 
 def to_transcript(model: Seq2Seq, tokenizer: Tokenizer, hypotheses: list[Hypothesis], nbest: int) -> Transcript:

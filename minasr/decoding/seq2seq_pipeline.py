@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from minasr.decoding import seq2seq, word_times
-from minasr.decoding.coverage import covering
+from minasr.decoding.coverage import covering, runs_within
 from minasr.decoding.fallback import decode_with_fallback
 from minasr.decoding.prompts import detect_language, filters_for, known_language, prompt_for
 from minasr.decoding.recordings import Piece, Progress, Recording, in_batches
@@ -113,8 +113,7 @@ def _decode(
             )
         transcript = seq2seq.to_transcript(model, tokenizer, hypotheses, options.nbest)
         if options.words:
-            tokens = hypotheses[0].tokens
-            transcript.words = word_times.from_attention(checkpoint, *encoded, prompts[row], tokens, waves[row])
+            transcript.words = word_times.from_attention(checkpoint, encoded[0], hypotheses[0], waves[row])
         transcripts.append(replace(transcript, language=languages[row], warnings=warnings + transcript.warnings))
     return transcripts
 
@@ -122,9 +121,7 @@ def _decode(
 def decode_long(
     checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
 ) -> Iterator[tuple[int, Transcript]]:
-    # Segments are all long, so a full batch of them takes much memory and gains little.
-    batch_seconds = options.batch_seconds or default_batch_seconds(checkpoint) / 2
-    options = replace(options, guards=True, words=True, batch_seconds=batch_seconds)
+    options = replace(options, guards=True, words=True)
     if options.long_form != "timestamps":
         yield from _decode_segments(checkpoint, recordings, options, progress)
         return
@@ -168,9 +165,8 @@ def _decode_segments(
         languages = [first_languages[piece.recording] for piece in batch]
         decoded = decode_batch(checkpoint, [piece.wave for piece in batch], languages, options, detect)
         for (index, wave, start), part in zip(batch, decoded, strict=True):
-            parts[index].append(
-                (start, covering(wave, part, partial(decode_again, part.language)) if options.vad else part)
-            )
+            speech = runs_within(recordings[index].speech or [], start, len(wave) / SAMPLE_RATE)
+            parts[index].append((start, covering(wave, speech, part, partial(decode_again, part.language))))
             progress(len(wave) / SAMPLE_RATE)
         yield from map(finished, [index for index in results if index < batch[-1].recording])
     yield from map(finished, list(results))

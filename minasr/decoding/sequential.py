@@ -83,13 +83,11 @@ def decode_sequentially(
             )
             result.warnings += [f"at {seek / 100:.0f} s, {warning}" for warning in warnings]
         tokens, advance = closed_segments(hypotheses[0].tokens, tokenizer.first_timestamp, advance)
-        text_tokens = [token for token in tokens if token < tokenizer.end]
-        all_tokens += text_tokens
+        text = hypotheses[0].keeping([at for at, token in enumerate(tokens) if token < tokenizer.end])
+        all_tokens += text.tokens
         if options.words:
-            plain_prompt = prompt_for(checkpoint, language, options)
             wave = samples[: (advance - 1) * HOP + WINDOW]
-            words = word_times.from_attention(checkpoint, memory, frames, plain_prompt, text_tokens, wave)
-            result.words += word_times.shifted(words, seek / 100)
+            result.words += word_times.shifted(word_times.from_attention(checkpoint, memory, text, wave), seek / 100)
         seek += advance
         progress(advance / 100)
     result.text = tokenizer.decode(all_tokens)

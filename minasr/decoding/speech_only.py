@@ -9,7 +9,7 @@ import numpy as np
 from minasr.decoding import vad
 from minasr.decoding.recordings import Recording
 from minasr.decoding.segmentation import Reader
-from minasr.types import SAMPLE_RATE, AudioStream, Transcript, UserError, Word
+from minasr.types import SAMPLE_RATE, AudioStream, Runs, Transcript, UserError, Word
 
 Results = Iterator[tuple[int, Transcript]]
 
@@ -21,16 +21,20 @@ class SpeechOnly:
     LONGEST_KEPT_GAP = 1.2
     SPLICE = SAMPLE_RATE // 5  # samples of silence in place of each cut, which segmentation then takes for a pause
 
-    def __init__(self, source: AudioStream, runs: list[tuple[float, float]]) -> None:
+    def __init__(self, source: AudioStream, runs: Runs) -> None:
         self.source = source
         self.parts: list[list[int]] = []  # [start, end] in the source, in samples
+        part_of_run = []
         for start, end in runs:
             first, last = round(max(start - self.MARGIN, 0) * SAMPLE_RATE), round((end + self.MARGIN) * SAMPLE_RATE)
             if self.parts and first - self.parts[-1][1] < (self.LONGEST_KEPT_GAP - 2 * self.MARGIN) * SAMPLE_RATE:
                 self.parts[-1][1] = last
             else:
                 self.parts.append([first, last])
+            part_of_run.append(len(self.parts) - 1)
         self.offsets = np.cumsum([0, *(last - first + self.SPLICE for first, last in self.parts)]) / SAMPLE_RATE
+        shifts = (float(self.offsets[part]) - self.parts[part][0] / SAMPLE_RATE for part in part_of_run)
+        self.speech = [(start + shift, end + shift) for (start, end), shift in zip(runs, shifts, strict=True)]
 
     def stream(self) -> Iterator[np.ndarray]:
         reader = Reader(self.source())
@@ -68,6 +72,6 @@ def decode_speech_only(recordings: dict[int, Recording], decode: Callable[[dict[
         else:
             yield index, Transcript("", language=recording.language)
     for index, result in decode(
-        {index: replace(recordings[index], stream=each.stream) for index, each in shortened.items()}
+        {index: replace(recordings[index], stream=each.stream, speech=each.speech) for index, each in shortened.items()}
     ):
         yield index, shortened[index].with_source_times(result)

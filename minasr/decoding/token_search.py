@@ -6,7 +6,7 @@ are Transformers' defaults. Shapes: B clips, P prompt tokens, V vocabulary size;
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -19,20 +19,35 @@ from minasr.models.transformer import KVCache
 LogitFilter = Callable[[Tensor, list[list[int]]], None]
 
 
-@dataclass
-class Hypothesis:
-    tokens: list[int]  # without the prompt and the end token
-    log_prob: float
-    score: float  # log_prob / length ** penalty, where the length counts the end token
-    truncated: bool = False  # it reached the length limit without ending
-
-
 class Candidate(NamedTuple):
     """A row's tokens so far, and one more."""
 
     log_prob: float  # of them all
     row: int
     token: int
+
+
+class Step(NamedTuple):
+    """What word times need to know of a token."""
+
+    prob: float
+    queries: Tensor  # (layers, D): those of the cross-attention that chose it
+
+
+@dataclass
+class Hypothesis:
+    tokens: list[int]  # without the prompt and the end token
+    log_prob: float
+    score: float  # log_prob / length ** penalty, where the length counts the end token
+    truncated: bool = False  # it reached the length limit without ending
+    path: list[Candidate] = field(default_factory=list)  # how the search came to it, the end token included
+    steps: list[Step] = field(default_factory=list)  # for each token, and one more that shows where the last one ends
+
+    def keeping(self, positions: list[int]) -> "Hypothesis":
+        """The same, with only the tokens at these positions."""
+        after = positions[-1] + 1 if positions else 0
+        steps = [self.steps[at] for at in (*positions, after)] if self.steps else []
+        return replace(self, tokens=[self.tokens[at] for at in positions], steps=steps)
 
 
 def token_search(
@@ -51,6 +66,7 @@ def token_search(
     finished: list[list[Hypothesis]] = [[] for _ in prompts]
     clips = list(range(len(prompts)))  # those still being searched
     histories: list[list[int]] = [[] for _ in range(len(clips) * beam)]
+    paths: list[list[Candidate]] = [[] for _ in histories]
     # A clip's beams start out identical, so only its first is live.
     totals = [-math.inf if row % beam else 0.0 for row in range(len(histories))]
     inputs = prompts.repeat_interleave(beam, dim=0)  # the first pass is the prefill; later ones take one token
@@ -71,7 +87,8 @@ def token_search(
                     live.append(candidate)
                 elif rank < beam and total > -math.inf:
                     tokens = histories[row] + ([] if token == end else [token])
-                    finished[clip].append(Hypothesis(tokens, total, total / length**length_penalty, token != end))
+                    score = total / length**length_penalty
+                    finished[clip].append(Hypothesis(tokens, total, score, token != end, paths[row] + [candidate]))
             finished[clip] = sorted(finished[clip], key=lambda hypothesis: -hypothesis.score)[:beam]
             if live and _can_improve(finished[clip], live[0].log_prob / length**length_penalty, beam):
                 dead_beams = [live[0]._replace(log_prob=-math.inf)] * (beam - len(live))
@@ -85,6 +102,7 @@ def token_search(
         clips = [clips[slot] for slot in slots]
         totals = [candidate.log_prob for candidate in beams]
         histories = [histories[candidate.row] + [candidate.token] for candidate in beams]
+        paths = [paths[candidate.row] + [candidate] for candidate in beams]
         inputs = to_device(torch.tensor([[candidate.token] for candidate in beams]), prompts.device)
     return [hypotheses or [Hypothesis([], -math.inf, -math.inf)] for hypotheses in finished]
 

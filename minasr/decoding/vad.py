@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from minasr.decoding.segmentation import overlapping_windows
-from minasr.types import SAMPLE_RATE, AudioStream
+from minasr.types import SAMPLE_RATE, AudioStream, Runs
 
 FRAME, CONTEXT = 512, 64  # samples: each frame also sees the end of the one before
 FRAME_SECONDS = FRAME / SAMPLE_RATE
@@ -71,7 +71,7 @@ def speech_probs(wave: np.ndarray) -> np.ndarray:
     return _model()(torch.from_numpy(centred * gain).float()).numpy()
 
 
-def speech_runs(probs: np.ndarray) -> list[tuple[float, float]]:
+def speech_runs(probs: np.ndarray) -> Runs:
     """The start and end of each stretch of speech, in seconds."""
     edges = np.flatnonzero(np.diff(probs > OFFSET, prepend=False, append=False)).reshape(-1, 2).tolist()
     groups: list[list[tuple[int, int]]] = []  # of runs that are close together
@@ -88,7 +88,7 @@ def has_speech(wave: np.ndarray) -> bool:
     return bool(find_speech(lambda: iter([padded])))
 
 
-def find_speech(stream: AudioStream) -> list[tuple[float, float]]:
+def find_speech(stream: AudioStream) -> Runs:
     """The same as `speech_runs`, for a recording of any length."""
     windows = overlapping_windows(stream(), WINDOW_FRAMES * FRAME, MARGIN_FRAMES * FRAME)
     probs = [speech_probs(window)[start // FRAME : -(-end // FRAME)] for window, start, end in windows]

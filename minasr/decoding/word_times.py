@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from statistics import fmean
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minasr.decoding.token_search import Hypothesis
 from minasr.families.checkpoint import Checkpoint
 from minasr.models.features import WINDOW, log_mel
 from minasr.text.characters import CharacterTokenizer
@@ -58,17 +60,16 @@ def from_ctc(
     ]
 
 
-def from_attention(
-    checkpoint: Checkpoint, memory: Tensor, frames: Tensor, prompt: list[int], tokens: list[int], wave: np.ndarray
-) -> list[Word]:
-    """The words of one clip, from its (1, T, D) encoder output."""
+def from_attention(checkpoint: Checkpoint, memory: Tensor, hypothesis: Hypothesis, wave: np.ndarray) -> list[Word]:
+    """The words of one clip, from its (1, T, D) encoder output and the steps of the search."""
+    tokens, steps = hypothesis.tokens, hypothesis.steps
     if not tokens:
         return []
     frame_seconds = checkpoint.model.frame_seconds
     samples = F.pad(torch.from_numpy(wave), (0, max(WINDOW - len(wave), 0)))
     loudness = log_mel(samples[None], 80)[0].amax(dim=1)  # 100 frames a second
-    loudness = F.max_pool1d(loudness[None], round(frame_seconds * 100), ceil_mode=True)[0, : int(frames)]
-    attention, probs = _cross_attention(checkpoint, memory, frames, prompt, tokens, len(loudness))
+    loudness = F.max_pool1d(loudness[None], round(frame_seconds * 100), ceil_mode=True)[0, : memory.shape[1]]
+    attention = _cross_attention(checkpoint, memory[:, : len(loudness)], torch.stack([step.queries for step in steps]))
     starts = dynamic_time_warping(attention)
 
     texts = [checkpoint.tokenizer.decode(tokens[:count]) for count in range(len(tokens) + 1)]
@@ -82,37 +83,29 @@ def from_attention(
         span = _without_silence(loudness[first:last].numpy(), weights)
         start, end = (round((first + frame) * frame_seconds, 3) for frame in span)
         text = "".join(pieces[at] for at in word).strip()
-        words.append(Word(text, start, end, confidence=fmean(probs[at] for at in word)))
+        words.append(Word(text, start, end, confidence=fmean(steps[at].prob for at in word)))
     # Two words can be given the same frame; they still come out in order.
     for at in range(len(words) - 2, -1, -1):
         words[at] = replace(words[at], end=max(min(words[at].end, words[at + 1].start), words[at].start))
     return words
 
 
-def _cross_attention(
-    checkpoint: Checkpoint, memory: Tensor, frames: Tensor, prompt: list[int], tokens: list[int], audio_frames: int
-) -> tuple[np.ndarray, list[float]]:
-    """By teacher forcing: the (tokens + 1, audio_frames) attention that predicts each token, and its probability."""
-    model = checkpoint.model
-    cache = model.decoder.new_cache(memory, frames)
-    cache.cross_queries = []
-    inputs = torch.tensor([prompt + tokens], device=memory.device)
-    hidden = model.decoder(inputs, cache)
-    predicting = slice(len(prompt) - 1, None)
-    probs = model.head(hidden[0, predicting]).float().softmax(dim=-1).gather(1, inputs[0, len(prompt) :, None])[:, 0]
-
-    layers = len(cache.cross_kv)
+def _cross_attention(checkpoint: Checkpoint, memory: Tensor, queries: Tensor) -> np.ndarray:
+    """(1, T, D) frames and (L, layers, D) queries -> (L, T): how much each token draws on each frame."""
+    decoder, layers = checkpoint.model.decoder, queries.shape[1]
     alignment_heads = [(layer, head) for layer, head in checkpoint.generation.alignment_heads if layer < layers]
-    upper_half = [(layer, head) for layer in range(layers // 2, layers) for head in range(model.decoder.heads)]
+    upper_half = [(layer, head) for layer in range(layers // 2, layers) for head in range(decoder.heads)]
     maps = []
-    for layer, head in alignment_heads or upper_half:
-        queries = cache.cross_queries[layer][0, head].float()
-        keys = cache.cross_kv[layer][0][0, head, :audio_frames].float()
-        weights = (queries @ keys.T / keys.shape[1] ** 0.5).softmax(dim=-1)
-        # Compare tokens within each frame, since some frames draw every token's attention.
-        weights = (weights - weights.mean(dim=0)) / (weights.std(dim=0, correction=0) + 1e-9)
-        maps.append(median_filter(weights[predicting]))
-    return torch.stack(maps).mean(dim=0).cpu().numpy(), probs.tolist()
+    for layer, pairs in groupby(sorted(alignment_heads or upper_half), key=lambda pair: pair[0]):
+        attention = decoder.layers[layer].encoder_attn
+        all_keys = attention.split_heads(attention.k_proj(memory))[0].float()  # (H, T, D/H)
+        all_queries = attention.split_heads(queries[None, :, layer])[0].float() / all_keys.shape[2] ** 0.5
+        for _, head in pairs:
+            weights = (all_queries[head] @ all_keys[head].T).softmax(dim=-1)
+            # Compare tokens within each frame, since some frames draw every token's attention.
+            centred = weights - weights.mean(dim=0)
+            maps.append(centred / (centred.square().mean(dim=0).sqrt() + 1e-9))
+    return median_filter(torch.stack(maps).mean(dim=0)).cpu().numpy()
 
 
 def median_filter(x: Tensor, width: int = 7) -> Tensor:

@@ -12,7 +12,7 @@ from minasr.fast.front_end import TiledFrontEnd
 from minasr.fast.head import SMALLEST_VOCABULARY, ShortlistHead
 from minasr.fast.int8 import cpu_supports, fast_linear
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
-from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
+from minasr.fast.replace import compile_layers, is_all_known, is_known, shorten_calls, take_parts
 from minasr.fast.tricks import enabled
 from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSkippingEncoder
 from minasr.models import speech2text, wav2vec2, whisper
@@ -133,6 +133,9 @@ def faster(module: nn.Module, precision: str) -> nn.Module:
             setattr(module, name, PackedAttention(child, precision))
         else:
             setattr(module, name, faster(child, precision))
+
+    if kind is DecoderLayer and is_all_known(module) and enabled("short-calls"):
+        shorten_calls(module)
 
     # Wrappers.
     if type(module) is whisper.Encoder and is_all_known(module) and enabled("skip-silence"):

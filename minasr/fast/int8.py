@@ -74,6 +74,7 @@ class Int8Linear(nn.Module):
         self.activation = in_place(activation) if activation else lambda y: y
         self.after_gelu = is_plain_gelu(after)
         self.zero = 16 if self.after_gelu else 128  # the byte that stands for 0
+        self.steps = 255 - self.zero  # from there to a row's peak
         self.offsets = torch.full((weight.shape[1],), ROUNDER + self.zero)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -82,18 +83,21 @@ class Int8Linear(nn.Module):
         if len(rows) <= self.few_rows:
             y = self.bias + torch._weight_int8pack_mm(rows.bfloat16().contiguous(), self.weight, self.short_scales)
         else:
-            integers, row_scales = self.quantized(rows)
+            integers, peaks = self.quantized(rows)
             y = _matmul(integers, self.zero, self.packed, self.scales, self.zeros)
-            torch.addcmul(self.bias, y, row_scales, out=y)
+            torch.addcmul(self.bias, y, peaks, value=1 / self.steps, out=y)
         return self.activation(y).view(*x.shape[:-1], -1)
 
     def quantized(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """(N, I) -> uint8, and (N, 1) scales. With one scale for all rows, a single loud frame ruins the others."""
-        scales = x.amax(dim=1, keepdim=True).div_(255 - self.zero)
-        lowest = GELU_MINIMUM if self.after_gelu else x.amin(dim=1, keepdim=True).clamp_(max=-1e-12)
-        scales.clamp_(min=-lowest / self.zero)
+        """(N, I) -> uint8, and each row's (N, 1) peak. With one scale for all, a single loud frame ruins the others."""
+        peaks = x.amax(dim=1, keepdim=True)
+        if self.after_gelu:
+            peaks.clamp_(min=-GELU_MINIMUM * self.steps / self.zero)
+        else:
+            peaks.clamp_(min=x.amin(dim=1, keepdim=True).neg_()).clamp_(min=1e-12)
         # One pass scales, shifts and rounds. torch's own cast from floats to bytes takes several times as long.
-        return torch.addcmul(self.offsets, x, scales.reciprocal()).view(torch.int32).to(torch.uint8), scales
+        rounded = torch.addcmul(self.offsets, x, peaks.reciprocal(), value=self.steps)
+        return rounded.view(torch.int32).to(torch.uint8), peaks
 
 
 def cpu_supports(precision: str) -> bool:

@@ -1,8 +1,8 @@
 """What replacing modules by faster ones needs. Only those whose exact type is known are ever replaced."""
 
-from torch import nn
+from torch import Tensor, nn
 
-from minasr.models.transformer import EncoderLayer
+from minasr.models.transformer import Attention, EncoderLayer
 from minasr.models.wav2vec2 import Layer
 
 
@@ -20,6 +20,25 @@ def take_parts(new: nn.Module, old: nn.Module) -> None:
     nn.Module.__init__(new)
     for name, part in (*old.named_children(), *old.named_parameters(recurse=False)):
         setattr(new, name, part)
+
+
+def shorten_calls(layer: nn.Module) -> None:
+    """For inference: spare a layer `nn.Module`'s look-up of its parts, and the hooks around each call.
+
+    A decoder's step on one row is a hundred small calls, and that bookkeeping is a fifth of its time.
+    """
+    for module in layer.modules():
+        # What is in an object's own dictionary is found before `nn.Module.__getattr__` is asked.
+        vars(module).update(module.named_parameters(recurse=False))
+        for name, part in module.named_children():
+            if isinstance(part, nn.Dropout | nn.Identity):
+                vars(module)[name] = _unchanged
+            else:
+                vars(module)[name] = part if isinstance(part, Attention) else part.forward
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 def compile_layers(model: nn.Module) -> None:

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from minasr.fast.int8 import fast_linear
 from minasr.fast.replace import take_parts
+from minasr.fast.tricks import enabled
 from minasr.models import whisper
 from minasr.models.masking import attention_mask
 from minasr.models.transformer import Attention, KVCache
@@ -19,6 +19,7 @@ from minasr.models.transformer import Attention, KVCache
 SILENT_FRAMES = 8  # enough for one position whose receptive field is all silence, with a position on either side
 # In encoder frames: how many silent ones merge into one, and how many stay whole after the speech and at the end.
 MERGED, MARGIN, TAIL = 4, 16, 32
+MOST_ATTENDED_FRAMES = 1024  # of the 1,500, in int8. With 768, the decoder's output moves several times as far.
 
 
 def _sounding_frames(features: Tensor) -> int:
@@ -61,15 +62,19 @@ class SilenceMergingEncoder(SilenceSkippingEncoder):
         return x.index_select(1, torch.repeat_interleave(counts)), lengths // 2
 
 
-def _without_repeats(memory: Tensor, frames: Tensor) -> tuple[Tensor, Tensor | None]:
-    """(B, T, D) with each run of equal frames kept once, and the mask that gives attention the same result."""
-    repeats = (memory[:, 1:, :8] == memory[:, :-1, :8]).all(dim=2)
-    if int(frames.min()) < memory.shape[1] or not repeats.any():
-        return memory, attention_mask(frames, memory)
-    starts = [F.pad(~row, (1, 0), value=True).nonzero()[:, 0] for row in repeats]
-    counts = pad_sequence([each.diff(append=frames[:1]) for each in starts], batch_first=True)
-    kept = pad_sequence([clip.index_select(0, each) for clip, each in zip(memory, starts, strict=True)], True)
-    return kept, counts.log()[:, None, None]
+def merge_similar_frames(memory: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """(B, T, D) -> the means of up to `most` runs of frames, and the mask that counts each mean once for each frame.
+
+    Runs end where the frames change most. Equal ones, which merged silence leaves, merge at no cost to accuracy.
+    """
+    change = torch.stack([clip.diff(dim=0).norm(dim=1) for clip in memory])  # (B, T - 1)
+    runs = min(int(change.count_nonzero(dim=1).max()) + 1, most)
+    starts = torch.zeros(memory.shape[:2], dtype=torch.long).scatter_(1, change.topk(runs - 1).indices + 1, 1)
+    run_of_frame = starts.cumsum(dim=1)
+    counts = torch.stack([row.bincount() for row in run_of_frame])  # (B, runs)
+    rows = (run_of_frame + runs * torch.arange(len(memory))[:, None]).flatten()
+    sums = memory.new_zeros(counts.numel(), memory.shape[2]).index_add_(0, rows, memory.flatten(0, 1))
+    return sums.view(*counts.shape, -1).div_(counts[:, :, None]), counts.log()[:, None, None]
 
 
 class SharedKVCache(KVCache):
@@ -91,9 +96,8 @@ class DirectAttention(Attention):
     def __init__(self, plain: Attention, precision: str) -> None:
         nn.Module.__init__(self)
         self.heads, self.dropout = plain.heads, plain.dropout
-        self.key_weight, self.value_weight = (  # (H, D/H, D)
-            part.weight.detach().unflatten(0, (self.heads, -1)) for part in (plain.k_proj, plain.v_proj)
-        )
+        keys, values = (part.weight.detach().unflatten(0, (self.heads, -1)) for part in (plain.k_proj, plain.v_proj))
+        self.key_weight, self.value_weight = keys, values.mT.contiguous()  # (H, D/H, D) and (H, D, D/H)
         self.value_bias = plain.v_proj.bias.detach()  # a key's bias would shift every score alike
         for name, part in plain.named_children():
             if isinstance(part, nn.Linear):
@@ -117,10 +121,15 @@ class DirectAttention(Attention):
         clips, heads, count, head_width = queries.shape
         if count > head_width:  # a long prompt has so many queries that the frames are cheaper after all
             return super().attend(queries, *self.keys_values(keys[:, 0]), mask)
-        wide = torch.einsum("bhlw,hwd->bhld", queries, self.key_weight).reshape(clips, 1, heads * count, -1)
+        wide = _each_head_times(queries, self.key_weight).reshape(clips, 1, heads * count, -1)  # (B, 1, H * L, D)
         means = F.scaled_dot_product_attention(wide, keys, keys, mask, scale=head_width**-0.5)
-        mixed = torch.einsum("bhld,hwd->blhw", means.reshape(clips, heads, count, -1), self.value_weight)
-        return mixed.flatten(2) + self.value_bias
+        mixed = _each_head_times(means.view(clips, heads, count, -1), self.value_weight)  # (B, H, L, D/H)
+        return mixed.transpose(1, 2).flatten(2) + self.value_bias
+
+
+def _each_head_times(x: Tensor, weights: Tensor) -> Tensor:
+    """(B, H, L, I) and (H, I, O) -> (B, H, L, O)."""
+    return torch.bmm(x.transpose(0, 1).flatten(1, 2), weights).unflatten(1, (len(x), -1)).transpose(0, 1)
 
 
 class DirectDecoder(whisper.Decoder):
@@ -132,12 +141,14 @@ class DirectDecoder(whisper.Decoder):
 
     def __init__(self, plain: whisper.Decoder, precision: str) -> None:
         take_parts(self, plain)
-        self.heads, self.merged = plain.heads, precision == "int8"
+        self.heads, self.merging = plain.heads, precision == "int8" and enabled("merge-frames")
         for layer in self.layers:
             layer.encoder_attn = DirectAttention(layer.get_submodule("encoder_attn"), precision)  # type: ignore[arg-type]
 
     def new_cache(self, memory: Tensor, frames: Tensor, beam: int = 1, capacity: int = 0) -> KVCache:
-        memory, mask = _without_repeats(memory, frames) if self.merged else (memory, attention_mask(frames, memory))
+        mask = attention_mask(frames, memory)
+        if self.merging and mask is None:
+            memory, mask = merge_similar_frames(memory, MOST_ATTENDED_FRAMES)
         if beam > 1 or len(memory) == 1 or not capacity or self.heads == 1:
             return replace(super().new_cache(memory, frames, beam, capacity), cross_mask=mask)
         shared = memory[:, None].clone()  # the search reorders it in place

@@ -138,7 +138,7 @@ class KVCache:
     cross_mask: Tensor | None  # (clips, 1, 1, frames)
     self_kv: list[tuple[Tensor, Tensor]]  # of the tokens so far: (rows, H, capacity, D/H). Empty in teacher forcing.
     length: int = 0  # the positions of `self_kv` that are filled
-    cross_queries: list[Tensor] | None = None  # set it to a list to collect each layer's queries, for word times
+    cross_queries: list[Tensor] | None = None  # for word times: a list collects (rows, D) from each layer at each step
 
     def reorder(self, rows: list[int], clips: list[int]) -> None:
         """Make row i a copy of `rows[i]` and clip i of `clips[i]`, and drop the rest."""
@@ -191,10 +191,11 @@ class DecoderLayer(EncoderLayer):
     def cross_attention(self, x: Tensor, cache: KVCache) -> Tensor:
         attention = self.encoder_attn
         keys, values = cache.cross_kv[self.index]
-        # A clip's beams become extra queries to the same keys, so those are never copied.
-        queries = attention.split_heads(attention.q_proj(x).reshape(len(keys), -1, x.shape[2]))
+        queries = attention.q_proj(x)
         if cache.cross_queries is not None:
-            cache.cross_queries.append(queries)
+            cache.cross_queries.append(queries[:, -1])
+        # A clip's beams become extra queries to the same keys, so those are never copied.
+        queries = attention.split_heads(queries.reshape(len(keys), -1, x.shape[2]))
         return attention.out_proj(attention.attend(queries, keys, values, cache.cross_mask)).reshape(x.shape)
 
 

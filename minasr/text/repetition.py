@@ -18,7 +18,8 @@ def is_loop(text: str, reference: str = "") -> bool:
     return compression_ratio(text) > max(COMPRESSION_RATIO_THRESHOLD, 1.5 * compression_ratio(reference))
 
 
-def without_loops(tokens: list[int]) -> list[int]:
-    """Keep one copy of any run of tokens that comes four or more times in a row."""
-    characters = "".join(map(chr, tokens))
-    return list(map(ord, re.sub(r"(.{1,60}?)\1{3,}", r"\1", characters, flags=re.DOTALL)))
+def outside_loops(tokens: list[int]) -> list[int]:
+    """The positions to keep, for one copy of any run of tokens that comes four or more times in a row."""
+    loops = re.finditer(r"(.{1,60}?)\1{3,}", "".join(map(chr, tokens)), flags=re.DOTALL)
+    repeats = {position for loop in loops for position in range(loop.end(1), loop.end())}
+    return [position for position in range(len(tokens)) if position not in repeats]
