@@ -24,8 +24,8 @@ from minasr.data.checks import measure
 from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding import ctc
+from minasr.decoding.recordings import audio_files
 from minasr.decoding.shallow_fusion import scorers_for
-from minasr.recognizer import audio_files
 from minasr.scoring.error_rates import aligned_words, score_clip, total
 from minasr.text.normalizers import basic
 from minasr.types import Clip

@@ -8,22 +8,27 @@ import argparse
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import minasr
 from minasr.cli.main import keep_freed_memory
+from minasr.data import audio
 from minasr.distributed import World
 from minasr.fast.training import for_training
 from minasr.fast.tricks import TRICKS
 from minasr.training.loop import make_optimizer, train_step
+from minasr.types import Clip
 
 from harness import finish, in_own_process, print_table, read_manifest
 
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
 JOBS = {"ctc": WAV2VEC2, "tiny": TINY, "ctc-int8": WAV2VEC2, "tiny-int8": TINY}
-JOBS |= {"train-ctc": WAV2VEC2, "train-front-end": WAV2VEC2, "train-whisper": TINY}
+JOBS |= {"tiny-long-int8": TINY, "tiny-clip-int8": TINY}
+JOBS |= {"train-ctc": WAV2VEC2, "train-front-end": WAV2VEC2, "train-whisper": TINY, "train-decoder": TINY}
 
 
 def prepare(job: str, rows: list[dict], precision: str) -> Callable[[], object]:
@@ -31,13 +36,18 @@ def prepare(job: str, rows: list[dict], precision: str) -> Callable[[], object]:
     paths = [row["audio"] for row in rows]
     if not job.startswith("train"):
         asr = minasr.load(JOBS[job], device="cpu", precision="int8" if "int8" in job else precision)
-        return lambda: asr.transcribe(paths, language="en" if JOBS[job] == TINY else None, guards=False)
+        transcribe = partial(asr.transcribe, language="en" if JOBS[job] == TINY else None, guards=False)
+        if "long" in job:  # the clips as one recording, several times over
+            return partial(transcribe, np.concatenate([audio.read(Clip(path)) for path in paths] * 5), 16000)
+        return lambda: [transcribe(path) for path in paths] if "clip" in job else transcribe(paths)
 
     checkpoint = minasr.load_checkpoint(JOBS[job], language="en")
     if JOBS[job] == WAV2VEC2:
         checkpoint.model.wav2vec2.feature_extractor.requires_grad_(job == "train-front-end")
         checkpoint.model.wav2vec2.encoder.layers.layerdrop = 0
-    model = for_training(checkpoint.model, World().device, "fp32", fast=True, compiled=False).train()
+    if job == "train-decoder":
+        checkpoint.model.encoder.requires_grad_(False)
+    model = for_training(checkpoint.model, World().device, "fp32", fast=True, compiled=False, exact=False).train()
     batch = checkpoint.collate(paths[:3], [row["text"].capitalize() for row in rows[:3]])
     optimizer, scaler = make_optimizer(checkpoint.model, 0.0), torch.amp.GradScaler("cpu", enabled=False)
     return lambda: train_step(model, [batch], optimizer, scaler, 0.0, 1.0, World())

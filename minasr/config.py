@@ -141,7 +141,7 @@ class TrainConfig:
         "Run on this device: auto, cpu, mps, cuda or cuda:N", "auto", may_change=True, group="hardware"
     )
     precision: str = setting(
-        "Compute in this number format; auto is bf16 or fp16 on CUDA, and otherwise fp32",
+        "Compute in this number format; auto is bf16 or fp16 on CUDA, else fp32 with a frozen Whisper encoder in int8",
         "auto", may_change=True, choices=("auto", "fp32", "bf16", "fp16"),
     )
     split_seconds: float | None = setting(

@@ -1,24 +1,19 @@
 """`minasr.load`, and the recogniser that it returns: recordings of any length in, transcripts out."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from minasr import devices, transcript
 from minasr.alignment.passages import Phrase, passages_of, phrases_of
 from minasr.alignment.transcripts import written_words
 from minasr.alignment.word_alignment import faults, timed_words
-from minasr.data import audio
-from minasr.data.formats.folders import walk
 from minasr.decoding import ctc_pipeline, seq2seq_pipeline, vad
-from minasr.decoding.recordings import Piece, Progress, Recording
+from minasr.decoding.recordings import Piece, Progress, Recording, as_recording, audio_files
 from minasr.decoding.segmentation import Reader
 from minasr.decoding.speech_only import decode_speech_only
 from minasr.families.checkpoint import Checkpoint
@@ -235,33 +230,3 @@ class Recognizer:
         precision = "fp32" if self.device.type == "cpu" else self.precision  # a CPU's is built into its packed layers
         with torch.inference_mode(), autocast(self.device, precision), devices.cuda_settings(tf32=precision == "tf32"):
             return next(results, None)
-
-
-def audio_files(paths: Iterable[str | os.PathLike]) -> list[Path]:
-    """The files named, with each folder replaced by the recordings below it."""
-    files = []
-    for path in map(Path, paths):
-        if not path.is_dir():
-            files.append(path)
-        elif found := [file for file in walk(path) if file.suffix.lower() in audio.AUDIO_SUFFIXES]:
-            files += found
-        else:
-            raise UserError(f"{path} has no audio files in it. Check the path.")
-    return files
-
-
-def as_recording(
-    source: Any, sample_rate: int | None, channel: int | None = None, track: int | None = None
-) -> Recording:
-    clip = audio.as_clip(source, sample_rate, channel, track)
-
-    def stream() -> Iterator[np.ndarray]:
-        try:
-            yield from audio.stream(clip)
-        except audio.CutShortError as error:  # a part is better than nothing, unless it is trained on or scored
-            recording.warnings.add(error.reason)
-
-    recording = Recording(stream, 0.0)
-    with suppress(UserError):  # decoding meets the same fault, and reports it
-        recording.seconds = audio.header_seconds(clip)
-    return recording

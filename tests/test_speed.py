@@ -289,6 +289,19 @@ def test_merging_silence_is_exact_if_its_frames_are_equal(folders):
     assert kept.shape[1] <= seen[0]
 
 
+@needs_int8
+def test_a_frozen_whisper_encoder_trains_in_int8_unless_float32_is_asked_for(folders, quick, monkeypatch, caplog):
+    monkeypatch.setattr("minasr.fast.training.NARROWEST_INT8", 0)
+    settings = quick | {"model": "whisper", "init": folders["whisper"], "freeze": "encoder", "batch_seconds": 30}
+    losses = {}
+    for precision in ("fp32", "auto"):
+        assert "int8" not in caplog.text
+        reports = run_training(**settings | {"out": precision}, precision=precision)
+        losses[precision] = [report.loss for report in reports[2:4]]
+    assert "runs in int8" in caplog.text
+    assert losses["fp32"] != losses["auto"] == pytest.approx(losses["fp32"], rel=0.01)
+
+
 def test_only_the_most_similar_frames_merge_and_each_clip_merges_as_it_would_alone():
     memory = torch.tensor([[0, 0.1, 5, 9, 9.2, 9.4], [1, 1, 1, 1, 1, 4]])[:, :, None]
     means, mask = merge_similar_frames(memory, 3)

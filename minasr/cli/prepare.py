@@ -16,7 +16,8 @@ from minasr.cli.eval import load_recognizer
 from minasr.cli.flags import picked
 from minasr.cli.outputs import check_writable
 from minasr.cli.text import say, short_path, table
-from minasr.recognizer import Recognizer, as_recording, audio_files
+from minasr.decoding.recordings import as_recording, audio_files
+from minasr.recognizer import Recognizer
 from minasr.types import UserError
 from minasr.utils import human_time, json_lines, log, plural, printable, shell_command, write_atomically
 

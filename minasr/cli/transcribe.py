@@ -14,7 +14,7 @@ from minasr.cli.eval import load_recognizer
 from minasr.cli.flags import DECODING, picked, warn_if_given
 from minasr.cli.outputs import check_writable
 from minasr.cli.text import say, short_path
-from minasr.recognizer import as_recording, audio_files
+from minasr.decoding.recordings import as_recording, audio_files
 from minasr.text.normalizers import join_texts
 from minasr.transcript import Transcript
 from minasr.types import UserError

@@ -1,12 +1,17 @@
 """Recordings of any length, and batches of them for decoding."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from minasr.types import SAMPLE_RATE, AudioStream, Runs
+from minasr.data import audio
+from minasr.data.formats.folders import walk
+from minasr.types import SAMPLE_RATE, AudioStream, Runs, UserError
 from minasr.utils import prefetch
 
 Progress = Callable[[float], object]  # is told the seconds of audio as they are done
@@ -19,6 +24,36 @@ class Recording:
     language: str | None = None
     speech: Runs | None = None  # if voice activity detection has run
     warnings: set[str] = field(default_factory=set)  # about the file, from reading it
+
+
+def audio_files(paths: Iterable[str | os.PathLike]) -> list[Path]:
+    """The files named, with each folder replaced by the recordings below it."""
+    files = []
+    for path in map(Path, paths):
+        if not path.is_dir():
+            files.append(path)
+        elif found := [file for file in walk(path) if file.suffix.lower() in audio.AUDIO_SUFFIXES]:
+            files += found
+        else:
+            raise UserError(f"{path} has no audio files in it. Check the path.")
+    return files
+
+
+def as_recording(
+    source: Any, sample_rate: int | None, channel: int | None = None, track: int | None = None
+) -> Recording:
+    clip = audio.as_clip(source, sample_rate, channel, track)
+
+    def stream() -> Iterator[np.ndarray]:
+        try:
+            yield from audio.stream(clip)
+        except audio.CutShortError as error:  # a part is better than nothing, unless it is trained on or scored
+            recording.warnings.add(error.reason)
+
+    recording = Recording(stream, 0.0)
+    with suppress(UserError):  # decoding meets the same fault, and reports it
+        recording.seconds = audio.header_seconds(clip)
+    return recording
 
 
 class Piece(NamedTuple):

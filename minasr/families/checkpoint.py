@@ -14,7 +14,8 @@ from minasr.config import TrainConfig
 from minasr.data import audio
 from minasr.data.batching import Example, collate
 from minasr.data.corpus import Corpus
-from minasr.families.files import META, WEIGHTS, ModelFiles, Weights, write_weights
+from minasr.families.files import META, ModelFiles
+from minasr.families.weights import WEIGHTS, Weights, write_weights
 from minasr.types import SAMPLE_RATE, Batch, Clip, UserError
 from minasr.utils import FORMAT_VERSION
 

@@ -1,28 +1,18 @@
-"""Find a model folder, and read and write its files. Nothing here knows one family from another."""
+"""A model folder's settings and vocabulary files. Nothing here knows one family from another."""
 
 import json
-import os
-import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
-
 from minasr.models.transformer import ACTIVATIONS
 from minasr.types import SAMPLE_RATE, UserError
-from minasr.utils import cause_of, check_format, read_json
+from minasr.utils import cause_of, check_format
 
 T = TypeVar("T")
-M = TypeVar("M", bound=nn.Module)
-Weights = dict[str, Tensor]
 
-WEIGHTS = "model.safetensors"
 META, PEFT = "minasr.json", "adapter_config.json"
 SMALL_FILES = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json", META),
@@ -30,131 +20,6 @@ SMALL_FILES = (
     *("added_tokens.json", "special_tokens_map.json", "normalizer.json"),
 )
 _JSON_TYPES: dict[Any, Any] = {int: int, float: int | float, bool: int, str: str, Sequence[int]: list}
-_WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
-
-
-def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only: bool = False) -> Path:
-    """The model folder for a hub name, a model folder, or a run folder (which means its best/).
-
-    From the hub come the small files, the weights, and the files named in `also`; or only the config.
-    """
-    path = Path(checkpoint).expanduser()
-    for folder in (path, path / "best", path / ".best.new", path / "best.new"):  # those two are about to be renamed
-        if (folder / "config.json").is_file() or (folder / PEFT).is_file():
-            return folder
-    if path.exists():
-        raise UserError(f"{path} has no config.json and no best/config.json. Give a model folder, a run or a hub name.")
-    name = os.fspath(checkpoint)
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or (path.parent / "settings.json").exists():
-        raise UserError(f"{name} does not exist. Give a folder, or a hub name such as openai/whisper-tiny.")
-    return _download_config(name) if config_only else _download_model(name, also)
-
-
-def _download_config(name: str) -> Path:
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache(name, "config.json")
-    return Path(cached).parent if isinstance(cached, str) else _download(name, ["config.json", PEFT])
-
-
-def _download_model(name: str, also: Sequence[str]) -> Path:
-    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
-        weights = [f"{stem}.{suffix}", f"{stem}-*.{suffix}", f"{stem}.{suffix}.index.json"]
-        if _weight_files(folder := _download(name, [*SMALL_FILES, *weights, *also])):
-            break
-    return folder
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class OnlyIfSlow(tqdm):  # a model that is cached needs no progress bar
-        def __init__(self, *args: Any, **style: Any) -> None:
-            super().__init__(*args, **style | {"delay": 2})
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=OnlyIfSlow))
-    except errors.GatedRepoError:
-        raise UserError(f"{name} is gated. Accept its terms on its hub page, and then run `hf auth login`.") from None
-    except Exception as error:  # the hub's client raises its own types, and those of its HTTP library
-        raise UserError(
-            f"{name} is not a folder here, and the Hugging Face hub did not give it ({cause_of(error)}). Check the "
-            "name and the connection. To train with no download, use --init scratch."
-        ) from None
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for name in (WEIGHTS, "pytorch_model.bin"):
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return sorted({folder / Path(shard).name for shard in read_json(index).get("weight_map", {}).values()})
-    return []
-
-
-def read_weights(folder: Path) -> Weights:
-    """Float32 copies in memory, so that the files may be replaced while the model lives."""
-    if not (paths := _weight_files(folder)):
-        raise UserError(f"{folder} has no {WEIGHTS} or pytorch_model.bin. Copy or download the whole model.")
-    return {name: tensor for path in paths for name, tensor in read_weight_file(path).items()}
-
-
-def read_weight_file(path: Path) -> Weights:
-    weights = {}
-    try:
-        stored = torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
-        for name, tensor in stored.items():
-            for new, old in _WEIGHT_NORM.items():
-                name = name.replace(new, old)
-            # Contiguous, since fused AdamW reads a weight and its gradient in memory order.
-            weights[name] = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    except Exception as error:  # a damaged or unsafe file fails in many ways
-        raise UserError(
-            f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."
-        ) from None
-    for name in [name for name, tensor in weights.items() if not tensor.sum().isfinite()]:
-        if not name.endswith("masked_spec_embed"):  # Transformers can save that one uninitialised
-            raise UserError(f"{path} holds NaN or infinite weights, in {name}. Use an earlier checkpoint.")
-        del weights[name]
-    return weights
-
-
-def write_weights(path: Path, weights: Weights) -> None:
-    path.unlink(missing_ok=True)  # it may be a link to the hub's cache, or to another checkpoint's weights
-    save_file({name: tensor.contiguous().cpu() for name, tensor in weights.items()}, path, {"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it private to its owner
-
-
-class _WithoutInitialisation(torch.overrides.TorchFunctionMode):
-    """Filling weights with random numbers takes seconds, and is wasted on those about to be replaced."""
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("uniform_", "normal_", "kaiming_uniform_"):
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **(kwargs or {}))
-
-
-def build_model(make: Callable[[], M], weights: Weights | None, source: str, ignore: tuple[str, ...] = ()) -> M:
-    """A model with exactly these weights, or random ones for None. `ignore` matches extras that are expected."""
-    if weights is None:
-        return make().eval()
-    with _WithoutInitialisation(), torch.random.fork_rng(devices=[]):
-        model = make()
-    wanted = model.state_dict()
-    extra = [name for name in weights if name not in wanted and not any(fnmatch(name, glob) for glob in ignore)]
-    faults = [f"{name} is missing" for name in wanted if name not in weights]
-    faults += [f"{name} is unexpected" for name in extra]
-    faults += [
-        f"{name} has shape {tuple(weights[name].shape)}, not {tuple(tensor.shape)}"
-        for name, tensor in wanted.items()
-        if name in weights and weights[name].shape != tensor.shape
-    ]
-    if faults:
-        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise UserError(f"The weights in {source} do not fit its config.json: {'; '.join(faults[:3])}{more}.")
-    model.load_state_dict({name: weights[name] for name in wanted}, assign=True)
-    return model.eval()
 
 
 class ModelFiles:

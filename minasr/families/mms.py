@@ -6,7 +6,9 @@ tokenizer_config.json's `target_lang` names the language of the main weights. Ot
 import difflib
 
 from minasr.families.checkpoint import Checkpoint
-from minasr.families.files import WEIGHTS, ModelFiles, Weights, locate, read_weight_file
+from minasr.families.files import ModelFiles
+from minasr.families.locating import locate
+from minasr.families.weights import WEIGHTS, Weights, read_weight_file
 from minasr.types import UserError
 from minasr.utils import log
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from minasr.families.checkpoint import Checkpoint
-from minasr.families.files import WEIGHTS, ModelFiles, Weights, build_model
+from minasr.families.files import ModelFiles
+from minasr.families.weights import WEIGHTS, Weights, build_model
 
 FREEZABLE = {"front-end": r"model\.encoder\.conv", "encoder": r"model\.encoder\.", "embeddings": r".*\.embed_tokens\."}
 OPTIONS = ("label_smoothing", "ctc_weight")

@@ -8,7 +8,8 @@ from minasr.config import TrainConfig
 from minasr.data.corpus import Corpus
 from minasr.families import seq2seq
 from minasr.families.checkpoint import Checkpoint, Family, Meta, Recipe, preset, scaled_batch_seconds
-from minasr.families.files import META, ModelFiles, Weights
+from minasr.families.files import META, ModelFiles
+from minasr.families.weights import Weights
 from minasr.models.features import WINDOW
 from minasr.models.speech2text import Speech2Text, Speech2TextConfig
 from minasr.text.label_survey import survey_markup
@@ -41,7 +42,8 @@ def build(files: ModelFiles, weights: Weights | None, language: str | None = Non
             end=config.eos_token_id,
             upper=bool(files.json("tokenizer_config.json").get("do_upper_case")),
         )
-        assert 2 * len(tokenizer.splitter) > len(vocabulary), "most of its pieces are missing"
+        if 2 * len(tokenizer.splitter) <= len(vocabulary):
+            raise ValueError("most of its pieces are missing")
     old_position_table = "*.embed_positions.weights"
     model = seq2seq.load_model(Speech2Text, config, files, weights, ignore=(old_position_table,))
     max_length = (files.json("config.json") | files.json("generation_config.json")).get("max_length")

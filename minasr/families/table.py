@@ -8,7 +8,9 @@ from minasr.config import TrainConfig
 from minasr.data.corpus import Corpus
 from minasr.families import speech2text, wav2vec2, wav2vec2_ctc, whisper
 from minasr.families.checkpoint import Checkpoint, Family
-from minasr.families.files import META, PEFT, ModelFiles, Weights, locate, read_weights
+from minasr.families.files import META, PEFT, ModelFiles
+from minasr.families.locating import locate
+from minasr.families.weights import Weights, read_weights
 from minasr.types import UserError
 from minasr.utils import log, read_json
 

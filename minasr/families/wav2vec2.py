@@ -11,7 +11,8 @@ from torch import nn
 from minasr.config import TrainConfig
 from minasr.data.corpus import Corpus
 from minasr.families.checkpoint import Checkpoint, Family, Meta, Recipe, preset, scaled_batch_seconds
-from minasr.families.files import META, ModelFiles, Weights, build_model
+from minasr.families.files import META, ModelFiles
+from minasr.families.weights import Weights, build_model
 from minasr.models.pretraining import PretrainConfig, Wav2Vec2ForPreTraining
 from minasr.models.wav2vec2 import Wav2Vec2Config
 from minasr.types import SAMPLE_RATE, Clip, UserError

@@ -9,8 +9,9 @@ from minasr.config import TrainConfig
 from minasr.data.corpus import Corpus
 from minasr.families import mms
 from minasr.families.checkpoint import Checkpoint, Family, Meta, Recipe, scaled_batch_seconds
-from minasr.families.files import META, ModelFiles, Weights
+from minasr.families.files import META, ModelFiles
 from minasr.families.wav2vec2 import FREEZABLE, load_model, new_files, with_prefix
+from minasr.families.weights import Weights
 from minasr.models.mms import MMSConfig, MMSEncoder
 from minasr.models.wav2vec2 import Encoder, Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.models.wavlm import WavLMConfig, WavLMEncoder

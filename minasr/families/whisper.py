@@ -15,7 +15,8 @@ from minasr.decoding.prompts import detect_language
 from minasr.decoding.seq2seq import encode
 from minasr.families import seq2seq
 from minasr.families.checkpoint import Checkpoint, Family, Generation, Meta, Recipe
-from minasr.families.files import META, ModelFiles, Weights
+from minasr.families.files import META, ModelFiles
+from minasr.families.weights import Weights
 from minasr.models.features import HOP, WINDOW
 from minasr.models.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS, Whisper, WhisperConfig
 from minasr.text.label_survey import survey_markup
@@ -66,7 +67,8 @@ def _read_tokenizer(files: ModelFiles, multilingual: bool, outputs: int) -> Whis
             merges = stored["model"]["merges"]
         pairs = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
         tokenizer = WhisperTokenizer(vocabulary, pairs, multilingual)  # type: ignore[arg-type]
-        assert len(merges) >= tokenizer.end - 258, "some of its merges are missing"  # each token but a byte has one
+        if len(merges) < tokenizer.end - 258:  # each token but a byte has one
+            raise ValueError("some of its merges are missing")
     # Older files do not list the timestamps.
     timestamps = range(tokenizer.first_timestamp, min(tokenizer.first_timestamp + 1501, outputs))
     files.check_vocabulary(name, {*vocabulary.values(), *timestamps}, outputs)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from minasr.fast import inference
 from minasr.fast.convolutions import conv1d_channels_last
+from minasr.fast.int8 import cpu_supports
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, is_known, take_parts
 from minasr.fast.tricks import enabled
@@ -16,10 +17,12 @@ from minasr.fast.unpadded import UnpaddedAttention, without_padding
 from minasr.models import wav2vec2, whisper
 from minasr.models.surgery import copy_sharing_weights
 from minasr.models.transformer import Attention, LayerStack
+from minasr.utils import log
 
 M = TypeVar("M", bound=nn.Module)
 
 SMALL_MATMUL = 3e7  # multiplications: too few to repay compiling a kernel for their shape
+NARROWEST_INT8 = 256  # in a narrower model, rounding the activations takes longer than it saves
 CACHED_SCORES = 1 << 19  # attention scores to compute at once: 2 MB, which stays in the cache
 
 
@@ -110,14 +113,23 @@ def _only_runs_forwards(module: nn.Module) -> bool:
     return type(module) in (wav2vec2.FeatureEncoder, whisper.Encoder) and frozen and not random
 
 
-def faster(module: nn.Module) -> nn.Module:
+def _frozen_precision(module: nn.Module) -> str:
+    """int8 makes a frozen Whisper encoder much faster, and the decoder learns as well from it."""
+    is_wide = isinstance(module, whisper.Encoder) and module.conv2.out_channels >= NARROWEST_INT8
+    if not (is_wide and cpu_supports("int8") and enabled("frozen-int8")):
+        return "fp32"
+    log.info("The frozen encoder runs in int8, which is faster. --precision fp32 keeps it in float32.")
+    return "int8"
+
+
+def faster(module: nn.Module, exact: bool) -> nn.Module:
     """What to train in place of a module, which is taken apart for the purpose. An unknown one is left alone."""
     if not is_known(module):
         return module
     if _only_runs_forwards(module) and enabled("frozen-inference"):
-        return inference.faster(module, "fp32")
+        return inference.faster(module, "fp32" if exact else _frozen_precision(module))
     for name, child in list(module.named_children()):
-        setattr(module, name, faster(child))
+        setattr(module, name, faster(child, exact))
 
     if type(module) is nn.Linear and mkl_is_slow() and enabled("onednn-matmul"):
         return OneDnnLinear(module)
@@ -132,10 +144,11 @@ def faster(module: nn.Module) -> nn.Module:
     return without_padding(module) if type(module) is LayerStack else module
 
 
-def for_training(model: M, device: torch.device, precision: str, fast: bool, compiled: bool) -> M:
+def for_training(model: M, device: torch.device, precision: str, fast: bool, compiled: bool, exact: bool = True) -> M:
+    """Unless `exact`, a frozen part may compute in a lower precision."""
     model = copy_sharing_weights(model)
     if compiled:
         compile_layers(model)
     elif fast and device.type == "cpu" and precision == "fp32":
-        faster(model)
+        faster(model, exact)
     return model

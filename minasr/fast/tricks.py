@@ -23,6 +23,7 @@ TRICKS = {
     "dropout": ("train-ctc",),
     "blockwise-attention": ("train-ctc",),
     "frozen-inference": ("train-ctc",),
+    "frozen-int8": ("train-decoder",),
 }
 
 

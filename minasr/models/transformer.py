@@ -31,7 +31,8 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, dropout: float, key_bias: bool = True) -> None:
         super().__init__()
-        assert width % heads == 0, f"{heads} attention heads do not divide a width of {width}"
+        if width % heads:
+            raise ValueError(f"{heads} attention heads do not divide a width of {width}")
         self.heads = heads
         self.q_proj = nn.Linear(width, width)
         self.k_proj = nn.Linear(width, width, bias=key_bias)

@@ -15,7 +15,7 @@ from minasr.data.batching import Loader, Sampler
 from minasr.data.checks import Unusable
 from minasr.distributed import World
 from minasr.families.checkpoint import Checkpoint
-from minasr.families.files import WEIGHTS
+from minasr.families.weights import WEIGHTS
 from minasr.models.seq2seq import Seq2Seq
 from minasr.models.whisper import Whisper
 from minasr.training import lora

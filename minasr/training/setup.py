@@ -103,6 +103,7 @@ def _make_job(
     retention = open_retention(config, data, world, folder.path) if config.retain else None
     model = _configure_model(config, checkpoint).to(world.device)
     precision = devices.training_precision(config.precision, world.device)
+    fast_model = for_training(model, world.device, precision, config.fast, config.compile, config.precision != "auto")
     found_unusable = Unusable()
     job = Job(
         config=replace(config, eval_every=eval_every),
@@ -119,7 +120,7 @@ def _make_job(
         found_unusable=found_unusable,
         retention=retention,
         checkpoint=checkpoint,
-        model=for_training(model, world.device, precision, config.fast, config.compile).train(),
+        model=fast_model.train(),
         precision=precision,
         optimizer=make_optimizer(model, config.weight_decay or 0.0),
         # The loss is a sum, so it starts from a lower scale than usual.
