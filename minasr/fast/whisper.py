@@ -3,6 +3,7 @@
 Shapes: B clips, T encoder frames, L new tokens, D model width, H heads.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -35,7 +36,8 @@ class SilenceSkippingEncoder(whisper.Encoder):
         take_parts(self, plain)
 
     def convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
-        kept = 2 * _sounding_frames(features) + SILENT_FRAMES
+        # Rounded up, since torch builds and keeps a kernel for each length that it meets.
+        kept = math.ceil((2 * _sounding_frames(features) + SILENT_FRAMES) / 100) * 100
         if kept >= features.shape[1] or int(lengths.min()) < features.shape[1]:
             return super().convolve(features, lengths)
         x = super().convolve(features[:, :kept], lengths.clamp(max=kept))
