@@ -121,8 +121,9 @@ def _decode(
 def decode_long(
     checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
 ) -> Iterator[tuple[int, Transcript]]:
-    options = replace(options, guards=True, words=True)
+    options = replace(options, guards=True)
     if options.long_form != "timestamps":
+        options = replace(options, words=options.words or options.vad)  # their times show speech that was skipped
         yield from _decode_segments(checkpoint, recordings, options, progress)
         return
     for index, recording in recordings.items():

@@ -22,7 +22,7 @@ from minasr.utils import log
 M = TypeVar("M", bound=nn.Module)
 
 SMALL_MATMUL = 3e7  # multiplications: too few to repay compiling a kernel for their shape
-NARROWEST_INT8 = 256  # in a narrower model, rounding the activations takes longer than it saves
+NARROWEST_INT8 = 256  # narrower layers do too little arithmetic to repay rounding their inputs
 CACHED_SCORES = 1 << 19  # attention scores to compute at once: 2 MB, which stays in the cache
 
 
