@@ -48,7 +48,7 @@ def covering(
     speech: Runs,
     first_try: Transcript,
     decode: Callable[[list[np.ndarray]], list[Transcript]],
-    rounds: int = 2,
+    rounds: int = 3,
 ) -> Transcript:
     """Cut around each skipped stretch, decode the parts alone, and keep the result if it has more text."""
     if not rounds or not (skipped := skipped_speech(speech, first_try.words, len(wave) / SAMPLE_RATE)):
