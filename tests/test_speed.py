@@ -18,7 +18,7 @@ from minasr.families.table import load_checkpoint
 from minasr.fast import int8, kernels
 from minasr.fast.convolutions import FourierConv, WinogradConv
 from minasr.fast.head import ShortlistHead
-from minasr.fast.inference import for_inference
+from minasr.fast.inference import PackedAttention, for_inference
 from minasr.fast.training import FastDropout, for_training
 from minasr.fast.whisper import SilenceMergingEncoder, merge_similar_frames
 from minasr.models.masking import pad
@@ -287,6 +287,15 @@ def test_merging_silence_is_exact_if_its_frames_are_equal(folders):
     )
     torch.testing.assert_close(short, whole, atol=1e-4, rtol=1e-4)
     assert kept.shape[1] <= seen[0]
+
+
+@torch.no_grad()
+def test_each_cpus_attention_counts_merged_frames_alike(folders, back_end):
+    plain = load_checkpoint(folders["whisper"]).model.encoder.layers[0].self_attn
+    x, mask = torch.randn(1, 600, 32), torch.randint(1, 5, (1, 1, 1, 600)).log()
+    expected = plain(x, mask)
+    torch.testing.assert_close(PackedAttention(plain, "fp32")(x, mask), expected, atol=1e-5, rtol=1e-4)
+    assert not torch.allclose(plain(x, None), expected, atol=1e-5, rtol=1e-4)
 
 
 @needs_int8

@@ -48,15 +48,17 @@ class PackedAttention(Attention):
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
     ) -> Tensor:
         clips, heads, count, width = queries.shape
-        if not self.by_head or mask is not None or causal or clips > 1 or count < 250:
+        hides_keys = causal or (mask is not None and mask.dtype == torch.bool)
+        if not self.by_head or hides_keys or clips > 1 or count < 250:
             return super().attend(queries, keys, values, mask, causal)
         # torch's fused attention calls MKL. For a long clip, oneDNN is faster even with a separate softmax.
+        key_bias = None if mask is None else mask.view(count).to(self.dtype)  # how merged frames count for more
         mixed = queries.new_empty(count, heads, width)
         for head in range(heads):
             scaled = (queries[0, head] * width**-0.5).to(self.dtype)
             own_keys, own_values = (x[0, head].to(self.dtype).contiguous() for x in (keys, values))
             for first in range(0, count, QUERY_TILE):
-                weights = onednn_linear(scaled[first : first + QUERY_TILE], own_keys).softmax(dim=-1)
+                weights = onednn_linear(scaled[first : first + QUERY_TILE], own_keys, key_bias).softmax(dim=-1)
                 mixed[first : first + QUERY_TILE, head] = onednn_linear(weights, own_values.T)
         return mixed.view(1, count, -1)
 
