@@ -14,7 +14,7 @@ import json
 import shutil
 import tempfile
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -43,8 +43,12 @@ def measure(request: dict) -> None:
         samples = sum(len(audio.read(row)) for row in rows)
         return finish(seconds=time.perf_counter() - began, note=f"{samples / 16000:.0f} s read")
     if "command" in request:
-        with suppress(SystemExit), redirect_stdout(io.StringIO()):
-            command_line(request["command"])
+        try:
+            with redirect_stdout(io.StringIO()):
+                command_line(request["command"])
+        except SystemExit as ended:
+            if ended.code:
+                raise
         return finish(
             seconds=time.perf_counter() - began, note=f"{len(Path(request['out']).read_bytes()):,} bytes written"
         )

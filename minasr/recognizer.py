@@ -24,7 +24,7 @@ from minasr.models.seq2seq import Seq2Seq
 from minasr.models.whisper import Whisper
 from minasr.training.loop import autocast
 from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError, Word
-from minasr.utils import log, progress_bar
+from minasr.utils import log, prefetch, progress_bar
 
 FUSION_BEAM = 16  # CTC's default with a language model or hotwords, which need alternatives to choose from
 
@@ -204,7 +204,7 @@ class Recognizer:
                 else:
                     yield Piece(index, wave)
 
-        for batch in self.pipeline.batches(checkpoint, short_recordings(), options):
+        for batch in prefetch(self.pipeline.batches(checkpoint, short_recordings(), options)):
             indices, waves = [piece.recording for piece in batch], [piece.wave for piece in batch]
             languages = [recordings[index].language or options.language for index in indices]
             yield from zip(indices, self.pipeline.decode_batch(checkpoint, waves, languages, options), strict=True)

@@ -16,6 +16,7 @@ from minasr.decoding.shallow_fusion import scorers_for
 from minasr.families.checkpoint import Checkpoint
 from minasr.text.characters import CharacterTokenizer
 from minasr.types import SAMPLE_RATE, DecodeOptions, Transcript, UserError
+from minasr.utils import prefetch
 
 WINDOW_SECONDS, MARGIN_SECONDS = 20, 2  # of a long recording; each margin is computed twice and used once
 
@@ -96,7 +97,7 @@ def _long_log_probs(checkpoint: Checkpoint, recording: Recording, options: Decod
             kept_frames.append(slice(start // hop, end // hop))
             yield Piece(0, window)
 
-    for batch in batches(checkpoint, windows(), options):
+    for batch in prefetch(batches(checkpoint, windows(), options)):
         for log_probs in ctc.frame_log_probs(checkpoint.model, [piece.wave for piece in batch]):
             yield log_probs[kept_frames.pop(0)]
 

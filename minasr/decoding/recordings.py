@@ -12,7 +12,6 @@ import numpy as np
 from minasr.data import audio
 from minasr.data.formats.folders import walk
 from minasr.types import SAMPLE_RATE, AudioStream, Runs, UserError
-from minasr.utils import prefetch
 
 Progress = Callable[[float], object]  # is told the seconds of audio as they are done
 
@@ -65,18 +64,14 @@ class Piece(NamedTuple):
 
 
 def in_batches(pieces: Iterable[Piece], cost: Callable[[float], float], budget: float) -> Iterator[list[Piece]]:
-    """Group a stream by padded cost. Audio for the next batch is read while the model runs."""
-
-    def batches() -> Iterator[list[Piece]]:
-        batch, max_cost = list[Piece](), 0.0
-        for piece in pieces:
-            own_cost = max(cost(len(piece.wave) / SAMPLE_RATE), 0.1)
-            if batch and (len(batch) + 1) * max(max_cost, own_cost) > budget:
-                yield batch
-                batch, max_cost = [], 0.0
-            batch.append(piece)
-            max_cost = max(max_cost, own_cost)
-        if batch:
+    """Group a stream by padded cost."""
+    batch, max_cost = list[Piece](), 0.0
+    for piece in pieces:
+        own_cost = max(cost(len(piece.wave) / SAMPLE_RATE), 0.1)
+        if batch and (len(batch) + 1) * max(max_cost, own_cost) > budget:
             yield batch
-
-    return prefetch(batches())
+            batch, max_cost = [], 0.0
+        batch.append(piece)
+        max_cost = max(max_cost, own_cost)
+    if batch:
+        yield batch

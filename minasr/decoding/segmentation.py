@@ -53,7 +53,7 @@ def cut_at_pauses(
         cut = None if min_seconds is None else _first_pause(window, int(min_seconds * 100))
         if cut is None and len(window) > size:
             cut = quietest_moment(window, limit / 2, limit, LATE_BONUS)
-        piece = window[:cut]
+        piece = window[:cut].copy()  # a view would hold on to all that was read with it
         yield position / SAMPLE_RATE, piece
         position += len(piece)
 

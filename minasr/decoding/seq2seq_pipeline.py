@@ -155,7 +155,7 @@ def _decode_segments(
     def decode_again(language: str | None, waves: list[np.ndarray]) -> list[Transcript]:
         return decode_batch(checkpoint, waves, [language] * len(waves), options)
 
-    for batch in batches(checkpoint, all_segments(), options):
+    for batch in batches(checkpoint, all_segments(), options):  # not prefetched: that would hold 12 minutes more
         return_freed_memory()
         for index in {piece.recording for piece in batch} - first_languages.keys():
             first_languages[index] = _language_of(checkpoint, recordings[index], options)

@@ -69,7 +69,7 @@ def from_attention(checkpoint: Checkpoint, memory: Tensor, hypothesis: Hypothesi
     samples = F.pad(torch.from_numpy(wave), (0, max(WINDOW - len(wave), 0)))
     loudness = log_mel(samples[None], 80)[0].amax(dim=1)  # 100 frames a second
     loudness = F.max_pool1d(loudness[None], round(frame_seconds * 100), ceil_mode=True)[0, : memory.shape[1]]
-    attention = _cross_attention(checkpoint, memory[:, : len(loudness)], torch.stack([step.queries for step in steps]))
+    attention = _cross_attention(checkpoint, memory, len(loudness), torch.stack([step.queries for step in steps]))
     starts = dynamic_time_warping(attention)
 
     texts = [checkpoint.tokenizer.decode(tokens[:count]) for count in range(len(tokens) + 1)]
@@ -90,15 +90,16 @@ def from_attention(checkpoint: Checkpoint, memory: Tensor, hypothesis: Hypothesi
     return words
 
 
-def _cross_attention(checkpoint: Checkpoint, memory: Tensor, queries: Tensor) -> np.ndarray:
-    """(1, T, D) frames and (L, layers, D) queries -> (L, T): how much each token draws on each frame."""
+def _cross_attention(checkpoint: Checkpoint, memory: Tensor, frames: int, queries: Tensor) -> np.ndarray:
+    """(1, T, D) memory and (L, layers, D) queries -> (L, frames): how much each token draws on each frame of audio."""
     decoder, layers = checkpoint.model.decoder, queries.shape[1]
     alignment_heads = [(layer, head) for layer, head in checkpoint.generation.alignment_heads if layer < layers]
     upper_half = [(layer, head) for layer in range(layers // 2, layers) for head in range(decoder.heads)]
     maps = []
     for layer, pairs in groupby(sorted(alignment_heads or upper_half), key=lambda pair: pair[0]):
         attention = decoder.layers[layer].encoder_attn
-        all_keys = attention.split_heads(attention.k_proj(memory))[0].float()  # (H, T, D/H)
+        # Whisper's padding is cut off afterwards, since torch keeps a kernel of a megabyte for each shape it meets.
+        all_keys = attention.split_heads(attention.k_proj(memory))[0, :, :frames].float()  # (H, frames, D/H)
         all_queries = attention.split_heads(queries[None, :, layer])[0].float() / all_keys.shape[2] ** 0.5
         for _, head in pairs:
             weights = (all_queries[head] @ all_keys[head].T).softmax(dim=-1)
