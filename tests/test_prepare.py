@@ -281,3 +281,8 @@ def test_ids_at_the_start_of_most_lines_are_not_words():
 def test_a_stray_word_does_not_hide_a_skipped_sentence():
     assert skipped_speech([(2.0, 4.0)], [Word("the", 2.8, 3.2, 1.0)], 6.0) == [(0.0, 6.0)]
     assert skipped_speech([(2.0, 4.0)], [Word("something", 2.3, 3.7, 1.0)], 6.0) == []
+
+
+def test_a_numeral_may_take_longer_to_say_than_a_word_of_its_length():
+    assert skipped_speech([(0, 2)], [Word("1717", 0, 2, 1)], 2) == []
+    assert skipped_speech([(0, 2)], [Word("mode", 0, 2, 1)], 2) == [(0, 2)]

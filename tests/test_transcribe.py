@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr.decoding import seq2seq, subtitles, vad
-from minasr.decoding.coverage import covering
+from minasr.decoding.coverage import Part, covering
 from minasr.decoding.segmentation import cut_at_pauses, overlapping_windows
 from minasr.decoding.sequential import closed_segments
 from minasr.decoding.speech_only import SpeechOnly
@@ -329,7 +329,11 @@ def test_speech_that_a_transcript_skipped_is_decoded_again():
     gap = np.zeros(8000, np.float32)
     wave = np.concatenate([tone(300, 2), gap, tone(700, 2), gap, tone(1500, 2)])
 
-    def decode(waves):
+    calls = []
+
+    def decode(parts):
+        waves = [part.wave for part in parts]
+        calls.append([part.language for part in parts])
         names = [
             {300: "first", 700: "second", 1500: "third"}[round(np.abs(np.fft.rfft(each, 16000)).argmax(), -2)]
             for each in waves
@@ -341,9 +345,13 @@ def test_speech_that_a_transcript_skipped_is_decoded_again():
 
     skipped = Transcript("first third", [Word("x" * 20, 0, 2, 1), Word("x" * 20, 5, 7, 1)])
     speech = [(0, 2), (2.5, 4.5), (5, 7)]
-    assert covering(wave, speech, skipped, decode).text.split()[::4] == ["first", "second", "third"]
     complete = replace(skipped, words=[*skipped.words[:1], Word("x" * 20, 2.5, 4.5, 1), *skipped.words[1:]])
-    assert covering(wave, speech, complete, None) is complete
+    parts = [Part(wave, speech, language) for language in ("de", "en", "es")]
+    first, second, third = covering(parts, [skipped, complete, skipped], decode)
+    assert first.text.split()[::4] == third.text.split()[::4] == ["first", "second", "third"]
+    assert [word.start for word in third.words] == pytest.approx([0, 2.25, 4.75], abs=0.25)
+    assert second is complete
+    assert [call for call in calls if call] == [["de"] * 3 + ["es"] * 3]
 
 
 @pytest.mark.real_vad

@@ -4,7 +4,8 @@ Given 30 s of several sentences, a model sometimes stops early or jumps over one
 """
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,16 +19,29 @@ MIN_PART_SECONDS = 1.0
 SLACK = 0.2  # seconds on either side of a word, whose times are rough
 
 
+class Part(NamedTuple):
+    """Audio that is decoded in one pass."""
+
+    wave: np.ndarray
+    speech: Runs
+    language: str | None
+
+
 def runs_within(speech: Runs, start: float, seconds: float) -> Runs:
     """The speech in one part of a recording, in that part's own times."""
     clipped = ((max(first - start, 0.0), min(last - start, seconds)) for first, last in speech)
     return [(first, last) for first, last in clipped if first < last]
 
 
+def _longest_seconds(word: str) -> float:
+    """How long it can take to say. Each digit of a numeral may be a word of its own."""
+    return 0.8 + 0.12 * len(word.encode()) + 0.4 * sum(map(str.isdigit, word))
+
+
 def skipped_speech(speech: Runs, words: list[Word], duration: float) -> Runs:
     """The stretches between words that hold speech."""
     # Attention gives skipped speech to the word beside it, so a word that lasts too long counts for nothing.
-    plausible = [word for word in words if word.end - word.start < 0.8 + 0.12 * len(word.text.encode())]
+    plausible = [word for word in words if word.end - word.start < _longest_seconds(word.text)]
     edges = [0.0, *(time for word in plausible for time in (word.start - SLACK, word.end + SLACK)), duration]
     stretches: list[tuple[float, float, float]] = []  # with their seconds of speech
     last_gap = -2
@@ -44,30 +58,40 @@ def skipped_speech(speech: Runs, words: list[Word], duration: float) -> Runs:
 
 
 def covering(
-    wave: np.ndarray,
-    speech: Runs,
-    first_try: Transcript,
-    decode: Callable[[list[np.ndarray]], list[Transcript]],
-    rounds: int = 3,
-) -> Transcript:
-    """Cut around each skipped stretch, decode the parts alone, and keep the result if it has more text."""
-    if not rounds or not (skipped := skipped_speech(speech, first_try.words, len(wave) / SAMPLE_RATE)):
-        return first_try
-    shortest, cuts = int(MIN_PART_SECONDS * SAMPLE_RATE), [0]
-    times = [time for gap in skipped for time in gap] if first_try.words else [len(wave) / SAMPLE_RATE / 2]
+    parts: list[Part], first_tries: list[Transcript], decode: Callable[[list[Part]], list[Transcript]], rounds: int = 3
+) -> list[Transcript]:
+    """Cut each part around the speech that it skipped, decode all the cuts together, and keep what has more text."""
+    if not rounds or not parts:
+        return first_tries
+    spans = [_spans_to_retry(part, first_try.words) for part, first_try in zip(parts, first_tries, strict=True)]
+    shorter = [
+        Part(wave[start:end], runs_within(speech, start / SAMPLE_RATE, (end - start) / SAMPLE_RATE), language)
+        for (wave, speech, language), own_spans in zip(parts, spans, strict=True)
+        for start, end in own_spans
+    ]
+    retried = iter(covering(shorter, decode(shorter), decode, rounds - 1))
+    return [
+        _fuller(first_try, own_spans, list(islice(retried, len(own_spans))))
+        for first_try, own_spans in zip(first_tries, spans, strict=True)
+    ]
+
+
+def _spans_to_retry(part: Part, words: list[Word]) -> list[tuple[int, int]]:
+    """In samples: the whole part, cut at a pause on either side of each skipped stretch. Empty if there is no cut."""
+    wave, shortest, cuts = part.wave, int(MIN_PART_SECONDS * SAMPLE_RATE), [0]
+    times = [time for stretch in skipped_speech(part.speech, words, len(wave) / SAMPLE_RATE) for time in stretch]
+    if times and not words:  # all of it was skipped, so it is halved
+        times = [len(wave) / SAMPLE_RATE / 2]
     for cut in (quietest_moment(wave, time - 1, time + 1) for time in times):
         if cuts[-1] + shortest <= cut <= len(wave) - shortest:
             cuts.append(cut)
-    if len(cuts) == 1:
-        return first_try
+    return list(pairwise([*cuts, len(wave)])) if len(cuts) > 1 else []
 
-    waves = [wave[start:end] for start, end in pairwise([*cuts, len(wave)])]
-    parts = []
-    for cut, part, found in zip(cuts, waves, decode(waves), strict=True):
-        own_speech = runs_within(speech, cut / SAMPLE_RATE, len(part) / SAMPLE_RATE)
-        parts.append(covering(part, own_speech, found, decode, rounds - 1))
-    second_try = Transcript(join_texts(part.text for part in parts), language=first_try.language)
-    for cut, each in zip(cuts, parts, strict=True):
-        second_try.words += shifted(each.words, cut / SAMPLE_RATE)
+
+def _fuller(first_try: Transcript, spans: list[tuple[int, int]], retried: list[Transcript]) -> Transcript:
+    """The spans' transcripts joined, if they have clearly more text than the first try."""
+    second_try = Transcript(join_texts(each.text for each in retried), language=first_try.language)
+    for (start, _), each in zip(spans, retried, strict=True):
+        second_try.words += shifted(each.words, start / SAMPLE_RATE)
         second_try.warnings += each.warnings
     return second_try if len(second_try.text) > len(first_try.text) + 5 else first_try

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from minasr.decoding import seq2seq, word_times
-from minasr.decoding.coverage import covering, runs_within
+from minasr.decoding.coverage import Part, covering, runs_within
 from minasr.decoding.fallback import decode_with_fallback
 from minasr.decoding.prompts import detect_language, filters_for, known_language, prompt_for
 from minasr.decoding.recordings import Piece, Progress, Recording, in_batches
@@ -152,9 +152,6 @@ def _decode_segments(
     def finished(index: int) -> tuple[int, Transcript]:
         return index, replace(_joined(parts.pop(index)), error=results.pop(index).error)
 
-    def decode_again(language: str | None, waves: list[np.ndarray]) -> list[Transcript]:
-        return decode_batch(checkpoint, waves, [language] * len(waves), options)
-
     for batch in batches(checkpoint, all_segments(), options):  # not prefetched: that would hold 12 minutes more
         return_freed_memory()
         for index in {piece.recording for piece in batch} - first_languages.keys():
@@ -165,12 +162,24 @@ def _decode_segments(
         detect = [row for row, piece in enumerate(batch) if not given[row] and len(piece.wave) > MIN_DETECTION_SAMPLES]
         languages = [first_languages[piece.recording] for piece in batch]
         decoded = decode_batch(checkpoint, [piece.wave for piece in batch], languages, options, detect)
+        segments = [
+            Part(wave, runs_within(recordings[index].speech or [], start, len(wave) / SAMPLE_RATE), first_try.language)
+            for (index, wave, start), first_try in zip(batch, decoded, strict=True)
+        ]
+        decoded = covering(segments, decoded, partial(_decode_again, checkpoint, options))
         for (index, wave, start), part in zip(batch, decoded, strict=True):
-            speech = runs_within(recordings[index].speech or [], start, len(wave) / SAMPLE_RATE)
-            parts[index].append((start, covering(wave, speech, part, partial(decode_again, part.language))))
+            parts[index].append((start, part))
             progress(len(wave) / SAMPLE_RATE)
         yield from map(finished, [index for index in results if index < batch[-1].recording])
     yield from map(finished, list(results))
+
+
+def _decode_again(checkpoint: Checkpoint, options: DecodeOptions, parts: list[Part]) -> list[Transcript]:
+    transcripts = []
+    for batch in batches(checkpoint, (Piece(at, part.wave) for at, part in enumerate(parts)), options):
+        waves, languages = [piece.wave for piece in batch], [parts[piece.recording].language for piece in batch]
+        transcripts += decode_batch(checkpoint, waves, languages, options)
+    return transcripts
 
 
 def _joined(parts: list[tuple[float, Transcript]]) -> Transcript:
