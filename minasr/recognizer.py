@@ -20,6 +20,7 @@ from minasr.families.checkpoint import Checkpoint
 from minasr.families.mms import adapter_language
 from minasr.families.table import load_checkpoint
 from minasr.fast.inference import for_inference
+from minasr.fast.loops import LoopsInFloat32
 from minasr.models.seq2seq import Seq2Seq
 from minasr.models.whisper import Whisper
 from minasr.training.loop import autocast
@@ -66,6 +67,7 @@ class Recognizer:
         model = for_inference(checkpoint.model.to(device), device, precision, fast, compile)
         self.checkpoint = replace(checkpoint, model=model)
         self.pipeline: Any = seq2seq_pipeline if isinstance(model, Seq2Seq) else ctc_pipeline
+        self._loops = LoopsInFloat32(self.checkpoint) if precision == "int8" and isinstance(model, Seq2Seq) else None
         self._other_adapter: Recognizer | None = None
 
     def transcribe(
@@ -207,7 +209,10 @@ class Recognizer:
         for batch in prefetch(self.pipeline.batches(checkpoint, short_recordings(), options)):
             indices, waves = [piece.recording for piece in batch], [piece.wave for piece in batch]
             languages = [recordings[index].language or options.language for index in indices]
-            yield from zip(indices, self.pipeline.decode_batch(checkpoint, waves, languages, options), strict=True)
+            transcripts = self.pipeline.decode_batch(checkpoint, waves, languages, options)
+            if self._loops and not options.guards:  # which have their own cure for a loop
+                transcripts = self._loops.mend(transcripts, waves, languages, options)
+            yield from zip(indices, transcripts, strict=True)
             progress(sum(map(len, waves)) / SAMPLE_RATE)
         yield from without_text.items()
         decode_long = partial(self.pipeline.decode_long, checkpoint, options=options, progress=progress)

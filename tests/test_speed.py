@@ -1,6 +1,8 @@
 """The faster paths compute what the plain models do. How much faster is for benchmarks/ to say."""
 
 import re
+import shutil
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -296,6 +298,26 @@ def test_each_cpus_attention_counts_merged_frames_alike(folders, back_end):
     expected = plain(x, mask)
     torch.testing.assert_close(PackedAttention(plain, "fp32")(x, mask), expected, atol=1e-5, rtol=1e-4)
     assert not torch.allclose(plain(x, None), expected, atol=1e-5, rtol=1e-4)
+
+
+@needs_int8
+def test_float32_decides_on_a_clip_that_loops_in_int8(folders, tmp_path, monkeypatch, caplog):
+    def transcripts(asr):
+        return [(each.text, each.score) for each in asr.transcribe(WAVES[:3], 16000, guards=False, language="en")]
+
+    folder = shutil.copytree(folders["whisper"], tmp_path / "model")
+    exact, rounded, orphan = (minasr.load(folder, device="cpu", precision=each) for each in ("fp32", "int8", "int8"))
+    monkeypatch.setattr("minasr.fast.loops.is_loop", lambda text: False)
+    plain = transcripts(rounded)
+    verdicts = cycle([False, True, False])
+    monkeypatch.setattr("minasr.fast.loops.is_loop", lambda text: next(verdicts))
+    first, (text, score), third = transcripts(rounded)
+    assert [first, third] == plain[::2]
+    assert (text, pytest.approx(score, abs=1e-5)) == transcripts(exact)[1] != plain[1]
+    assert score != pytest.approx(plain[1][1], abs=1e-5)
+
+    shutil.rmtree(folder)
+    assert transcripts(orphan) == plain and "stay as they are" in caplog.text
 
 
 @needs_int8

@@ -1,0 +1,44 @@
+"""Rounding to int8 can tip a clip into a repetition loop of hundreds of words. So float32 decides on each loop."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from minasr.decoding.seq2seq_pipeline import decode_batch
+from minasr.families.checkpoint import Checkpoint
+from minasr.families.table import load_checkpoint
+from minasr.fast.inference import for_inference
+from minasr.text.repetition import is_loop
+from minasr.types import DecodeOptions, Transcript, UserError
+from minasr.utils import log
+
+
+class LoopsInFloat32:
+    """For an encoder-decoder in int8. Its float32 weights are read again at the first loop, and not held until then."""
+
+    def __init__(self, rounded: Checkpoint) -> None:
+        self.rounded = rounded
+
+    @cached_property
+    def exact(self) -> Checkpoint | None:
+        try:
+            model = load_checkpoint(self.rounded.files.source).model
+        except UserError as error:
+            log.warning("Transcripts that loop in int8 stay as they are: %s", error)
+            return None
+        return replace(self.rounded, model=for_inference(model, self.rounded.device, "fp32"))
+
+    def mend(
+        self,
+        transcripts: list[Transcript],
+        waves: list[np.ndarray],
+        languages: list[str | None],
+        options: DecodeOptions,
+    ) -> list[Transcript]:
+        rows = [row for row, transcript in enumerate(transcripts) if is_loop(transcript.text)]
+        if not rows or self.exact is None:
+            return transcripts
+        again = decode_batch(self.exact, [waves[row] for row in rows], [languages[row] for row in rows], options)
+        by_row = dict(zip(rows, again, strict=True))
+        return [by_row.get(row, transcript) for row, transcript in enumerate(transcripts)]
