@@ -67,7 +67,8 @@ class Recognizer:
         model = for_inference(checkpoint.model.to(device), device, precision, fast, compile)
         self.checkpoint = replace(checkpoint, model=model)
         self.pipeline: Any = seq2seq_pipeline if isinstance(model, Seq2Seq) else ctc_pipeline
-        self._loops = LoopsInFloat32(self.checkpoint) if precision == "int8" and isinstance(model, Seq2Seq) else None
+        can_loop_by_rounding = precision == "int8" and isinstance(model, Seq2Seq)
+        self._loops = LoopsInFloat32(self.checkpoint, checkpoint.model) if can_loop_by_rounding else None
         self._other_adapter: Recognizer | None = None
 
     def transcribe(

@@ -34,6 +34,15 @@ def test_collate_forward_and_save(folders, name):
     assert not any(auto.from_pretrained("saved", output_loading_info=True)[1].values())
 
 
+@pytest.mark.parametrize("name", ["group", "s2t", "whisper"])
+def test_the_loss_has_a_gradient_for_the_audio(folders, name):
+    checkpoint = minasr.load_checkpoint(folders[name], language="de" if name == "whisper" else None)
+    batch = checkpoint.collate([sung("do re")], ["do re"])
+    batch.audio.requires_grad_()
+    checkpoint.model(batch).loss.backward()
+    assert batch.audio.grad.isfinite().all() and batch.audio.grad.any()
+
+
 def test_a_pretrained_model_gives_hidden_states_without_text(folders):
     checkpoint = minasr.load_checkpoint(folders["pretrained"])
     assert checkpoint.model(checkpoint.collate([sung("do re mi fa")])).hidden_states.shape == (1, 46, 32)

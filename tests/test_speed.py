@@ -17,6 +17,7 @@ from minasr.decoding.token_search import token_search, top_indices
 from minasr.decoding.word_times import median_filter
 from minasr.devices import cuda_settings
 from minasr.families.table import load_checkpoint
+from minasr.families.weights import read_weights, write_weights
 from minasr.fast import int8, kernels
 from minasr.fast.convolutions import FourierConv, WinogradConv
 from minasr.fast.head import ShortlistHead
@@ -306,7 +307,11 @@ def test_float32_decides_on_a_clip_that_loops_in_int8(folders, tmp_path, monkeyp
         return [(each.text, each.score) for each in asr.transcribe(WAVES[:3], 16000, guards=False, language="en")]
 
     folder = shutil.copytree(folders["whisper"], tmp_path / "model")
-    exact, rounded, orphan = (minasr.load(folder, device="cpu", precision=each) for each in ("fp32", "int8", "int8"))
+    monkeypatch.chdir(tmp_path)
+    exact, rounded, outdated, orphan = (
+        minasr.load("model", device="cpu", precision=each) for each in ("fp32", "int8", "int8", "int8")
+    )
+    monkeypatch.chdir(folder)
     monkeypatch.setattr("minasr.fast.loops.is_loop", lambda text: False)
     plain = transcripts(rounded)
     verdicts = cycle([False, True, False])
@@ -316,8 +321,14 @@ def test_float32_decides_on_a_clip_that_loops_in_int8(folders, tmp_path, monkeyp
     assert (text, pytest.approx(score, abs=1e-5)) == transcripts(exact)[1] != plain[1]
     assert score != pytest.approx(plain[1][1], abs=1e-5)
 
+    weights = read_weights(folder)
+    weights["model.encoder.layers.0.fc1.weight"][0, 0] += 1
+    write_weights(folder / "model.safetensors", weights)
+    assert transcripts(outdated) == plain and "has changed since it was loaded" in caplog.text
+
+    monkeypatch.chdir(tmp_path)
     shutil.rmtree(folder)
-    assert transcripts(orphan) == plain and "stay as they are" in caplog.text
+    assert transcripts(orphan) == plain and "does not exist" in caplog.text
 
 
 @needs_int8

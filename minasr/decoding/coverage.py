@@ -61,15 +61,16 @@ def covering(
     parts: list[Part], first_tries: list[Transcript], decode: Callable[[list[Part]], list[Transcript]], rounds: int = 3
 ) -> list[Transcript]:
     """Cut each part around the speech that it skipped, decode all the cuts together, and keep what has more text."""
-    if not rounds or not parts:
-        return first_tries
     spans = [_spans_to_retry(part, first_try.words) for part, first_try in zip(parts, first_tries, strict=True)]
+    if not rounds or not any(spans):
+        return first_tries
     shorter = [
         Part(wave[start:end], runs_within(speech, start / SAMPLE_RATE, (end - start) / SAMPLE_RATE), language)
         for (wave, speech, language), own_spans in zip(parts, spans, strict=True)
         for start, end in own_spans
     ]
     retried = iter(covering(shorter, decode(shorter), decode, rounds - 1))
+    # Each part takes back as many transcripts as it had spans.
     return [
         _fuller(first_try, own_spans, list(islice(retried, len(own_spans))))
         for first_try, own_spans in zip(first_tries, spans, strict=True)

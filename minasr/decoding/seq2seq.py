@@ -63,7 +63,7 @@ def search(
         temperature=temperature,
         generator=torch.Generator(memory.device).manual_seed(round(10 * temperature)) if temperature else None,
     )
-    if queries := cache.cross_queries:
+    if queries := cache.cross_queries:  # the decoder has appended each layer's, step after step
         layers = len(model.decoder.layers)
         by_step = [torch.stack(queries[at : at + layers], dim=1) for at in range(0, len(queries), layers)]
         for best, *_ in results:
@@ -77,7 +77,9 @@ def _steps(hypothesis: Hypothesis, queries: list[Tensor]) -> list[Step]:
     for candidate, of_all_rows in zip(hypothesis.path, queries, strict=False):
         steps.append(Step(math.exp(candidate.log_prob - log_prob_before), of_all_rows[candidate.row]))
         log_prob_before = candidate.log_prob
-    return steps + steps[-1:] * hypothesis.truncated  # it has no end token, so its last step stands in
+    if hypothesis.truncated:  # it has no end token, so its last step stands in
+        steps += steps[-1:]
+    return steps
 
 
 def to_transcript(model: Seq2Seq, tokenizer: Tokenizer, hypotheses: list[Hypothesis], nbest: int) -> Transcript:

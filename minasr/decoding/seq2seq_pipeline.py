@@ -139,7 +139,7 @@ def _decode_segments(
 ) -> Iterator[tuple[int, Transcript]]:
     """Cut at pauses. The segments are independent, so they are batched across recordings."""
     results = {index: Transcript("") for index in recordings}
-    parts: dict[int, list[tuple[float, Transcript]]] = {index: [] for index in recordings}  # each with its start
+    so_far: dict[int, list[tuple[float, Transcript]]] = {index: [] for index in recordings}  # each with its start
     first_languages: dict[int, str | None] = {}
 
     def all_segments() -> Iterator[Piece]:
@@ -150,7 +150,7 @@ def _decode_segments(
                 results[index].error = str(error)
 
     def finished(index: int) -> tuple[int, Transcript]:
-        return index, replace(_joined(parts.pop(index)), error=results.pop(index).error)
+        return index, replace(_joined(so_far.pop(index)), error=results.pop(index).error)
 
     for batch in batches(checkpoint, all_segments(), options):  # not prefetched: that would hold 12 minutes more
         return_freed_memory()
@@ -162,19 +162,20 @@ def _decode_segments(
         detect = [row for row, piece in enumerate(batch) if not given[row] and len(piece.wave) > MIN_DETECTION_SAMPLES]
         languages = [first_languages[piece.recording] for piece in batch]
         decoded = decode_batch(checkpoint, [piece.wave for piece in batch], languages, options, detect)
-        segments = [
+        parts = [
             Part(wave, runs_within(recordings[index].speech or [], start, len(wave) / SAMPLE_RATE), first_try.language)
             for (index, wave, start), first_try in zip(batch, decoded, strict=True)
         ]
-        decoded = covering(segments, decoded, partial(_decode_again, checkpoint, options))
-        for (index, wave, start), part in zip(batch, decoded, strict=True):
-            parts[index].append((start, part))
+        decoded = covering(parts, decoded, partial(_decode_again, checkpoint, options))
+        for (index, wave, start), transcript in zip(batch, decoded, strict=True):
+            so_far[index].append((start, transcript))
             progress(len(wave) / SAMPLE_RATE)
         yield from map(finished, [index for index in results if index < batch[-1].recording])
     yield from map(finished, list(results))
 
 
 def _decode_again(checkpoint: Checkpoint, options: DecodeOptions, parts: list[Part]) -> list[Transcript]:
+    """Each part is batched as a recording of its own."""
     transcripts = []
     for batch in batches(checkpoint, (Piece(at, part.wave) for at, part in enumerate(parts)), options):
         waves, languages = [piece.wave for piece in batch], [parts[piece.recording].language for piece in batch]

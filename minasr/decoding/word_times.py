@@ -105,7 +105,8 @@ def _cross_attention(checkpoint: Checkpoint, memory: Tensor, frames: int, querie
             weights = (all_queries[head] @ all_keys[head].T).softmax(dim=-1)
             # Compare tokens within each frame, since some frames draw every token's attention.
             centred = weights - weights.mean(dim=0)
-            maps.append(centred / (centred.square().mean(dim=0).sqrt() + 1e-9))
+            spread = centred.square().mean(dim=0).sqrt()
+            maps.append(centred / (spread + 0.1 / frames))  # a frame that draws next to none says little
     return median_filter(torch.stack(maps).mean(dim=0)).cpu().numpy()
 
 

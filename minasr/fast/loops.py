@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
+import torch
+from torch import nn
 
 from minasr.decoding.seq2seq_pipeline import decode_batch
 from minasr.families.checkpoint import Checkpoint
@@ -14,16 +17,25 @@ from minasr.types import DecodeOptions, Transcript, UserError
 from minasr.utils import log
 
 
+def _checksums(model: nn.Module) -> list[int]:
+    """One for each weight. Sums of integers are the same in any order, and so on any number of threads."""
+    return [int(weight.detach().view(torch.int32).sum(dtype=torch.int32)) for weight in model.parameters()]
+
+
 class LoopsInFloat32:
     """For an encoder-decoder in int8. Its float32 weights are read again at the first loop, and not held until then."""
 
-    def __init__(self, rounded: Checkpoint) -> None:
-        self.rounded = rounded
+    def __init__(self, rounded: Checkpoint, plain: nn.Module) -> None:
+        self.rounded, self.checksums = rounded, _checksums(plain)
+        folder = Path(rounded.files.source).expanduser()
+        self.source = folder.absolute() if folder.exists() else rounded.files.source
 
     @cached_property
     def exact(self) -> Checkpoint | None:
         try:
-            model = load_checkpoint(self.rounded.files.source).model
+            model = load_checkpoint(self.source).model
+            if _checksums(model) != self.checksums:  # as when a run saves a new best/
+                raise UserError(f"{self.source} has changed since it was loaded.")
         except UserError as error:
             log.warning("Transcripts that loop in int8 stay as they are: %s", error)
             return None

@@ -25,7 +25,8 @@ def take_parts(new: nn.Module, old: nn.Module) -> None:
 def shorten_calls(layer: nn.Module) -> None:
     """For inference: spare a layer `nn.Module`'s look-up of its parts, and the hooks around each call.
 
-    A decoder's step on one row is a hundred small calls, and that bookkeeping is a fifth of its time.
+    A decoder's step on one row is a hundred small calls, and that bookkeeping is a fifth of its time. Afterwards
+    `layer.fc1` is that part's `forward`, and a hook on the part is not called.
     """
     for module in layer.modules():
         # What is in an object's own dictionary is found before `nn.Module.__getattr__` is asked.

@@ -65,8 +65,8 @@ def log_mel(audio: Tensor, bins: int) -> Tensor:
 
 
 def whisper_scale(mel: Tensor, peak: Tensor) -> Tensor:
-    """Keep the 80 dB below the peak, and bring them to about -1 to 1, in place."""
-    return mel.clamp_(min=peak - 8).add_(4).div_(4)
+    """Keep the 80 dB below the peak, and bring them to about -1 to 1."""
+    return torch.maximum(mel, peak - 8).add_(4).div_(4)
 
 
 def whisper_features(audio: Tensor, lengths: Tensor, bins: int, frames: int) -> Tensor:

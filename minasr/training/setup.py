@@ -103,7 +103,8 @@ def _make_job(
     retention = open_retention(config, data, world, folder.path) if config.retain else None
     model = _configure_model(config, checkpoint).to(world.device)
     precision = devices.training_precision(config.precision, world.device)
-    fast_model = for_training(model, world.device, precision, config.fast, config.compile, config.precision != "auto")
+    exact = config.precision != "auto"
+    fast_model = for_training(model, world.device, precision, config.fast, config.compile, exact)
     found_unusable = Unusable()
     job = Job(
         config=replace(config, eval_every=eval_every),
