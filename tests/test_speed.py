@@ -256,6 +256,18 @@ print(int8.largest_weight())
     assert done.stdout.strip() in (["63"] if isa == "AVX2" else ["63", "127"]), done.stderr
 
 
+@needs_int8
+def test_int8_decodes_when_onednn_is_held_to_avx2(folders):
+    program = f"""
+import minasr, numpy as np
+asr = minasr.load({str(folders["whisper"])!r}, device="cpu", precision="int8")
+asr.transcribe(np.sin(np.arange(8000, dtype="float32")), 16000, guards=False, language="en")
+print(asr.precision, minasr.fast.int8.cpu_supports("bf16"))
+"""
+    done = run_python("-c", program, ONEDNN_MAX_CPU_ISA="AVX2")
+    assert done.stdout.split() == ["int8", "False"], done.stderr
+
+
 @given(width=st.sampled_from([100, 16_384, 51_865]), count=st.sampled_from([1, 2, 10, 64, 65]), seed=st.integers(0, 99))
 def test_top_indices_equal_topk(width, count, seed):
     x = torch.randn(3, width, generator=torch.Generator().manual_seed(seed))

@@ -21,7 +21,9 @@ def cpu_features() -> dict[str, Any]:
 
 
 def has_bf16() -> bool:
-    return has_onednn() and any(map(cpu_features().get, ("avx512_bf16", "amx_bf16")))
+    """oneDNN has a say too, since ONEDNN_MAX_CPU_ISA can forbid it the CPU's instructions."""
+    native = any(map(cpu_features().get, ("avx512_bf16", "amx_bf16")))
+    return native and has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
