@@ -20,12 +20,6 @@ def cpu_features() -> dict[str, Any]:
     return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 
-def has_bf16() -> bool:
-    """oneDNN has a say too, since ONEDNN_MAX_CPU_ISA can forbid it the CPU's instructions."""
-    native = any(map(cpu_features().get, ("avx512_bf16", "amx_bf16")))
-    return native and has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-
-
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
     activation: tuple = ("gelu", [], "none") if gelu else ("none", [], "")
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, *activation)
@@ -44,6 +38,17 @@ def has_onednn() -> bool:
         return False
     correct = torch.allclose(result, F.gelu(F.linear(x, weight, weight[:, 0])), atol=1e-4)
     return correct and cpu_features().get("architecture") == "x86_64"
+
+
+def has_bf16() -> bool:
+    if not has_onednn() or not any(map(cpu_features().get, ("avx512_bf16", "amx_bf16"))):
+        return False
+    ones = torch.ones(16, 16, dtype=torch.bfloat16)
+    try:
+        onednn_linear(ones, _packed(ones))
+    except RuntimeError:  # ONEDNN_MAX_CPU_ISA can forbid oneDNN the CPU's instructions
+        return False
+    return True
 
 
 def has_avx512() -> bool:
