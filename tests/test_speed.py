@@ -61,8 +61,10 @@ def back_end(request, monkeypatch):
     features = kernels.cpu_features() | CPUS[request.param]
     monkeypatch.setattr(kernels, "cpu_features", lambda: features)
     kernels.has_onednn.cache_clear()
+    kernels.has_bf16.cache_clear()
     yield
     kernels.has_onednn.cache_clear()
+    kernels.has_bf16.cache_clear()
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -40,6 +40,7 @@ def has_onednn() -> bool:
     return correct and cpu_features().get("architecture") == "x86_64"
 
 
+@cache
 def has_bf16() -> bool:
     if not has_onednn() or not any(map(cpu_features().get, ("avx512_bf16", "amx_bf16"))):
         return False
