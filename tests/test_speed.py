@@ -20,6 +20,7 @@ from minasr.families.table import load_checkpoint
 from minasr.families.weights import read_weights, write_weights
 from minasr.fast import int8, kernels
 from minasr.fast.convolutions import FourierConv, WinogradConv
+from minasr.fast.front_end import SmoothedSecondLayer
 from minasr.fast.head import ShortlistHead
 from minasr.fast.inference import PackedAttention, for_inference
 from minasr.fast.training import FastDropout, for_training
@@ -240,6 +241,23 @@ def test_int8_is_close_for_quiet_and_loud_rows_alike(rows, inputs, gelu):
     x = F.gelu(x) if gelu else x
     found = int8.Int8Linear(plain.weight, None, after=nn.GELU() if gelu else None)(x)
     assert ((found - plain(x)).norm(dim=1) / plain(x).norm(dim=1)).max() < 0.04
+
+
+@needs_int8
+@pytest.mark.parametrize("level", [1.0, 0.001])
+@pytest.mark.parametrize("conv_bias", [False, True])
+@torch.no_grad()
+def test_the_second_convolution_in_int8_keeps_quiet_speech(folders, level, conv_bias):
+    torch.manual_seed(0)
+    first, second = load_checkpoint(folders["group"]).model.wav2vec2.feature_extractor.conv_layers[:2]
+    norm, conv = first.layer_norm, second.conv
+    norm.bias.uniform_(0.5, 1)
+    norm.weight.copy_(torch.logspace(-1, 0, len(norm.weight)))
+    conv.bias = nn.Parameter(torch.rand(conv.out_channels)) if conv_bias else None
+    speech, silence = (F.gelu(norm.bias + norm.weight * torch.randn(200, len(norm.bias)) * x) for x in (level, 0))
+    exact, background = (F.gelu(conv(x.T).T) for x in (speech, silence))
+    found = SmoothedSecondLayer(first, second)(speech)
+    assert (found - exact).norm() < 0.04 * (exact - background).norm()
 
 
 @needs_int8

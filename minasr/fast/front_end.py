@@ -4,13 +4,14 @@ Its first layer writes 6.5 MB for each second of audio. In tiles, that stays in 
 """
 
 import math
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minasr.fast.convolutions import MatmulConv, WinogradConv, as_matrix, windows
-from minasr.fast.int8 import fast_linear
+from minasr.fast.int8 import Int8Linear, fast_linear
 from minasr.fast.kernels import PackedLinear, has_avx512, has_bf16
 from minasr.fast.tricks import enabled
 from minasr.models.wav2vec2 import ConvLayer, FeatureEncoder
@@ -49,6 +50,33 @@ def _fold_group_norm(layer: ConvLayer, wave: Tensor) -> nn.Module:
     return MatmulConv(layer.conv, folded)
 
 
+class SmoothedSecondLayer(nn.Module):
+    """The second layer in int8, after a group norm: (T, C) -> (fewer frames, C).
+
+    In a quiet frame its input is mostly a constant, and rounding would drown the rest. So that constant moves into
+    the bias, and half of each channel's range into the weights. Xiao et al., 2023, "SmoothQuant".
+    """
+
+    def __init__(self, first: ConvLayer, second: ConvLayer) -> None:
+        super().__init__()
+        norm, conv = first.layer_norm, second.conv
+        assert isinstance(norm, nn.GroupNorm)
+        # The norm leaves each channel with unit variance, so its range is known without any audio.
+        silence = first.activation(norm.bias)  # (C,)
+        usual = first.activation(norm.bias + norm.weight * torch.linspace(-2, 2, 9)[:, None])
+        input_range = (usual - silence).abs().amax(dim=0).clamp(min=1e-6)
+        weight_range = conv.weight.abs().amax(dim=(0, 2)).clamp(min=1e-6)
+        scale = (input_range / weight_range).sqrt()
+        self.gain, self.shift = 1 / scale, -silence / scale
+
+        weight = as_matrix(conv) * scale.repeat(second.kernel)
+        bias = F.linear(silence.repeat(second.kernel), as_matrix(conv), conv.bias)
+        self.conv = MatmulConv(conv, Int8Linear(weight, bias, second.activation))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv(torch.addcmul(self.shift, x, self.gain, out=x))
+
+
 class TiledFrontEnd(nn.Module):
     """The same result as `FeatureEncoder`, with no gradient and no work spent on padding."""
 
@@ -57,12 +85,16 @@ class TiledFrontEnd(nn.Module):
         self.plain = plain
         # With only AVX2, MKL is the faster on these tall matmuls.
         floats = "bf16" if precision != "fp32" and has_bf16() else "fp32" if has_avx512() else "plain"
-        # In a quiet frame, the second layer's input is mostly a constant, and rounding to int8 would drown the rest.
         rest = "int8" if precision == "int8" and enabled("int8-convolutions") else floats
+        # The second layer loses the most in int8, so it takes that only where the other choice is float32.
+        smoothed = rest == "int8" and floats != "bf16" and plain.config.feat_extract_norm == "group"
+        layers = cast(list[ConvLayer], list(plain.conv_layers))
         self.steps = nn.ModuleList()
-        for index, layer in enumerate(plain.conv_layers):
-            assert isinstance(layer, ConvLayer)
-            self.steps.append(_packed_layer(layer, ("fp32", floats, rest)[min(index, 2)]))
+        for index, layer in enumerate(layers):
+            if index == 1 and smoothed and enabled("smoothed-convolution"):
+                self.steps.append(SmoothedSecondLayer(layers[0], layer))
+            else:
+                self.steps.append(_packed_layer(layer, ("fp32", floats, rest)[min(index, 2)]))
 
     def samples_for(self, frames: int) -> int:
         """The input from which each layer writes whole pairs, and the last one at least so many frames."""

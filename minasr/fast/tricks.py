@@ -18,6 +18,7 @@ TRICKS = {
     "merge-silence": ("tiny-int8",),
     "merge-frames": ("tiny-int8", "tiny-long-int8"),
     "int8-convolutions": ("ctc-int8",),
+    "smoothed-convolution": ("ctc-int8",),
     "unpadded": ("train-ctc",),
     "channels-last": ("train-ctc", "train-front-end"),
     "dropout": ("train-ctc",),
