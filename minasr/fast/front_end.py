@@ -54,27 +54,30 @@ class SmoothedSecondLayer(nn.Module):
     """The second layer in int8, after a group norm: (T, C) -> (fewer frames, C).
 
     In a quiet frame its input is mostly a constant, and rounding would drown the rest. So that constant moves into
-    the bias, and half of each channel's range into the weights. Xiao et al., 2023, "SmoothQuant".
+    the bias, and each channel is scaled until it and its weights span the same range. Xiao et al., 2023, "SmoothQuant".
     """
 
     def __init__(self, first: ConvLayer, second: ConvLayer) -> None:
         super().__init__()
         norm, conv = first.layer_norm, second.conv
         assert isinstance(norm, nn.GroupNorm)
-        # The norm leaves each channel with unit variance, so its range is known without any audio.
         silence = first.activation(norm.bias)  # (C,)
-        usual = first.activation(norm.bias + norm.weight * torch.linspace(-2, 2, 9)[:, None])
+        # The norm gives each channel unit variance, so its usual values are known without any audio.
+        deviations = torch.linspace(-2, 2, 9)[:, None]
+        usual = first.activation(norm.bias + norm.weight * deviations)  # (9, C)
         input_range = (usual - silence).abs().amax(dim=0).clamp(min=1e-6)
         weight_range = conv.weight.abs().amax(dim=(0, 2)).clamp(min=1e-6)
         scale = (input_range / weight_range).sqrt()
         self.gain, self.shift = 1 / scale, -silence / scale
 
-        weight = as_matrix(conv) * scale.repeat(second.kernel)
-        bias = F.linear(silence.repeat(second.kernel), as_matrix(conv), conv.bias)
+        matrix = as_matrix(conv)  # (out, kernel * C)
+        weight = matrix * scale.repeat(second.kernel)
+        bias = F.linear(silence.repeat(second.kernel), matrix, conv.bias)
         self.conv = MatmulConv(conv, Int8Linear(weight, bias, second.activation))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(torch.addcmul(self.shift, x, self.gain, out=x))
+        torch.addcmul(self.shift, x, self.gain, out=x)  # (x - silence) / scale in one pass, which overwrites x
+        return self.conv(x)
 
 
 class TiledFrontEnd(nn.Module):
@@ -87,11 +90,12 @@ class TiledFrontEnd(nn.Module):
         floats = "bf16" if precision != "fp32" and has_bf16() else "fp32" if has_avx512() else "plain"
         rest = "int8" if precision == "int8" and enabled("int8-convolutions") else floats
         # The second layer loses the most in int8, so it takes that only where the other choice is float32.
-        smoothed = rest == "int8" and floats != "bf16" and plain.config.feat_extract_norm == "group"
+        has_group_norm = plain.config.feat_extract_norm == "group"
+        smoothed = rest == "int8" and floats != "bf16" and has_group_norm and enabled("smoothed-convolution")
         layers = cast(list[ConvLayer], list(plain.conv_layers))
         self.steps = nn.ModuleList()
         for index, layer in enumerate(layers):
-            if index == 1 and smoothed and enabled("smoothed-convolution"):
+            if index == 1 and smoothed:
                 self.steps.append(SmoothedSecondLayer(layers[0], layer))
             else:
                 self.steps.append(_packed_layer(layer, ("fp32", floats, rest)[min(index, 2)]))
