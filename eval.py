@@ -1,6 +1,6 @@
 """Score a model: `python eval.py --checkpoint RUN --data CORPUS`. The same as `minasr eval`.
 
-Decoding starts in minasr/evaluation.py, and errors are counted in minasr/scoring/error_rates.py.
+Decoding starts in minasr/scoring/evaluation.py, and errors are counted in minasr/core/wer.py.
 """
 
 import sys

@@ -18,17 +18,18 @@ import torch
 
 import minasr
 from minasr.cli.text import percent, span
-from minasr.data import audio
-from minasr.data.augmentation import draw_noise, mix
-from minasr.data.checks import measure
-from minasr.data.formats.columns import ReadOptions
-from minasr.data.formats.sources import open_corpus
-from minasr.decoding import ctc
-from minasr.decoding.recordings import audio_files
-from minasr.decoding.shallow_fusion import scorers_for
-from minasr.scoring.error_rates import aligned_words, score_clip, total
-from minasr.text.normalizers import basic
-from minasr.types import Clip
+from minasr.core import ctc_decoding
+from minasr.core.text import basic
+from minasr.core.wer import total
+from minasr.corpus import audio
+from minasr.corpus.augmentation import draw_noise, mix
+from minasr.corpus.checks import measure
+from minasr.corpus.formats.columns import ReadOptions
+from minasr.corpus.formats.sources import open_corpus
+from minasr.families.ctc.shallow_fusion import scorers_for
+from minasr.records import Clip
+from minasr.scoring.error_rates import aligned_words, score_clip
+from minasr.transcribe.recordings import audio_files
 
 from harness import print_table, read_manifest
 
@@ -99,7 +100,7 @@ def times(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace)
 def bias(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
     """The model's pass is the same for every search, so it is run once and its time added to each."""
     checkpoint, began = asr.checkpoint, time.perf_counter()
-    frames = [ctc.frame_log_probs(checkpoint.model, [audio.read(Clip(row["audio"]))])[0] for row in rows]
+    frames = [ctc_decoding.frame_log_probs(checkpoint.model, [audio.read(Clip(row["audio"]))])[0] for row in rows]
     model_seconds, table = time.perf_counter() - began, []
     hotwords = set(basic(options.hotwords or "").split())
     searches = {"greedy": {}, "beam 16": {"beam": 16}}
@@ -108,7 +109,10 @@ def bias(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) 
         began = time.perf_counter()
         decoding, tokenizer = asr.options(**settings), checkpoint.tokenizer
         scorers = scorers_for(tokenizer, decoding)
-        texts = [tokenizer.decode(ctc.search(each, tokenizer.blank, decoding.beam, scorers)[0][0]) for each in frames]
+        texts = [
+            tokenizer.decode(ctc_decoding.search(each, tokenizer.blank, decoding.beam, scorers)[0][0])
+            for each in frames
+        ]
         seconds = model_seconds + time.perf_counter() - began
         scored = [score_clip(Clip("", row["text"]), text, "basic", []) for row, text in zip(rows, texts, strict=True)]
         found = Counter(

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import torch
 
+from minasr.core.wer import total
 from minasr.fast.kernels import cpu_features
-from minasr.scoring.error_rates import score_clip, total
-from minasr.types import Clip
+from minasr.records import Clip
+from minasr.scoring.error_rates import score_clip
 
 from harness import ALLOCATOR, in_own_process, join_clips, print_table, read_manifest, spread, write_manifest
 
@@ -66,8 +67,8 @@ def inference(job: str, options: argparse.Namespace) -> None:
     for _ in range(options.repeats):
         for precision in options.precisions:
             run("minasr", precision)
-        if options.baseline:
-            run("minasr", "fp32", ", baseline", PYTHONPATH=str(options.baseline))
+            if options.baseline:
+                run("minasr", precision, ", baseline", PYTHONPATH=str(options.baseline))
         if not options.peers:
             continue
         for peer in peers:

@@ -13,13 +13,13 @@ from functools import partial
 import torch
 
 from minasr import devices
-from minasr.decoding.token_search import token_search
+from minasr.core.loop import autocast
+from minasr.core.seq2seq_decoding import token_search
+from minasr.core.types import Batch
+from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
+from minasr.core.whisper import Whisper, WhisperConfig
 from minasr.fast.inference import for_inference
 from minasr.fast.training import for_training
-from minasr.models.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
-from minasr.models.whisper import Whisper, WhisperConfig
-from minasr.training.loop import autocast
-from minasr.types import Batch
 
 from harness import print_table, spread
 

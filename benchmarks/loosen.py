@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from minasr.data import audio
-from minasr.types import SAMPLE_RATE, Clip
+from minasr.core.types import SAMPLE_RATE
+from minasr.corpus import audio
+from minasr.records import Clip
 
 from harness import read_manifest, write_manifest
 

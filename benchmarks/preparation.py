@@ -8,8 +8,8 @@ import argparse
 from pathlib import Path
 
 import minasr
+from minasr.core.text import basic
 from minasr.scoring.error_rates import aligned_words
-from minasr.text.normalizers import basic
 
 from harness import print_table, read_manifest
 

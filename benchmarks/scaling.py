@@ -29,12 +29,13 @@ WAYS_TO_FINE_TUNE = {
 
 
 def measure(request: dict) -> None:
-    import minasr
     import minasr.recognizer
+
+    import minasr
     from minasr.cli.main import keep_freed_memory
     from minasr.cli.main import main as command_line
-    from minasr.data import audio
-    from minasr.types import Clip
+    from minasr.corpus import audio
+    from minasr.records import Clip
 
     keep_freed_memory()
     began = time.perf_counter()

@@ -1,8 +1,6 @@
 """Fine-tune any minasr model with a loop of your own, on the public API alone.
 
     python examples/own_loop.py facebook/wav2vec2-base-960h data/sample/train.jsonl data/sample/valid.jsonl my-model
-
-docs/reading-guide.md follows this program through the code.
 """
 
 import argparse

@@ -10,15 +10,20 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from minasr.data.formats.columns import ReadOptions
-from minasr.data.formats.sources import absolute_source, as_list, parse_source, sample_folder
-from minasr.data.formats.textfile import numbered_lines
-from minasr.text.normalizers import NORMALIZERS
-from minasr.types import UserError
+from minasr.core.languages import TASKS
+from minasr.core.types import UserError
+from minasr.corpus.formats.columns import ReadOptions
+from minasr.corpus.formats.sources import absolute_source, as_list, parse_source, sample_folder
+from minasr.corpus.formats.textfile import numbered_lines
+from minasr.corpus.normalizers import NORMALIZERS
+from minasr.utils import flag
 
-MODELS = ("ctc", "s2t", "whisper", "pretrain")
 CORPORA = ("train", "valid", "test")
 PATH_LISTS = (*CORPORA, "retain", "noise")
+
+
+class Unchosen(str):
+    """The model of a config that names none. It reads as "ctc", but gives way to the family of `init`."""
 
 
 def setting(help: str, default: Any = None, *, may_change: bool = False, **details: Any) -> Any:
@@ -37,7 +42,7 @@ class TrainConfig:
 
     model: str = setting(
         "What to train: a CTC model (wav2vec2, HuBERT, WavLM, MMS), Speech2Text, Whisper, or wav2vec2 on audio alone",
-        "ctc", choices=MODELS, group="model and data",
+        Unchosen("ctc"), auto="that of --init, or else ctc", group="model and data",
     )
     init: str | None = setting(
         "Start from this hub name, model folder or run folder, or from random weights with 'scratch'",
@@ -59,7 +64,7 @@ class TrainConfig:
     )
     task: str | None = setting(
         "Whether Whisper's labels are transcripts or English translations",
-        auto="transcribe", choices=("transcribe", "translate"),
+        auto="transcribe", choices=TASKS,
     )
     normalizer: str | None = setting(
         "Normalise both texts like this before counting errors",
@@ -164,7 +169,7 @@ class TrainConfig:
         for each in fields(self):
             object.__setattr__(self, each.name, _checked(each.name, getattr(self, each.name), each.metadata))
 
-    def with_absolute_paths(self, rows_in_memory: bool = False) -> "TrainConfig":
+    def with_absolute_paths(self, rows_in_memory: bool = False, needs_text: bool = True) -> "TrainConfig":
         """The same run, from any working directory. With nothing to train on, it takes the bundled sample."""
         corpora: dict[str, Any] = {name: as_list(getattr(self, name)) for name in PATH_LISTS}
         out = self.out or f"runs/{self.model}-{'rows' if rows_in_memory else _corpus_name(corpora['train'])}"
@@ -172,7 +177,7 @@ class TrainConfig:
             if self.valid:
                 raise UserError("--valid was given without --train. Name the training corpus too.")
             corpora |= {name: corpora[name] or [str(sample_folder() / f"{name}.jsonl")] for name in CORPORA}
-            corpora["test"] = as_list(self.test) if self.model == "pretrain" else corpora["test"]
+            corpora["test"] = corpora["test"] if needs_text else as_list(self.test)
         corpora = {name: [absolute_source(source) for source in sources] or None for name, sources in corpora.items()}
         init = self.init and os.path.expanduser(self.init)
         if init and init != "scratch" and os.path.exists(init):
@@ -188,17 +193,13 @@ class TrainConfig:
         for name, value in asdict(self).items():
             if isinstance(value, bool) and value != FIELDS[name].default:
                 words.append(flag(name if value else f"no_{name}"))
-            elif value != FIELDS[name].default or name == "model":
+            elif value != FIELDS[name].default or (name == "model" and not isinstance(value, Unchosen)):
                 words += [flag(name), *map(str, value if isinstance(value, list) else [value])]
         return words
 
 
 # fmt: on
 FIELDS = {each.name: each for each in fields(TrainConfig)}
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def kind_of(name: str) -> type:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from minasr.core.types import UserError
 from minasr.fast.int8 import cpu_supports
-from minasr.types import UserError
 from minasr.utils import log
 
 

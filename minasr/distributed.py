@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from minasr.types import TrainingError, UserError
+from minasr.core.types import UserError
+from minasr.records import TrainingError
 
 
 @dataclass(frozen=True)

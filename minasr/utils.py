@@ -18,12 +18,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from minasr.types import UserError
+from minasr.core.types import UserError
 
 T = TypeVar("T")
 log = logging.getLogger("minasr")
 
-FORMAT_VERSION = 1  # of everything that minasr stores for itself; see docs/run-folder.md
+FORMAT_VERSION = 1  # of everything that minasr stores for itself; see docs/runs.md
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def warn_no_effect(names: Iterable[str], why: str) -> None:
+    """Each name is that of a setting which the user gave in vain."""
+    for name in names:
+        log.warning("%s has no effect %s.", flag(name), why)
 
 
 def progress_bar(label: str, total: float, unit: str = "clips", **style: Any) -> Any:
@@ -70,16 +80,6 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise UserError(
             f'This needs the {extra} extra ({error}). In the minasr folder, run: pip install ".[{extra}]"'
-        ) from None
-
-
-def import_torchaudio() -> ModuleType:
-    try:
-        return import_module("torchaudio")
-    except (ImportError, OSError, RuntimeError) as error:
-        raise UserError(
-            f"torchaudio cannot be imported ({error}). This happens when it is built for CUDA and torch is "
-            "not. Install both from one source: pip install --force-reinstall torch torchaudio"
         ) from None
 
 
@@ -140,13 +140,6 @@ def write_json(path: Path, value: Any) -> None:
 
 def json_lines(rows: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def cause_of(error: BaseException) -> str:
-    """One line from the error that began a chain of them."""
-    while error.__cause__:
-        error = error.__cause__
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def printable(text: str) -> str:

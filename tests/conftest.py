@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -6,23 +7,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from hypothesis import settings
 
 from minasr.cli.main import main
-from minasr.decoding import vad
-from minasr.families.wav2vec2 import PRESETS
+from minasr.families.wav2vec2.folders import PRESETS
+from minasr.transcribe import vad
 from minasr.utils import log
 
 import helpers
+from helpers import noise
 
 FEW_BUCKETS = {"num_buckets": 16, "max_bucket_distance": 30}  # so that short clips reach the last one
+THIN_ENCODER = {"encoder_layers": 1, "encoder_attention_heads": 1}  # attention over 30 s is most of a test's time
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or every collection walks through all that torch and Transformers imported
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
@@ -34,6 +39,21 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log.handlers, log.propagate = [], True  # as before the command line set it up
     log.setLevel(logging.INFO)
+    monkeypatch.setattr("minasr.families.registry.REGISTERED", [])
+    monkeypatch.setattr("minasr.families.registry.PLUGINS", [])
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Flushing a tiny checkpoint takes longer than training it, and only a power cut would show the difference."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def no_plots(request, monkeypatch):
+    """Drawing the curves takes several times as long as training a tiny model."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("minasr.run.logs.plot_curves", lambda job: None)
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +83,9 @@ def folders(tmp_path_factory):
         "pretrained": helpers.save_pretrained_wav2vec2,
         "s2t": helpers.save_s2t,
         "s2t-untied": lambda folder: helpers.save_s2t(folder, tie_word_embeddings=False, scale_embedding=False),
-        "whisper": helpers.save_whisper,
-        "whisper-448": lambda folder: helpers.save_whisper(folder, max_target_positions=448),
+        "whisper": lambda folder: helpers.save_whisper(folder, **THIN_ENCODER),
+        "whisper-deep": helpers.save_whisper,
+        "whisper-448": lambda folder: helpers.save_whisper(folder, **THIN_ENCODER, max_target_positions=448),
         "whisper-en": lambda folder: helpers.save_whisper(folder, multilingual=False),
         "whisper-turbo": lambda folder: helpers.save_whisper(folder, num_mel_bins=128, decoder_layers=1),
     }
@@ -138,3 +159,13 @@ def loopback_only():
     prefix = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     allowed = shutil.which("unshare") and subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
     return prefix if allowed else []
+
+
+@pytest.fixture
+def noises():
+    Path("noises").mkdir()
+    (
+        soundfile.write("noises/short.wav", noise(3000), 8000),
+        soundfile.write("noises/long.flac", noise(400_000, 1), 16000),
+    )
+    return "noises"

@@ -2,12 +2,17 @@
 
 import json
 import os
+import runpy
+import shutil
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 import sentencepiece
 import soundfile
 import tokenizers
@@ -16,8 +21,8 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import minasr
-from minasr.models.masking import pad
-from minasr.types import Batch
+from minasr.core.masking import pad
+from minasr.core.types import Batch
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data" / "sample"
@@ -222,3 +227,92 @@ def run_python(*arguments, prefix=(), cwd=None, timeout=300, **environment):
     return subprocess.run(
         command, capture_output=True, text=True, env=child_environment(**environment), cwd=cwd, timeout=timeout
     )
+
+
+LABELS = [[5, 6, 6, 4, 7], [8, 9, 4, 10, 11, 12], [13]]
+
+
+def wav2vec2_inputs(wave):
+    return hf.Wav2Vec2FeatureExtractor()(wave, sampling_rate=16000, return_tensors="pt").input_values
+
+
+def assert_same_gradients(ours, theirs):
+    wanted = {
+        name.replace("parametrizations.weight.original0", "weight_g").replace(
+            "parametrizations.weight.original1", "weight_v"
+        ): parameter.grad
+        for name, parameter in theirs.named_parameters()
+        if parameter.grad is not None
+    }
+    found = {name: parameter.grad for name, parameter in ours.named_parameters() if parameter.grad is not None}
+    torch.testing.assert_close(
+        found, wanted, atol=1e-4 * max(float(grad.abs().max()) for grad in wanted.values()) / 10, rtol=1e-3
+    )
+
+
+NO_RANDOMNESS = {"dropout": 0.0, "layerdrop": 0.0, "augment": False, "restyle": False}
+
+
+MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper")]
+
+
+# Sends itself a signal at the Nth call of a function, once training is under way.
+DYING = """
+import importlib, os, sys
+from minasr.cli.main import main
+module, name, calls, number = sys.argv[1:5]
+owner, left = importlib.import_module(module), [int(calls)]
+real = getattr(owner, name)
+def counted(*args, **options):
+    left[0] -= 1
+    if left[0] == 0:
+        os.kill(os.getpid(), int(number))
+    return real(*args, **options)
+setattr(owner, name, counted)
+main(["train", *sys.argv[5:]])
+"""
+
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+
+
+SPEECH = soundfile.read(SAMPLE / "audio" / "test-000.ogg", dtype="float32")[0]
+
+
+def copy_of(folder):
+    return Path(shutil.copytree(folder, "model"))
+
+
+FAMILIES = ["group", "layer", "wavlm", "mms", "s2t", "whisper-deep"]
+
+
+CPU = torch.device("cpu")
+
+
+RAGGED = [noise(100_000) + 0.02, noise(30_011, 1), noise(9000, 2), noise(500, 3)]
+
+
+@torch.no_grad()
+def logits_of(model):
+    """Each clip's logits, on its own frames."""
+    if hasattr(model, "logits"):
+        logits, frames = model.logits(*pad(RAGGED))
+        return torch.cat([row[:count] for row, count in zip(logits, frames, strict=True)])
+    tokens = torch.arange(5, 11).expand(len(RAGGED), -1)
+    return model.head(model.decoder(tokens, model.decoder.new_cache(*model.encode(*pad(RAGGED)))))
+
+
+@contextmanager
+def opened_job(**settings):
+    """A run's job, as it is before step 1."""
+    with (
+        mock.patch("minasr.run.train.measure_costs", return_value={}) as measure,
+        closing(minasr.train(minasr.TrainConfig(**{"device": "cpu", **settings}))) as reports,
+    ):
+        next(reports)
+        yield measure.call_args.args[0]
+
+
+def run_example(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import minasr
+from minasr.core.masking import pad
+from minasr.core.speech2text import Speech2Text, Speech2TextConfig
+from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
+from minasr.core.whisper import Whisper, WhisperConfig
 from minasr.devices import cuda_settings
-from minasr.models.masking import pad
-from minasr.models.speech2text import Speech2Text, Speech2TextConfig
-from minasr.models.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
-from minasr.models.whisper import Whisper, WhisperConfig
-from minasr.training import memory
+from minasr.run import memory
 
-from helpers import make_batch, noise, read_jsonl, run_training
+from helpers import MODELS, make_batch, noise, read_jsonl, run_training
 
 pytestmark = pytest.mark.gpu
 WAVES = [noise(80_000), noise(33_000, 1)]
@@ -20,7 +20,6 @@ REAL_SIZES = {
     "s2t-small": lambda: Speech2Text(Speech2TextConfig()),
     "whisper-tiny": lambda: Whisper(WhisperConfig()),
 }
-MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper"), ("pretrain", "pretrained")]
 
 
 @pytest.mark.parametrize("size", REAL_SIZES)
@@ -47,7 +46,7 @@ def test_encoding_never_waits_for_the_gpu(size):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
-@pytest.mark.parametrize(("model", "name"), MODELS)
+@pytest.mark.parametrize(("model", "name"), [*MODELS, ("pretrain", "pretrained")])
 def test_training_lowers_the_loss_and_resumes_on_a_cpu(folders, quick, model, name, precision):
     settings = quick | {"model": model, "init": folders[name], "restyle": False, "max_steps": 30, "eval_every": 30}
     assert "cuda" in run_training(**settings, device="auto", precision=precision)[0].metrics["device"]

@@ -1,4 +1,4 @@
-"""What commit f6c5dc1 stored still opens, and what it offered is still accepted. See released/make_format_1.py."""
+"""What each release stored still opens, and what it offered is still accepted. See released/make.py."""
 
 import inspect
 import json
@@ -14,19 +14,32 @@ from minasr.cli.main import build_parser
 
 from helpers import flags_of, read_jsonl, run_training, same_weights
 
-STORED = Path(__file__).parent / "released" / "format-1"
-WRITTEN_AT = "/tmp/format-1"
-EXPECTED, INTERFACE = (json.loads((STORED / name).read_text()) for name in ("expected.json", "interface.json"))
+WRITTEN_AT = {"f6c5dc1": "/tmp/format-1", "410c177": "/tmp/410c177"}
 RECOGNISERS = ["ctc", "s2t", "whisper"]
+RUNS = [*RECOGNISERS, "pretrain"]
+
+
+@pytest.fixture(params=WRITTEN_AT)
+def release(request):
+    return Path(__file__).parent / "released" / request.param
 
 
 @pytest.fixture
-def stored(tmp_path):
+def interface(release):
+    return json.loads((release / "interface.json").read_text())
+
+
+@pytest.fixture
+def stored(release, tmp_path):
     """A copy, as if it had been written where it now is."""
-    folder = Path(shutil.copytree(STORED, tmp_path / "stored"))
+    folder = Path(shutil.copytree(release, tmp_path / "stored"))
     for path in [*folder.rglob("*.json"), *folder.rglob("*.jsonl")]:
-        path.write_bytes(path.read_bytes().replace(WRITTEN_AT.encode(), folder.as_posix().encode()))
+        path.write_bytes(path.read_bytes().replace(WRITTEN_AT[release.name].encode(), folder.as_posix().encode()))
     return folder
+
+
+def expected(stored, name):
+    return json.loads((stored / "expected.json").read_text())[name]
 
 
 def corpus_of(stored):
@@ -34,7 +47,7 @@ def corpus_of(stored):
 
 
 def settings_of(stored, name):
-    return corpus_of(stored) | {"lr": 1e-2, "eval_every": 2, "fast": False} | EXPECTED[name]["settings"]
+    return corpus_of(stored) | {"lr": 1e-2, "eval_every": 2, "fast": False} | expected(stored, name)["settings"]
 
 
 def missing_keys(released, now, path=""):
@@ -50,41 +63,53 @@ def missing_keys(released, now, path=""):
 @pytest.mark.parametrize("name", RECOGNISERS)
 def test_a_stored_run_scores_as_it_did(stored, name):
     result = minasr.evaluate(minasr.load(stored / name / "last"), corpus_of(stored)["valid"])
-    assert [result.wer, result.cer, result.hypotheses] == [EXPECTED[name][key] for key in ("wer", "cer", "hypotheses")]
+    assert [result.wer, result.cer, result.hypotheses] == [
+        expected(stored, name)[key] for key in ("wer", "cer", "hypotheses")
+    ]
     best = json.loads((stored / name / "summary.json").read_text())["best"]
     assert minasr.evaluate(minasr.load(stored / name), corpus_of(stored)["valid"]).cer == best["cer"]
 
 
-@pytest.mark.parametrize("name", EXPECTED)
-def test_a_finished_run_gives_its_summary_again(stored, name, cli):
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_gives_its_summary_again(release, stored, name, cli):
     before = json.loads((stored / name / "summary.json").read_text())
     test = {"test": corpus_of(stored)["valid"]} if name in RECOGNISERS else {}
     status, out, _ = cli("train", *flags_of(**settings_of(stored, name), **test, out=stored / name))
     after = json.loads((stored / name / "summary.json").read_text())
     assert status == 0 and f"The best model, from step {before['best']['step']}" in out
     assert [after[key] for key in ("first", "best", "last")] == [before[key] for key in ("first", "best", "last")]
-    assert not missing_keys(before, after) and same_weights(stored / name / "last", STORED / name / "last")
+    assert not missing_keys(before, after) and same_weights(stored / name / "last", release / name / "last")
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_continues_with_the_losses_that_it_would_have_had(stored, name):
     history = read_jsonl(stored / name / "metrics.jsonl")
     reports = run_training(**settings_of(stored, name), out=stored / name, max_steps=10)
     losses = [report.loss for report in reports if report.kind == "step"]
-    assert reports[0].step == 4 and losses == pytest.approx(EXPECTED[name]["later_losses"], rel=1e-3)
+    assert reports[0].step == 4 and losses == pytest.approx(expected(stored, name)["later_losses"], rel=1e-3)
     assert read_jsonl(stored / name / "metrics.jsonl")[:3] == history
     assert [line["step"] for line in read_jsonl(stored / name / "steps.jsonl")] == list(range(1, 11))
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("release", ["410c177"], indirect=True)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_seeded_run_has_the_losses_of_the_last_release(stored, name):
+    reports = run_training(
+        **settings_of(stored, name), init=stored / "start" / name, restyle=False, out="new", max_steps=10
+    )
+    losses = [report.loss for report in reports if report.kind == "step"]
+    assert losses == pytest.approx(expected(stored, name)["first_losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", RUNS)
 def test_a_new_run_has_the_released_reports_and_files(stored, name):
     test = {"test": corpus_of(stored)["valid"]} if name in RECOGNISERS else {}
     reports = run_training(**settings_of(stored, name), **test, init=stored / "start" / name, out="new", max_steps=4)
     for report in reports:
-        assert set(EXPECTED[name]["reports"][report.kind]) <= report.metrics.keys()
+        assert set(expected(stored, name)["reports"][report.kind]) <= report.metrics.keys()
     for path in (stored / name).rglob("*"):
         new = Path("new", path.relative_to(stored / name))
-        assert new.exists()
+        assert new.exists() or path.name == "curves.png"  # which tests/run/test_steps.py draws
         if path.name in ("settings.json", "summary.json", "training_state.json") or new == Path("new/last/minasr.json"):
             assert not missing_keys(json.loads(path.read_text()), json.loads(new.read_text()))
         elif path.suffix == ".jsonl":
@@ -105,19 +130,21 @@ def test_a_stored_search_opens_and_goes_on(stored, cli):
     assert minasr.load(stored / "search").transcribe(stored / "corpus" / "valid0.wav").error is None
 
 
-@pytest.mark.parametrize("command", INTERFACE["flags"])
-def test_every_released_flag_is_accepted(command):
-    positional = ["input"] * (command in ("transcribe", "check"))
-    for use in INTERFACE["flags"][command]:
-        assert build_parser().parse_args([command, *positional, *use.split()]).command == command
+def test_every_released_flag_is_accepted(interface):
+    needed = {"prepare": ["input", "--out", "x", "--checkpoint", "x"], "average": ["input", "--out", "x"]}
+    needed |= dict.fromkeys(("transcribe", "check", "score"), ["input"])
+    parser = build_parser()
+    for command, uses in interface["flags"].items():
+        for use in uses:
+            assert parser.parse_args([command, *needed.get(command, []), *use.split()]).command == command
 
 
-def test_every_released_name_and_argument_is_there():
-    assert all(getattr(minasr, name) and name in minasr.__all__ for name in INTERFACE["names"])
-    assert INTERFACE["settings"].items() <= asdict(minasr.TrainConfig()).items()
-    for kind, names in INTERFACE["fields"].items():
+def test_every_released_name_and_argument_is_there(interface):
+    assert all(getattr(minasr, name) and name in minasr.__all__ for name in interface["names"])
+    assert interface["settings"].items() <= asdict(minasr.TrainConfig()).items()
+    for kind, names in interface["fields"].items():
         assert [each.name for each in fields(getattr(minasr, kind))][: len(names)] == names
-    for function, released in INTERFACE["arguments"].items():
+    for function, released in interface["arguments"].items():
         now = inspect.signature(operator.attrgetter(function)(minasr)).parameters
         for position, (name, kind, default) in enumerate(released):
             assert now[name].kind.name == kind
@@ -125,7 +152,7 @@ def test_every_released_name_and_argument_is_there():
             assert kind != "POSITIONAL_OR_KEYWORD" or list(now).index(name) == position
 
 
-def test_the_released_calls_work(stored):
+def test_the_released_calls_work(stored, interface):
     audio, corpus = stored / "corpus" / "valid0.wav", corpus_of(stored)["valid"]
     ctc = minasr.load(stored / "ctc", device="cpu", precision="fp32", fast=False, compile=False)
     options = {"beam": 2, "nbest": 2, "hotwords": ["do"], "batch_seconds": 60, "words": True, "guards": False}
@@ -136,15 +163,15 @@ def test_the_released_calls_work(stored):
     reading = {"audio_column": "audio", "text_column": "text", "encoding": "utf-8", "max_unusable": 0.5}
     result = minasr.evaluate(ctc, [corpus, corpus], normalizer="none", beam=2, **reading)
     assert len(result.references) == len(result.hypotheses) == 6 and result.rescored("basic").normalizer == "basic"
-    for key in INTERFACE["eval"].keys() - {"comparison", "by", "confusions"}:
+    for key in interface["eval"].keys() - {"comparison", "by", "confusions"}:
         assert result.as_dict()[key] == getattr(result, key)
 
 
-def test_the_commands_print_every_released_key(stored, cli):
+def test_the_commands_print_every_released_key(stored, interface, cli):
     scoring = ["--checkpoint", stored / "ctc", "--data", corpus_of(stored)["valid"], "--compare", stored / "start/ctc"]
     out = cli("eval", *scoring, "--json", "--by", "speaker", "--confusions", 1, "--hypotheses", "h.jsonl")[1]
-    assert not missing_keys(INTERFACE["eval"], json.loads(out))
-    assert not missing_keys(INTERFACE["hypotheses"], read_jsonl("h.jsonl")[0])
+    assert not missing_keys(interface["eval"], json.loads(out))
+    assert not missing_keys(interface["hypotheses"], read_jsonl("h.jsonl")[0])
     audio = stored / "corpus" / "valid0.wav"
     out = cli("transcribe", "--checkpoint", stored / "ctc", audio, "--format", "json", "--no-guards")[1]
-    assert INTERFACE["transcribe"]["words"] and not missing_keys(INTERFACE["transcribe"], json.loads(out))
+    assert interface["transcribe"]["words"] and not missing_keys(interface["transcribe"], json.loads(out))

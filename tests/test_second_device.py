@@ -7,11 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import minasr
-from minasr.distributed import World
-from minasr.recognizer import Recognizer
-from minasr.training.loop import train_step
+from minasr.core.loop import train_step
+from minasr.transcribe.recognizer import Recognizer
 
-from helpers import noise
+from helpers import FAMILIES, noise
 
 DEVICE = torch.device("lazy")  # a device that torch knows by name, and that no code here treats specially
 aten = torch.ops.aten
@@ -91,7 +90,6 @@ def test_the_stand_in_refuses_what_a_gpu_would():
 
 
 WAVES = [noise(12_000), noise(7_000, 1)]
-FAMILIES = ["group", "layer", "wavlm", "mms", "s2t", "whisper"]
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "pretrained"])
@@ -105,7 +103,7 @@ def test_a_training_step(folders, name):
         model.config.apply_spec_augment = True
         model.to(device).train()
         optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu", enabled=False)
-        return train_step(model, [batch], optimizer, scaler, 1e-3, 1.0, World(device))
+        return train_step(model, [batch], optimizer, scaler, 1e-3, 1.0)
 
     with SecondDevice():
         result = step(DEVICE)

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from minasr.cli.text import say
+from minasr.core.types import UserError
 from minasr.families.averaging import average
-from minasr.types import UserError
 
 
 def run(options: Namespace) -> int:

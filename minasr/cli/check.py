@@ -9,18 +9,18 @@ from minasr.cli.flags import picked
 from minasr.cli.outputs import check_outputs, is_replaceable
 from minasr.cli.text import say, table
 from minasr.config import FIELDS, TrainConfig
-from minasr.data.checks import shared_audio
-from minasr.data.corpus import Corpus
-from minasr.families.table import starting_checkpoint
-from minasr.training.corpora import Checker, validation_sources
-from minasr.training.defaults import check_options
+from minasr.corpus.checks import shared_audio
+from minasr.corpus.corpus import Corpus
+from minasr.families.loading import starting_checkpoint
+from minasr.run.corpora import Checker, validation_sources
+from minasr.run.settings import check_options, with_model
 from minasr.utils import human_time, plural
 
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 15, 20, 30, 60, np.inf)
 
 
 def run(options: Namespace) -> int:
-    config = TrainConfig(train=options.corpus, **picked(options, FIELDS))
+    config = with_model(TrainConfig(train=options.corpus, **picked(options, FIELDS)))
     check_options(config)
     listing = options.unusable or next(path for path in _default_listings() if is_replaceable(path, "unusable"))
     check_outputs(unusable=listing)

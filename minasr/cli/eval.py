@@ -5,17 +5,17 @@ from typing import Any
 
 from minasr import devices
 from minasr.cli import scores
-from minasr.cli.flags import DECODING, READING, picked, warn_if_given
+from minasr.cli.flags import DECODING, READING, picked
 from minasr.cli.outputs import check_outputs
-from minasr.data.formats.columns import ReadOptions
-from minasr.data.formats.sources import open_corpus, sample_folder
+from minasr.core.types import UserError
+from minasr.corpus.formats.columns import ReadOptions
+from minasr.corpus.formats.sources import open_corpus, sample_folder
 from minasr.distributed import join_world
-from minasr.evaluation import score_corpus
-from minasr.recognizer import Recognizer, load
+from minasr.run.folder import newest_run
 from minasr.scoring.error_rates import Scored
-from minasr.training.run_folder import newest_run
-from minasr.types import UserError
-from minasr.utils import json_lines, log, write_atomically
+from minasr.scoring.evaluation import score_corpus
+from minasr.transcribe.recognizer import Recognizer, load
+from minasr.utils import json_lines, log, warn_no_effect, write_atomically
 
 
 def load_recognizer(options: Namespace, checkpoint: str | None = None) -> Recognizer:
@@ -33,7 +33,7 @@ def run(options: Namespace) -> int:
         options.data or sample_folder() / "test.jsonl", "test", ReadOptions(**picked(options, READING))
     )
     if not options.hypotheses:
-        warn_if_given(options, ["nbest"], "without --hypotheses")
+        warn_no_effect(picked(options, ["nbest"]), "without --hypotheses")
     columns = scores.group_columns(options, corpus)
     if not 0 <= options.max_unusable <= 1:
         raise UserError(f"--max-unusable is a share from 0 to 1, not {options.max_unusable}.")

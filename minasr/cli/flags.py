@@ -6,27 +6,17 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from minasr.config import FIELDS, PATH_LISTS, TrainConfig, flag, kind_of, read_toml
-from minasr.text.normalizers import NORMALIZERS
-from minasr.utils import log
+from minasr.config import FIELDS, PATH_LISTS, TrainConfig, kind_of, read_toml
+from minasr.core.languages import TASKS
+from minasr.corpus.normalizers import NORMALIZERS
+from minasr.families.registry import model_names
+from minasr.utils import flag, log
 
 READING = ("audio_column", "text_column", "encoding", "precut")
 DECODING = (
-    "beam",
-    "nbest",
-    "length_penalty",
-    "language",
-    "task",
-    "prompt",
-    "hotwords",
-    "hotword_weight",
-    "lm",
-    "lm_weight",
-    "long_form",
-    "vad",
-    "batch_seconds",
+    *("beam", "nbest", "length_penalty", "language", "task", "prompt", "long_form", "vad", "batch_seconds"),
+    *("hotwords", "hotword_weight", "lm", "lm_weight"),
 )
-TASKS = ("transcribe", "translate")
 LONG_FORMS = ("auto", "pauses", "timestamps")
 PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16", "int8")
 FORMATS = ("txt", "json", "srt", "vtt")
@@ -37,15 +27,9 @@ POSITIONALS = {
     "score": "REFERENCES [HYPOTHESES] ",
     "transcribe": "AUDIO... ",
 }
-METAVARS = {
-    "noise": "FOLDER",
-    "weights": "W",
-    "init": "MODEL",
-    "out": "FOLDER",
-    "audio_column": "NAME",
-    "text_column": "NAME",
-    "encoding": "NAME",
-}
+METAVARS = {"noise": "FOLDER", "weights": "W", "init": "MODEL", "out": "FOLDER"}
+METAVARS |= dict.fromkeys(("audio_column", "text_column", "encoding"), "NAME")
+SWITCH: dict[str, Any] = {"action": BooleanOptionalAction, "default": True}  # on, unless it is given as --no-NAME
 
 
 def flag_adder(parser: ArgumentParser, title: str) -> Callable[..., None]:
@@ -70,12 +54,19 @@ def add_settings(parser: ArgumentParser, names: Collection[str]) -> None:
             options: dict[str, Any] = {"action": BooleanOptionalAction}
         elif name in (*PATH_LISTS, "weights"):
             options = {"action": "extend", "nargs": "+", "type": kind, "metavar": METAVARS.get(name, "CORPUS")}
+        elif name == "model":
+            options = {"choices": model_names()}
         elif "choices" in about:
             options = {"choices": about["choices"]}
         else:
             options = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind) or METAVARS.get(name)}
         if name in names:
             add(flag(name), about["help"], about.get("auto", field.default), **options)
+
+
+def add_plugin(parser: ArgumentParser) -> None:
+    about = "Run this file first, to register a model family of your own."
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help=about)
 
 
 def add_train(parser: ArgumentParser) -> None:
@@ -119,12 +110,7 @@ def add_decoding(parser: ArgumentParser) -> None:
     add("--lm-weight", "Multiply the language model's scores by this", 0.5, type=float, metavar="X")
     add("--long-form", "Cut audio over 30 s at pauses, or at Whisper's timestamps", "pauses", choices=LONG_FORMS)
 
-    add(
-        "--vad",
-        "Skip music, noise and silence, found by voice activity detection",
-        action=BooleanOptionalAction,
-        default=True,
-    )
+    add("--vad", "Skip music, noise and silence, found by voice activity detection", **SWITCH)
     add_hardware(parser)
 
 
@@ -138,7 +124,7 @@ def add_hardware(parser: ArgumentParser) -> None:
     add("--batch-seconds", "The seconds of audio in a batch, padding included", "60 to 750", type=float, metavar="X")
     add("--device", "Run on this device: auto, cpu, mps, cuda or cuda:N", default="auto")
     add("--precision", "Compute in this number format", "fp32", default="auto", choices=PRECISIONS)
-    add("--fast", "Use the faster CPU kernels", action=BooleanOptionalAction, default=True)
+    add("--fast", "Use the faster CPU kernels", **SWITCH)
     add("--compile", "Compile the encoder's layers with torch.compile", action="store_true")
 
 
@@ -222,12 +208,7 @@ def add_transcribe(parser: ArgumentParser) -> None:
     add("--encoding", "The encoding of that transcript, such as cp1251", "Unicode or Windows-1252", metavar="NAME")
     add("--line-width", "Keep a line of subtitles to this many characters", type=int, default=42, metavar="N")
     add("--cue-seconds", "Keep a subtitle on screen for at most this long", type=float, default=7.0, metavar="X")
-    add(
-        "--guards",
-        "Also in short clips, skip what is not speech and retry loops",
-        action=BooleanOptionalAction,
-        default=True,
-    )
+    add("--guards", "Also in short clips, skip what is not speech and retry loops", **SWITCH)
     add_decoding(parser)
 
 
@@ -249,8 +230,3 @@ def train_config(options: Namespace) -> tuple[TrainConfig, dict[str, Any]]:
     if space and options.command == "train":
         log.warning("The [space] in %s has no effect outside `minasr tune`.", options.config)
     return TrainConfig(**settings | picked(options, FIELDS)), space
-
-
-def warn_if_given(options: Namespace, names: Iterable[str], why: str) -> None:
-    for name in picked(options, names):
-        log.warning("%s has no effect %s.", flag(name), why)

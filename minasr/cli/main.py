@@ -14,7 +14,9 @@ from typing import Any, NoReturn, TextIO
 
 import minasr
 from minasr.cli import flags
-from minasr.types import TrainingError, UserError
+from minasr.core.types import UserError
+from minasr.families.registry import load_plugins
+from minasr.records import TrainingError
 from minasr.utils import log, printable
 
 # Each command is the module of its name. Here are its summary, its flags, and examples for --help.
@@ -65,8 +67,8 @@ class Console(logging.Handler):
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
-class Expendable:
-    """A stream whose reader may leave. Ctrl-C ends `tee` first, and the run must live on to save."""
+class PipeSafeStream:
+    """A stream that survives a broken pipe. Ctrl-C ends `tee` first, and the run must live on to save."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -101,6 +103,8 @@ def build_parser() -> Parser:
             allow_abbrev=False,
         )
         add_flags(command)
+        if name != "score":  # which reads no model
+            flags.add_plugin(command)
         inputs = flags.POSITIONALS.get(name, "")
         command.usage = f"minasr {name} {inputs}[flags]"
     return parser
@@ -125,8 +129,11 @@ def command_line(arguments: list[str] | None) -> Iterator[argparse.Namespace]:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     log.handlers, log.propagate = [Console()], False
     log.setLevel(logging.INFO)
-    with redirect_stderr(Expendable(sys.stderr)), ExitStack() as stack:  # type: ignore[type-var]
+    with redirect_stderr(PipeSafeStream(sys.stderr)), ExitStack() as stack:  # type: ignore[type-var]
         try:
+            plugins = Parser(prog="minasr", add_help=False, allow_abbrev=False)
+            flags.add_plugin(plugins)
+            load_plugins(plugins.parse_known_args(arguments)[0].plugin)  # first, since they add choices to --model
             options, unknown = build_parser().parse_known_args(arguments)
             if unknown:
                 raise UserError(flags.unknown_flag(unknown[0], options))

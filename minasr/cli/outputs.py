@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from minasr.types import Clip, UserError
+from minasr.core.types import UserError
+from minasr.records import Clip
 from minasr.utils import is_stream
 
 # How each kind of output begins. Only an earlier one of the same kind may be replaced.

@@ -9,16 +9,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from minasr.alignment import rows, transcripts
-from minasr.alignment.passages import passages_of
-from minasr.alignment.word_alignment import faults
 from minasr.cli.eval import load_recognizer
 from minasr.cli.flags import picked
 from minasr.cli.outputs import check_writable
 from minasr.cli.text import say, short_path, table
-from minasr.decoding.recordings import as_recording, audio_files
-from minasr.recognizer import Recognizer
-from minasr.types import UserError
+from minasr.core.types import UserError
+from minasr.prepare import rows, transcripts
+from minasr.prepare.passages import passages_of
+from minasr.prepare.word_alignment import faults
+from minasr.transcribe.recognizer import Recognizer
+from minasr.transcribe.recordings import as_recording, audio_files
 from minasr.utils import human_time, json_lines, log, plural, printable, shell_command, write_atomically
 
 TAG = "a tag or a speaker's name"

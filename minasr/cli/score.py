@@ -9,12 +9,13 @@ from pathlib import PurePath
 from minasr.cli import scores
 from minasr.cli.flags import READING, picked
 from minasr.cli.outputs import check_outputs
-from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import ID_NAMES, ReadOptions, simplified
-from minasr.data.formats.sources import open_corpus
+from minasr.core.types import UserError
+from minasr.corpus.audio import AUDIO_SUFFIXES
+from minasr.corpus.formats.columns import ID_NAMES, ReadOptions, simplified
+from minasr.corpus.formats.sources import open_corpus
+from minasr.records import Clip
 from minasr.scoring.error_rates import score_clip
 from minasr.scoring.result import totalled
-from minasr.types import Clip, UserError
 from minasr.utils import log, plural
 
 REFERENCE_NAMES = ("reference", "ref")

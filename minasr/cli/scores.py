@@ -8,11 +8,11 @@ from typing import Any
 
 from minasr.cli.flags import READING, picked
 from minasr.cli.text import loops, percent, say, span, table
-from minasr.data.formats.columns import ReadOptions, role_of
+from minasr.corpus.formats.columns import ReadOptions, role_of
+from minasr.records import Clip
 from minasr.scoring import breakdown, report
 from minasr.scoring.intervals import paired_difference
 from minasr.scoring.result import Evaluation
-from minasr.types import Clip
 from minasr.utils import human_time, log, plural, write_atomically
 
 

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import minasr
 from minasr.cli.flags import train_config
 from minasr.cli.text import loops, percent, say, short_path, span, table
 from minasr.config import TrainConfig
-from minasr.training.state import Report
-from minasr.training.stopping import caller_always_continues
+from minasr.families.registry import plugin_flags
+from minasr.run.state import Report
+from minasr.run.stopping import caller_always_continues
+from minasr.run.train import train
 from minasr.utils import human_time, log, plural, progress_bar, shell_command
 
 
 def run(options: Namespace) -> int:
     config, _ = train_config(options)
     with printer(config) as show:
-        for report in minasr.train(config):
+        for report in train(config):
             show(report)
     return 0
 
@@ -63,7 +64,7 @@ def announce(report: Report) -> None:
         return
     weights = f"{facts['parameters'] / 1e6:.1f} M weights, {facts['trained_parameters'] / 1e6:.1f} M of them trained"
     ranks = f", {facts['ranks']} ranks" if facts["ranks"] > 1 else ""
-    train, valid = (
+    training, valid = (
         f"{plural(facts[f'{use}_clips'], 'clip')}, {human_time(facts[f'{use}_seconds'])}" for use in ("train", "valid")
     )
     batches = f"batches of {settings['batch_seconds']:g} s, {facts['padding_share']:.0%} of it padding"
@@ -71,7 +72,7 @@ def announce(report: Report) -> None:
     rows = [
         ["Model", f"{settings['model']} from {facts['init']}: {weights}"],
         ["Device", f"{facts['device']}, {facts['precision']}{ranks}"],
-        ["Training", train],
+        ["Training", training],
         ["Validation", f"{valid}, every {plural(settings['eval_every'], 'step')}"],
         ["Steps", f"{report.total_steps:,}, at a peak learning rate of {settings['lr']:g}; {batches}"],
         ["Expected", f"roughly {human_time(facts['expected_seconds'])}, and {disk}"],
@@ -113,13 +114,8 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
     rows = [["", "before", "after"]]
     for split, (before, after) in splits.items():
         for name in sorted(("wer", "cer"), key=lambda name: name != metric):
-            rows.append(
-                [
-                    f"{split} {name.upper()}",
-                    percent(before.get(name)),
-                    percent(after[name]) + span(after.get(f"{name}_interval")),
-                ]
-            )
+            with_interval = percent(after[name]) + span(after.get(f"{name}_interval"))
+            rows.append([f"{split} {name.upper()}", percent(before.get(name)), with_interval])
     say(table(rows) + f"\n  Scored with the {best['normalizer']} normaliser.")
     for split, pair in splits.items():
         for when, figures in zip(("before", "after"), pair, strict=True):
@@ -156,4 +152,4 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
 def command(name: str, *flags: str) -> str:
     """Written the way the user started this one, so that it works without an activated environment."""
     program = [short_path(sys.executable), "-m", "minasr"] if sys.argv[0].endswith(".py") else ["minasr"]
-    return shell_command(*program, name, *flags)
+    return shell_command(*program, name, *flags, *plugin_flags())

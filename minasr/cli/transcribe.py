@@ -8,17 +8,18 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from minasr import types
-from minasr.alignment.transcripts import read_lines
 from minasr.cli.eval import load_recognizer
-from minasr.cli.flags import DECODING, picked, warn_if_given
+from minasr.cli.flags import DECODING, picked
 from minasr.cli.outputs import check_writable
 from minasr.cli.text import say, short_path
-from minasr.decoding.recordings import as_recording, audio_files
-from minasr.text.normalizers import join_texts
-from minasr.transcript import Transcript
-from minasr.types import UserError
-from minasr.utils import log, plural, printable, write_atomically
+from minasr.core.types import UserError
+from minasr.corpus.normalizers import join_texts
+from minasr.prepare.transcripts import read_lines
+from minasr.records import Decoded
+from minasr.transcribe.recordings import as_recording, audio_files
+from minasr.transcribe.subtitles import LINE_WIDTH, MAX_SECONDS
+from minasr.transcribe.transcript import Transcript
+from minasr.utils import log, plural, printable, warn_no_effect, write_atomically
 
 
 def run(options: Namespace) -> int:
@@ -51,7 +52,7 @@ def run(options: Namespace) -> int:
     if options.align:
         text = "\n".join(read_lines(options.align, options.encoding))
         words = asr.align(sources[0], text, **picked(options, ("language", "vad", "channel", "track")))
-        results = iter([(0, types.Transcript(join_texts(word.text for word in words), words))])
+        results = iter([(0, Decoded(join_texts(word.text for word in words), words))])
     else:
         decoding = asr.options(**picked(options, DECODING), words=options.format != "txt", guards=options.guards)
         recordings = [as_recording(source, None, options.channel, options.track) for source in sources]
@@ -82,13 +83,16 @@ def run(options: Namespace) -> int:
 
 def _warn_of_idle_flags(options: Namespace) -> None:
     if options.align:
-        warn_if_given(options, [name for name in DECODING if name not in ("language", "vad")], "with --align")
+        warn_no_effect([name for name in picked(options, DECODING) if name not in ("language", "vad")], "with --align")
     else:
-        warn_if_given(options, ["encoding"], "without --align")
+        warn_no_effect(picked(options, ["encoding"]), "without --align")
         if options.format != "json":
-            warn_if_given(options, ["nbest"], "without --format json")
-    if options.format not in ("srt", "vtt") and (options.line_width, options.cue_seconds) != (42, 7):
-        log.warning("--line-width and --cue-seconds have no effect without --format srt or vtt.")
+            warn_no_effect(picked(options, ["nbest"]), "without --format json")
+    if options.format not in ("srt", "vtt"):
+        defaults = {"line_width": LINE_WIDTH, "cue_seconds": MAX_SECONDS}
+        warn_no_effect(
+            [name for name in defaults if vars(options)[name] != defaults[name]], "without --format srt or vtt"
+        )
 
 
 def formatted(result: Transcript, audio: Path, options: Namespace) -> str:

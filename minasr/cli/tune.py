@@ -6,8 +6,11 @@ from pathlib import Path
 
 from minasr.cli.flags import train_config
 from minasr.cli.text import percent, say, short_path, table
-from minasr.training.run_folder import claimed
-from minasr.types import TrainingError, UserError
+from minasr.core.types import UserError
+from minasr.families.registry import plugin_flags
+from minasr.records import TrainingError
+from minasr.run.folder import claimed
+from minasr.run.settings import completed
 from minasr.utils import read_json, shell_command
 
 
@@ -17,7 +20,7 @@ def run(options: Namespace) -> int:
         raise UserError(f"--trials must be at least 1, not {options.trials}.")
     if options.backend != "ray" and (options.ray_address or options.gpus_per_trial or options.cpus_per_trial):
         raise UserError("--ray-address, --gpus-per-trial and --cpus-per-trial need --backend ray.")
-    config = given.with_absolute_paths()
+    config = completed(given)
     config = replace(config, out=config.out if given.out else f"{config.out}-search")
     from minasr.tuning import with_optuna, with_ray
     from minasr.tuning.search import MARKER, Search
@@ -51,5 +54,5 @@ def run(options: Namespace) -> int:
     again = replace(config, out=f"{config.out}-best", **best.params)
     if given.test:
         say("The search left the test set alone. Repeating the best trial scores it, once.")
-    say("To repeat that trial:\n  " + shell_command("minasr", "train", *again.as_flags()))
+    say("To repeat that trial:\n  " + shell_command("minasr", "train", *again.as_flags(), *plugin_flags()))
     return 0

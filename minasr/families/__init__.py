@@ -1,1 +1,1 @@
-"""Hugging Face model folders, in and out, and what differs from one `--model` to another."""
+"""All that differs from one kind of model to another. base.py says what that is, and registry.py lists the kinds."""

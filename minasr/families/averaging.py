@@ -10,10 +10,9 @@ from dataclasses import replace
 
 import torch
 
+from minasr.core.types import UserError
 from minasr.families.checkpoint import Checkpoint
-from minasr.families.mms import adapter_language
-from minasr.families.table import load_checkpoint
-from minasr.types import UserError
+from minasr.families.loading import load_trained
 
 
 @torch.no_grad()
@@ -23,10 +22,10 @@ def average(names: Sequence[str], shares: Sequence[float]) -> Checkpoint:
         raise UserError("Name two or more checkpoints, and give --weights one number for each or leave it out.")
     if not all(0 <= share < math.inf for share in shares) or not sum(shares):
         raise UserError("--weights must be 0 or more, and not all 0.")
-    checkpoints = [load_checkpoint(name) for name in names]
+    checkpoints = [load_trained(name) for name in names]
     # An MMS start has many adapters, and the fine-tune's is the one to mix with.
-    if language := next((adapter_language(each.files) for each in checkpoints if each.meta.step), None):
-        checkpoints = [load_checkpoint(name, language=language) for name in names]
+    if language := next((each.family.adapter_language(each) for each in checkpoints if each.meta.step), None):
+        checkpoints = [load_trained(name, language=language) for name in names]
     result = max(checkpoints, key=lambda each: (each.model.config.vocab_size, bool(each.meta.step)))
     for other in checkpoints:
         _check_alike(result, other)
@@ -48,7 +47,7 @@ def _check_alike(largest: Checkpoint, other: Checkpoint) -> None:
     def shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
         named = checkpoint.model.named_parameters()
         kept = ((name, each) for name, each in named if not name.endswith("masked_spec_embed"))
-        return {name: each.shape[name.startswith("lm_head.") :] for name, each in kept}
+        return {name: each.shape[1:] if name.startswith("lm_head.") else each.shape for name, each in kept}
 
     def vocabulary(checkpoint: Checkpoint) -> dict[str, int]:
         return getattr(checkpoint.tokenizer, "vocabulary", {})  # Whisper's follows from its size

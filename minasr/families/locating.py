@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minasr.families.files import PEFT, SMALL_FILES
-from minasr.families.weights import weight_files
-from minasr.types import UserError
-from minasr.utils import cause_of
+from minasr.core.hf_files import SMALL_FILES
+from minasr.core.hf_weights import weight_files
+from minasr.core.types import UserError, cause_of
+
+PEFT = "adapter_config.json"
 
 
 def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only: bool = False) -> Path:

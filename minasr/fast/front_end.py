@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minasr.fast.convolutions import MatmulConv, WinogradConv, as_matrix, windows
+from minasr.core.wav2vec2 import ConvLayer, FeatureEncoder
+from minasr.fast.convolutions import MatmulConv, as_matrix, windows
 from minasr.fast.int8 import Int8Linear, fast_linear
 from minasr.fast.kernels import PackedLinear, has_avx512, has_bf16
-from minasr.fast.tricks import enabled
-from minasr.models.wav2vec2 import ConvLayer, FeatureEncoder
 
 TILE_FRAMES = 64
 
@@ -23,12 +22,7 @@ def _packed_layer(layer: ConvLayer, precision: str) -> nn.Module:
     """(T, C) -> (fewer frames, C), without any group norm."""
     conv, norm = layer.conv, layer.layer_norm if isinstance(layer.layer_norm, nn.LayerNorm) else None
     fused = nn.Identity() if norm else layer.activation  # a norm comes between the matmul and the activation
-    matmul: nn.Module
-    has_digits_to_spare = precision in ("fp32", "plain")  # Winograd's differences lose some
-    if (layer.kernel, layer.stride) == (3, 2) and has_digits_to_spare and enabled("winograd"):
-        matmul = WinogradConv(conv, precision, fused)
-    else:
-        matmul = MatmulConv(conv, fast_linear(as_matrix(conv), conv.bias, precision, fused))
+    matmul = MatmulConv(conv, fast_linear(as_matrix(conv), conv.bias, precision, fused))
     return nn.Sequential(matmul, norm, layer.activation) if norm else matmul
 
 
@@ -88,10 +82,10 @@ class TiledFrontEnd(nn.Module):
         self.plain = plain
         # With only AVX2, MKL is the faster on these tall matmuls.
         floats = "bf16" if precision != "fp32" and has_bf16() else "fp32" if has_avx512() else "plain"
-        rest = "int8" if precision == "int8" and enabled("int8-convolutions") else floats
+        rest = "int8" if precision == "int8" else floats
         # The second layer loses the most in int8, so it takes that only where the other choice is float32.
         has_group_norm = plain.config.feat_extract_norm == "group"
-        smoothed = rest == "int8" and floats != "bf16" and has_group_norm and enabled("smoothed-convolution")
+        smoothed = rest == "int8" and floats != "bf16" and has_group_norm
         layers = cast(list[ConvLayer], list(plain.conv_layers))
         self.steps = nn.ModuleList()
         for index, layer in enumerate(layers):
@@ -99,13 +93,6 @@ class TiledFrontEnd(nn.Module):
                 self.steps.append(SmoothedSecondLayer(layers[0], layer))
             else:
                 self.steps.append(_packed_layer(layer, ("fp32", floats, rest)[min(index, 2)]))
-
-    def samples_for(self, frames: int) -> int:
-        """The input from which each layer writes whole pairs, and the last one at least so many frames."""
-        config = self.plain.config
-        for kernel, stride in zip(reversed(config.conv_kernel), reversed(config.conv_stride), strict=True):
-            frames = (frames + frames % 2 - 1) * stride + kernel
-        return frames
 
     @torch.no_grad()
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,7 +109,7 @@ class TiledFrontEnd(nn.Module):
             for first in range(0, count, TILE_FRAMES):
                 last = min(first + TILE_FRAMES, count)
                 # The last tile is rounded up to 4 frames, since oneDNN compiles a kernel for each new shape.
-                size = self.samples_for(math.ceil((last - first) / 4) * 4)
+                size = receptive_field + (math.ceil((last - first) / 4) * 4 - 1) * hop
                 x = wave[first * hop : first * hop + size]
                 x = F.pad(x, (0, 0, 0, size - len(x)))
                 for step in steps:

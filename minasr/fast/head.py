@@ -1,16 +1,39 @@
-"""The vocabulary projection, which takes as long as reading its 80 MB of weights does, at every step of a search.
+"""The vocabulary projection, whose 80 MB of float32 weights would be read at every step of a search.
 
 Shapes: N rows, D model width, V vocabulary size.
 """
 
+import torch
 from torch import Tensor, nn
 
-from minasr.decoding.token_search import top_indices
+from minasr.families.seq2seq.search import top_indices
 from minasr.fast.int8 import Int8Linear, has_vnni
-from minasr.fast.kernels import PackedLinear
+from minasr.fast.kernels import PackedLinear, has_onednn
 
 SHORTLIST = 32
 SMALLEST_VOCABULARY = 20_000
+
+
+class HalfStoredHead(nn.Module):
+    """Whisper was published in float16, so its weights fit that exactly and take half as long to read.
+
+    The arithmetic is still float32's. The operator is private to torch, so `suits` tries it first.
+    """
+
+    def __init__(self, plain: nn.Linear) -> None:
+        super().__init__()
+        self.packed = torch.ops.quantized.linear_prepack_fp16(plain.weight.detach(), None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
+
+    @staticmethod
+    def suits(plain: nn.Linear) -> bool:
+        try:
+            torch.ops.quantized.linear_prepack_fp16(torch.ones(1, 1), None)
+        except (AttributeError, RuntimeError):
+            return False
+        return has_onednn() and all(torch.equal(rows, rows.half().float()) for rows in plain.weight.split(1024))
 
 
 class ShortlistHead(nn.Module):

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from minasr.data.batching import fill_batches
-from minasr.fast.convolutions import FourierConv
+from minasr.core import speech2text, wav2vec2, whisper
+from minasr.core.batching import fill_batches
+from minasr.core.layers import Attention, DecoderLayer, EncoderLayer
+from minasr.core.types import SAMPLE_RATE
+from minasr.families.surgery import copy_sharing_weights
+from minasr.fast.convolutions import FrozenPositionalConv
 from minasr.fast.front_end import TiledFrontEnd
-from minasr.fast.head import SMALLEST_VOCABULARY, ShortlistHead
+from minasr.fast.head import SMALLEST_VOCABULARY, HalfStoredHead, ShortlistHead
 from minasr.fast.int8 import cpu_supports, fast_linear
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
-from minasr.fast.replace import compile_layers, is_all_known, is_known, shorten_calls, take_parts
-from minasr.fast.tricks import enabled
+from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
 from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSkippingEncoder
-from minasr.models import speech2text, wav2vec2, whisper
-from minasr.models.surgery import copy_sharing_weights
-from minasr.models.transformer import Attention, DecoderLayer, EncoderLayer
-from minasr.types import SAMPLE_RATE
+from minasr.utils import warn_no_effect
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -34,7 +34,7 @@ class PackedAttention(Attention):
         take_parts(self, plain)
         self.heads = plain.heads
         self.dtype = torch.bfloat16 if precision != "fp32" and cpu_supports("bf16") else torch.float32
-        self.by_head = mkl_is_slow() and enabled("onednn-attention")
+        self.by_head = mkl_is_slow()
         parts = plain.q_proj, plain.k_proj, plain.v_proj
         biases: list[Tensor] = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
         self.qkv_proj = fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision)
@@ -70,7 +70,9 @@ class InPieces(nn.Module):
         super().__init__()
         self.encoder, self.size = encoder, size
 
-    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if states is not None:
+            return self.encoder(x, lengths, states)
         outputs: Tensor | None = None
         frames = torch.zeros_like(lengths)
         # The longest piece goes first, since its output tells how much room all of them need.
@@ -84,10 +86,6 @@ class InPieces(nn.Module):
         return outputs, frames
 
 
-def _has_plain_parts(attention: Attention) -> bool:
-    return all(type(part) in (nn.Linear, nn.Dropout) for part in attention.children())
-
-
 def _at_least_16_bits(precision: str) -> str:
     """For the layers where int8 would cost accuracy, or save little."""
     if precision != "int8":
@@ -98,52 +96,54 @@ def _at_least_16_bits(precision: str) -> str:
 def _pack_feed_forward(block: nn.Module, first: str, second: str, precision: str) -> None:
     """The activation moves into the first matmul."""
     up, down = getattr(block, first), getattr(block, second)
-    if type(up) is nn.Linear and type(down) is nn.Linear:
-        activation = block.get_submodule("activation")
-        setattr(block, first, fast_linear(up.weight, up.bias, precision, activation))
-        setattr(block, second, fast_linear(down.weight, down.bias, precision, after=activation))
-        block.activation = nn.Identity()
+    activation = block.get_submodule("activation")
+    setattr(block, first, fast_linear(up.weight, up.bias, precision, activation))
+    setattr(block, second, fast_linear(down.weight, down.bias, precision, after=activation))
+    block.activation = nn.Identity()
 
 
 @torch.no_grad()
 def faster(module: nn.Module, precision: str) -> nn.Module:
     """What to call in place of a module, which is taken apart for the purpose. An unknown one is left alone."""
-    kind, wide_precision = type(module), _at_least_16_bits(precision)
-    if not is_known(module):
-        return module
+    if not is_all_known(module):
+        return _with_faster_parts(module, precision) if is_known(module) else module
 
     # Modules that are replaced whole.
     if type(module) is nn.Linear:
-        is_large_head = module.out_features >= SMALLEST_VOCABULARY and module.bias is None
-        if is_large_head and cpu_supports("int8") and enabled("shortlist"):
+        is_vocabulary = module.out_features >= SMALLEST_VOCABULARY and module.bias is None
+        if is_vocabulary and precision == "int8":
             return ShortlistHead(module)
-        return fast_linear(module.weight, module.bias, wide_precision)
-    if type(module) is wav2vec2.WeightNormConv and enabled("fourier-conv"):
-        return FourierConv(module)
-    if type(module) is wav2vec2.FeatureEncoder and is_all_known(module) and enabled("tiled-front-end"):
+        if is_vocabulary and precision == "fp32" and HalfStoredHead.suits(module):
+            return HalfStoredHead(module)
+        return fast_linear(module.weight, module.bias, _at_least_16_bits(precision))
+    if type(module) is Attention:
+        return PackedAttention(module, precision)
+    if type(module) is wav2vec2.WeightNormConv:
+        return FrozenPositionalConv(module)
+    if type(module) is wav2vec2.FeatureEncoder:
         return TiledFrontEnd(module, precision)
 
     # Modules that keep their forward pass, and get faster parts.
+    kind = type(module)
     if kind is wav2vec2.FeedForward:
         _pack_feed_forward(module, "intermediate_dense", "output_dense", precision)
     if kind in (EncoderLayer, DecoderLayer):
         _pack_feed_forward(module, "fc1", "fc2", precision)
-    if type(module) is whisper.Decoder and is_all_known(module) and enabled("direct-cross-attention"):
-        module = DirectDecoder(module, precision)
-    for name, child in list(module.named_children()):
-        if name in ("attention", "self_attn") and type(child) is Attention and _has_plain_parts(child):
-            setattr(module, name, PackedAttention(child, precision))
-        else:
-            setattr(module, name, faster(child, precision))
-
-    if kind is DecoderLayer and is_all_known(module) and enabled("short-calls"):
-        shorten_calls(module)
+    _with_faster_parts(module, precision)
 
     # Wrappers.
-    if type(module) is whisper.Encoder and is_all_known(module) and enabled("skip-silence"):
-        merging = precision == "int8" and enabled("merge-silence")
-        module = SilenceMergingEncoder(module) if merging else SilenceSkippingEncoder(module)
-    return InPieces(module, PIECE_SIZES[kind]) if kind in PIECE_SIZES and enabled("pieces") else module
+    if type(module) is whisper.Decoder:
+        return DirectDecoder(module, precision)
+    if type(module) is whisper.Encoder:
+        module = SilenceMergingEncoder(module) if precision == "int8" else SilenceSkippingEncoder(module)
+    return InPieces(module, PIECE_SIZES[kind]) if kind in PIECE_SIZES else module
+
+
+def _with_faster_parts(module: nn.Module, precision: str) -> nn.Module:
+    for name, child in list(module.named_children()):
+        if name != "encoder_attn":  # cross-attention projects its queries and its keys at different times
+            setattr(module, name, faster(child, precision))
+    return module
 
 
 def for_inference(model: M, device: torch.device, precision: str, fast: bool = True, compiled: bool = False) -> M:
@@ -154,6 +154,8 @@ def for_inference(model: M, device: torch.device, precision: str, fast: bool = T
     if compiled:
         compile_layers(model)
     elif device.type == "cpu" and (fast or precision != "fp32"):
+        if precision != "fp32" and not is_known(model):
+            warn_no_effect(["precision"], "on a model that the fast path does not know")
         faster(model, precision)
     return model.eval()
 

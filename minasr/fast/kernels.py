@@ -13,8 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minasr.fast.tricks import enabled
-
 
 def cpu_features() -> dict[str, Any]:
     return dict(getattr(torch.cpu, "get_capabilities", dict)())
@@ -78,11 +76,9 @@ class PackedLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: str, activation: nn.Module | None = None):
         super().__init__()
-        self.precision = precision if has_onednn() and (precision != "fp32" or enabled("onednn-matmul")) else "plain"
+        self.precision = precision if has_onednn() else "plain"
         # With only AVX2, a fused GELU makes the whole matmul a third slower.
-        self.fused = (
-            is_plain_gelu(activation) and self.precision in ("fp32", "bf16") and has_avx512() and enabled("fused-gelu")
-        )
+        self.fused = is_plain_gelu(activation) and self.precision in ("fp32", "bf16") and has_avx512()
         self.activation = nn.Identity() if self.fused or activation is None else in_place(activation)
         weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         if self.precision == "plain":

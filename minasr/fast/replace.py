@@ -1,14 +1,31 @@
-"""What replacing modules by faster ones needs. Only those whose exact type is known are ever replaced."""
+"""Which modules the fast path may touch: those whose exact type is listed here, and that nobody has hooked.
 
-from torch import Tensor, nn
+Any other, such as a subclass of yours, may compute anything. It is left alone, with all that is inside it.
+"""
 
-from minasr.models.transformer import Attention, EncoderLayer
-from minasr.models.wav2vec2 import Layer
+from torch import nn
+
+from minasr.core import layers, speech2text, wav2vec2, whisper
+from minasr.families.lora import LoraLinear
+from minasr.families.surgery import hooks_of
+from minasr.families.wav2vec2 import mms, pretraining, wavlm
+
+ENCODER_LAYERS = (layers.EncoderLayer, wav2vec2.Layer, mms.AdapterLayer)
+KNOWN_TYPES = {
+    *(nn.Linear, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.Dropout, nn.Identity),
+    *(nn.GELU, nn.ReLU, nn.SiLU, nn.ModuleList, nn.ModuleDict),
+    *(*ENCODER_LAYERS, layers.Attention, layers.DecoderLayer, layers.LayerStack, LoraLinear),
+    *(wav2vec2.Wav2Vec2ForCTC, wav2vec2.Wav2Vec2, wav2vec2.FeatureEncoder, wav2vec2.ConvLayer, wav2vec2.Encoder),
+    *(wav2vec2.FeatureProjection, wav2vec2.PositionalConv, wav2vec2.WeightNormConv, wav2vec2.FeedForward),
+    *(wavlm.WavLMEncoder, wavlm.GatedRelativeAttention, mms.MMSEncoder, mms.Adapter),
+    *(pretraining.Wav2Vec2ForPreTraining, pretraining.GumbelQuantizer),
+    *(speech2text.Speech2Text, speech2text.Encoder, speech2text.Subsampler, speech2text.Decoder),
+    *(whisper.Whisper, whisper.Encoder, whisper.FixedPositions, whisper.Decoder),
+}
 
 
 def is_known(module: nn.Module) -> bool:
-    """Whether its class is torch's or minasr's own. A subclass from elsewhere may compute anything."""
-    return type(module).__module__.startswith(("torch.nn.modules.", "minasr."))
+    return type(module) in KNOWN_TYPES and not hooks_of(module) and "forward" not in vars(module)
 
 
 def is_all_known(module: nn.Module) -> bool:
@@ -22,28 +39,8 @@ def take_parts(new: nn.Module, old: nn.Module) -> None:
         setattr(new, name, part)
 
 
-def shorten_calls(layer: nn.Module) -> None:
-    """For inference: spare a layer `nn.Module`'s look-up of its parts, and the hooks around each call.
-
-    A decoder's step on one row is a hundred small calls, and that bookkeeping is a fifth of its time. Afterwards
-    `layer.fc1` is that part's `forward`, and a hook on the part is not called.
-    """
-    for module in layer.modules():
-        # What is in an object's own dictionary is found before `nn.Module.__getattr__` is asked.
-        vars(module).update(module.named_parameters(recurse=False))
-        for name, part in module.named_children():
-            if isinstance(part, nn.Dropout | nn.Identity):
-                vars(module)[name] = _unchanged
-            else:
-                vars(module)[name] = part if isinstance(part, Attention) else part.forward
-
-
-def _unchanged(x: Tensor) -> Tensor:
-    return x
-
-
 def compile_layers(model: nn.Module) -> None:
     """Compile one encoder layer for any batch and length. The others share its graph, so it is soon done."""
     for module in model.modules():
-        if isinstance(module, Layer) or type(module) is EncoderLayer:
+        if type(module) in ENCODER_LAYERS:
             module.compile(dynamic=True)

@@ -7,16 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minasr.core import wav2vec2, whisper
+from minasr.core.layers import Attention, LayerStack
+from minasr.families.surgery import copy_sharing_weights
 from minasr.fast import inference
 from minasr.fast.convolutions import conv1d_channels_last
 from minasr.fast.int8 import cpu_supports
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
-from minasr.fast.replace import compile_layers, is_known, take_parts
-from minasr.fast.tricks import enabled
+from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
 from minasr.fast.unpadded import UnpaddedAttention, without_padding
-from minasr.models import wav2vec2, whisper
-from minasr.models.surgery import copy_sharing_weights
-from minasr.models.transformer import Attention, LayerStack
 from minasr.utils import log
 
 M = TypeVar("M", bound=nn.Module)
@@ -92,7 +91,7 @@ class FastDropout(nn.Dropout):
 
 class BlockwiseAttention(UnpaddedAttention):
     def kernel(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-        if not self.training or self.dropout.p == 0 or causal or not enabled("blockwise-attention"):
+        if not self.training or self.dropout.p == 0 or causal:
             return super().kernel(queries, keys, values, mask, causal)
         # With dropout the fused kernel is not used anyway. A few heads at a time, the scores stay in the cache.
         clips, _, count, width = queries.shape
@@ -110,13 +109,13 @@ def _only_runs_forwards(module: nn.Module) -> bool:
     """A frozen part at the start of the model, with nothing random in it."""
     frozen = not any(parameter.requires_grad for parameter in module.parameters())
     random = any(getattr(part, "p", 0) or getattr(part, "layerdrop", 0) for part in module.modules())
-    return type(module) in (wav2vec2.FeatureEncoder, whisper.Encoder) and frozen and not random
+    return type(module) in (wav2vec2.FeatureEncoder, whisper.Encoder) and frozen and not random and is_all_known(module)
 
 
 def _frozen_precision(module: nn.Module) -> str:
     """int8 makes a frozen Whisper encoder much faster, and the decoder learns as well from it."""
     is_wide = isinstance(module, whisper.Encoder) and module.conv2.out_channels >= NARROWEST_INT8
-    if not (is_wide and cpu_supports("int8") and enabled("frozen-int8")):
+    if not (is_wide and cpu_supports("int8")):
         return "fp32"
     log.info("The frozen encoder runs in int8, which is faster. --precision fp32 keeps it in float32.")
     return "int8"
@@ -126,22 +125,23 @@ def faster(module: nn.Module, exact: bool) -> nn.Module:
     """What to train in place of a module, which is taken apart for the purpose. An unknown one is left alone."""
     if not is_known(module):
         return module
-    if _only_runs_forwards(module) and enabled("frozen-inference"):
+    if _only_runs_forwards(module):
         return inference.faster(module, "fp32" if exact else _frozen_precision(module))
+    all_known = is_all_known(module)
     for name, child in list(module.named_children()):
         setattr(module, name, faster(child, exact))
 
-    if type(module) is nn.Linear and mkl_is_slow() and enabled("onednn-matmul"):
+    if type(module) is nn.Linear and mkl_is_slow():
         return OneDnnLinear(module)
-    if type(module) is nn.Conv1d and module.dilation == (1,) and enabled("channels-last"):
+    if type(module) is nn.Conv1d and module.dilation == (1,):
         return ChannelsLastConv(module)
-    if type(module) is wav2vec2.WeightNormConv and enabled("channels-last"):
+    if type(module) is wav2vec2.WeightNormConv:
         return ChannelsLastPositionalConv(module)
-    if type(module) is nn.Dropout and enabled("dropout"):
+    if type(module) is nn.Dropout:
         return FastDropout(module.p)
     if type(module) is Attention:
         return BlockwiseAttention(module)
-    return without_padding(module) if type(module) is LayerStack else module
+    return without_padding(module) if type(module) is LayerStack and all_known else module
 
 
 def for_training(model: M, device: torch.device, precision: str, fast: bool, compiled: bool, exact: bool = True) -> M:
@@ -151,4 +151,4 @@ def for_training(model: M, device: torch.device, precision: str, fast: bool, com
         compile_layers(model)
     elif fast and device.type == "cpu" and precision == "fp32":
         faster(model, exact)
-    return model
+    return model.train(model.training)  # which the new modules are not told otherwise

@@ -6,9 +6,8 @@ Only attention looks across frames, so only it needs to know where each clip end
 import torch
 from torch import Tensor, nn
 
-from minasr.fast.replace import is_all_known, take_parts
-from minasr.fast.tricks import enabled
-from minasr.models.transformer import Attention, DecoderLayer, LayerStack
+from minasr.core.layers import Attention, DecoderLayer, LayerStack
+from minasr.fast.replace import take_parts
 
 SHORT_CLIP = 100  # frames: below this, attending clip by clip costs more than the padding does
 
@@ -16,12 +15,19 @@ SHORT_CLIP = 100  # frames: below this, attending clip by clip costs more than t
 class UnpaddedStack(LayerStack):
     """Its layers get the clips' lengths in place of a mask."""
 
-    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, mask: Tensor | None, states: list[Tensor] | None = None) -> Tensor:  # type: ignore[override]
         if mask is None or x.shape[1] < SHORT_CLIP:
-            return super().forward(x, mask)
+            return super().forward(x, mask, states=states)
         real = mask[:, 0, 0]  # (B, T)
-        joined = super().forward(x[real][None], real.sum(dim=1).tolist())  # (1, all real frames, D)
-        return torch.zeros_like(x).index_put_((real,), joined[0])
+
+        def padded(joined: Tensor) -> Tensor:
+            """(1, all real frames, D) -> (B, T, D)."""
+            return torch.zeros_like(x).index_put_((real,), joined[0])
+
+        output = super().forward(x[real][None], real.sum(dim=1).tolist(), states=states)
+        if states:
+            states[:] = map(padded, states)
+        return padded(output)
 
 
 class UnpaddedAttention(Attention):
@@ -47,8 +53,8 @@ class UnpaddedAttention(Attention):
 def without_padding(stack: LayerStack) -> nn.Module:
     """A decoder's layers are left alone, since their padding is slight; so are those with another kind of attention."""
     attentions = [module for module in stack.modules() if isinstance(module, Attention)]
-    suitable = is_all_known(stack) and all(isinstance(attention, UnpaddedAttention) for attention in attentions)
-    if not suitable or not attentions or isinstance(stack[0], DecoderLayer) or not enabled("unpadded"):
+    suitable = all(isinstance(attention, UnpaddedAttention) for attention in attentions)
+    if not suitable or not attentions or isinstance(stack[0], DecoderLayer):
         return stack
     unpadded = UnpaddedStack(stack, stack.layerdrop)
     unpadded.checkpointing = stack.checkpointing

@@ -10,16 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minasr.core import whisper
+from minasr.core.layers import Attention, KVCache
+from minasr.core.masking import attention_mask
 from minasr.fast.int8 import fast_linear
 from minasr.fast.replace import take_parts
-from minasr.fast.tricks import enabled
-from minasr.models import whisper
-from minasr.models.masking import attention_mask
-from minasr.models.transformer import Attention, KVCache
 
 SILENT_FRAMES = 8  # enough for one position whose receptive field is all silence, with a position on either side
 # In encoder frames: how many silent ones merge into one, and how many stay whole after the speech and at the end.
-MERGED, MARGIN, TAIL = 4, 16, 32
+MERGED, MARGIN, TAIL = 4, 16, 32  # merging 8 adds 0.6 points to whisper-tiny's WER on LibriSpeech
 MOST_ATTENDED_FRAMES = 1024  # of the 1,500, in int8. With 768, the decoder's output moves several times as far.
 
 
@@ -52,11 +51,11 @@ class SilenceMergingEncoder(SilenceSkippingEncoder):
     Bolya et al., 2023, "Token Merging: Your ViT But Faster".
     """
 
-    def forward(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         end = features.shape[1] // 2 - TAIL
         groups = (end - _sounding_frames(features) - MARGIN) // (8 * MERGED) * 8  # so that shapes recur
-        if groups < 1 or int(lengths.min()) < len(self.embed_positions.weight) * 2:
-            return super().forward(features, lengths)
+        if groups < 1 or int(lengths.min()) < len(self.embed_positions.weight) * 2 or states is not None:
+            return super().forward(features, lengths, states)
         start, x = end - groups * MERGED, self.convolve(features, lengths) + self.embed_positions.weight
         x = torch.cat([x[:, :start], x[:, start:end].unflatten(1, (groups, MERGED)).mean(dim=2), x[:, end:]], dim=1)
         counts = torch.tensor([1] * start + [MERGED] * groups + [1] * TAIL)
@@ -143,7 +142,7 @@ class DirectDecoder(whisper.Decoder):
 
     def __init__(self, plain: whisper.Decoder, precision: str) -> None:
         take_parts(self, plain)
-        self.heads, self.merging = plain.heads, precision == "int8" and enabled("merge-frames")
+        self.heads, self.merging = plain.heads, precision == "int8"
         for layer in self.layers:
             layer.encoder_attn = DirectAttention(layer.get_submodule("encoder_attn"), precision)  # type: ignore[arg-type]
 

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from minasr.core.types import UserError
+from minasr.records import Clip
 from minasr.scoring import error_rates, intervals
 from minasr.scoring.error_rates import Scored
-from minasr.types import Clip, UserError
 
 DURATION_EDGES = (2, 5, 10, 20, 30)
 _DURATION_NAMES = ("under 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 to 30 s", "over 30 s")

@@ -1,49 +1,22 @@
-"""WER and CER: all the errors divided by all the reference's words, never a mean of each clip's rate."""
+"""One clip's word and character errors, under a normaliser."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from minasr.text.normalizers import characters_of, get_normalizer
-from minasr.text.repetition import is_loop
-from minasr.types import Clip
-
-
-class Errors(NamedTuple):
-    """The fewest edits that turn a reference into a hypothesis."""
-
-    substitutions: int = 0
-    deletions: int = 0
-    insertions: int = 0
-    length: int = 0  # of the reference
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return self.substitutions + self.deletions + self.insertions
-
-    @property
-    def rate(self) -> float:
-        return self.count / max(self.length, 1)
-
-
-def total(errors: Iterable[Errors]) -> Errors:
-    return Errors(*map(sum, zip(*errors, strict=True)))
+from minasr.core.wer import Errors, count_errors, total
+from minasr.corpus.normalizers import characters_of, get_normalizer
+from minasr.corpus.repetition import is_loop
+from minasr.records import Clip
 
 
 def capped_rate(clips: Sequence[Errors]) -> float:
     """The error rate if no clip can be more than wholly wrong. One loop can add hundreds of errors otherwise."""
     errors = sum(min(clip.count, max(clip.length, 1)) for clip in clips)
     return errors / max(total(clips).length, 1)
-
-
-def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
-    """Levenshtein alignment of two lists of words, or of two strings' characters."""
-    edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
-    return Errors(edits["replace"], edits["delete"], edits["insert"], len(reference))
 
 
 @dataclass

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minasr.scoring.error_rates import Errors
+from minasr.core.wer import Errors
 
 DRAWS = 2000
 

@@ -9,9 +9,10 @@ from typing import Any
 import jinja2
 import soundfile
 
-from minasr.data import audio
+from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.corpus import audio
+from minasr.records import Clip
 from minasr.scoring.error_rates import Scored, aligned_words
-from minasr.types import SAMPLE_RATE, Clip, UserError
 from minasr.utils import plural
 
 # Together these keep a page under about 10 MB, whatever the corpus.

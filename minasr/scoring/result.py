@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from minasr.core.types import UserError
+from minasr.corpus.normalizers import written_without_spaces
+from minasr.records import Clip
 from minasr.scoring import error_rates, intervals
 from minasr.scoring.error_rates import Scored, score_clip
-from minasr.text.normalizers import written_without_spaces
-from minasr.types import Clip, UserError
 
 
 @dataclass

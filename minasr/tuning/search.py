@@ -7,30 +7,17 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from minasr.config import TrainConfig, flag, kind_of, known_setting
-from minasr.families.table import FAMILIES
-from minasr.training.defaults import resolve_config
-from minasr.training.run import train
-from minasr.training.run_folder import copy_model, finish_swap, writing_to
-from minasr.types import UserError
-from minasr.utils import FORMAT_VERSION, check_format, log, read_json, write_json
+from minasr.config import CORPORA, TrainConfig, kind_of, known_setting
+from minasr.core.types import UserError
+from minasr.families.registry import family_named
+from minasr.run.folder import copy_model, finish_swap, writing_to
+from minasr.run.settings import resolve_config
+from minasr.run.train import train
+from minasr.utils import FORMAT_VERSION, check_format, flag, log, read_json, write_json
 
 MARKER = "search.json"
 # Trials must start from the same weights and be scored on the same clips, so these cannot vary.
-FIXED = (
-    "model",
-    "init",
-    "size",
-    "seed",
-    "train",
-    "valid",
-    "test",
-    "valid_share",
-    "out",
-    "normalizer",
-    "vocab_size",
-    "retain",
-)
+FIXED = (*CORPORA, "model", "init", "size", "seed", "valid_share", "out", "normalizer", "vocab_size", "retain")
 RUNGS = 10  # trials are compared at each tenth of their length, whatever their number of steps
 
 
@@ -80,10 +67,10 @@ class Search:
     def __init__(self, config: TrainConfig, space: dict[str, Any], backend: str) -> None:
         """`config` has absolute paths, and its `out` is the search's folder, which the caller holds."""
         assert config.out is not None
-        self.path = Path(config.out)
+        self.path, family = Path(config.out), family_named(config.model)
         stored = check_format(read_json(self.path / MARKER), self.path / MARKER)
         begun_without_packing = self.trials() and stored["asked"].get("--packing", False) is False
-        if begun_without_packing and config.model == "whisper" and config.packing is None:
+        if begun_without_packing and "packing" in family.options and config.packing is None:
             config = replace(config, packing=False)
         self.config = config
         asked = {"backend": backend, "space": checked_space(space)} | {
@@ -94,7 +81,7 @@ class Search:
         # Bad data is the user's to mend, and would fail every trial, so it is found now.
         resolved = resolve_config(config, self.path / "unusable.jsonl")
         assert resolved.lr is not None
-        default = {"lr": {"low": resolved.lr / 5, "high": resolved.lr * 5, "log": True}} | FAMILIES[config.model].space
+        default = {"lr": {"low": resolved.lr / 5, "high": resolved.lr * 5, "log": True}} | family.space
         default = stored["space"] if self.trials() else default  # a search keeps the space that it began with
         self.space = space or {name: options for name, options in default.items() if getattr(config, name) is None}
         if not self.space:

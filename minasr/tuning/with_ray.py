@@ -13,8 +13,9 @@ import numpy as np
 
 import minasr
 from minasr.config import kind_of
+from minasr.core.types import UserError
+from minasr.families.registry import PLUGINS, load_plugins
 from minasr.tuning.search import RUNGS, Search, Trial, run_trial
-from minasr.types import UserError
 from minasr.utils import require
 
 _PRIVATE = {
@@ -37,9 +38,10 @@ def draw(space: dict[str, Any], seed: int, number: int) -> dict[str, Any]:
 
 
 def trainable(config: dict[str, Any]) -> None:
-    """Runs in a Ray worker. It is sent by name, and all that it gets is plain data."""
+    """Spans in a Ray worker. It is sent by name, and all that it gets is plain data."""
     from ray import tune
 
+    load_plugins(config["job"]["plugins"])
     trial = Trial(**config["job"]["trial"])
     shutil.rmtree(config["job"]["settings"]["out"], ignore_errors=True)
     with closing(run_trial(config["job"]["settings"], trial)) as validations:  # type: ignore[type-var]
@@ -97,7 +99,9 @@ def run(search: Search, trials: int, address: str | None, gpus: float | None, cp
             died = {"status": "failed", "error": "its worker died, perhaps for lack of memory"}
             search.record(Trial(**trial.config["job"]["trial"] | died))
 
-    jobs = [{"trial": asdict(trial), "settings": search.trial_settings(trial)} for trial in todo]
+    jobs: list[dict[str, Any]] = [
+        {"trial": asdict(trial), "settings": search.trial_settings(trial), "plugins": PLUGINS} for trial in todo
+    ]
     if gpus == 0:  # Ray leaves the GPUs visible to such a trial
         for job in jobs:
             job["settings"]["device"] = "cpu"

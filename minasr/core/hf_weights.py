@@ -1,0 +1,94 @@
+"""Read and write a model's weights, and put them into a model that they fit exactly."""
+
+from collections.abc import Callable
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from minasr.core.hf_files import ModelFiles
+from minasr.core.types import UserError
+
+M = TypeVar("M", bound=nn.Module)
+Weights = dict[str, Tensor]
+
+WEIGHTS = "model.safetensors"
+_WEIGHT_NORM = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in (WEIGHTS, "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = ModelFiles(str(folder), {index.name: index.read_bytes()}).json(index.name).get("weight_map", {})
+            return sorted({folder / Path(shard).name for shard in shards.values()})
+    return []
+
+
+def read_weights(folder: Path) -> Weights:
+    """Float32 copies in memory, so that the files may be replaced while the model lives."""
+    if not (paths := weight_files(folder)):
+        raise UserError(f"{folder} has no {WEIGHTS} or pytorch_model.bin. Copy or download the whole model.")
+    return {name: tensor for path in paths for name, tensor in read_weight_file(path).items()}
+
+
+def read_weight_file(path: Path) -> Weights:
+    weights = {}
+    try:
+        stored = torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
+        for name, tensor in stored.items():
+            for new, old in _WEIGHT_NORM.items():
+                name = name.replace(new, old)
+            # Contiguous, since fused AdamW reads a weight and its gradient in memory order.
+            weights[name] = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    except Exception as error:  # a damaged or unsafe file fails in many ways
+        raise UserError(
+            f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."
+        ) from None
+    for name in [name for name, tensor in weights.items() if not tensor.sum().isfinite()]:
+        if not name.endswith("masked_spec_embed"):  # Transformers can save that one uninitialised
+            raise UserError(f"{path} holds NaN or infinite weights, in {name}. Use an earlier checkpoint.")
+        del weights[name]
+    return weights
+
+
+def write_weights(path: Path, weights: Weights) -> None:
+    path.unlink(missing_ok=True)  # it may be a link to the hub's cache, or to another checkpoint's weights
+    save_file({name: tensor.contiguous().cpu() for name, tensor in weights.items()}, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it private to its owner
+
+
+class _WithoutInitialisation(torch.overrides.TorchFunctionMode):
+    """Filling weights with random numbers takes seconds, and is wasted on those about to be replaced."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("uniform_", "normal_", "kaiming_uniform_"):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
+def build_model(make: Callable[[], M], files: ModelFiles, weights: Weights | None, ignore: tuple[str, ...] = ()) -> M:
+    """A model with exactly these weights, or random ones for None. `ignore` matches extras that are expected."""
+    with files.reading("config.json"):
+        if weights is None:
+            return make().eval()
+        with _WithoutInitialisation(), torch.random.fork_rng(devices=[]):
+            model = make()
+    wanted = model.state_dict()
+    extra = [name for name in weights if name not in wanted and not any(fnmatch(name, glob) for glob in ignore)]
+    faults = [f"{name} is missing" for name in wanted if name not in weights]
+    faults += [f"{name} is unexpected" for name in extra]
+    faults += [
+        f"{name} has shape {tuple(weights[name].shape)}, not {tuple(tensor.shape)}"
+        for name, tensor in wanted.items()
+        if name in weights and weights[name].shape != tensor.shape
+    ]
+    if faults:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UserError(f"The weights in {files.source} do not fit its config.json: {'; '.join(faults[:3])}{more}.")
+    model.load_state_dict({name: weights[name] for name in wanted}, assign=True)
+    return model.eval()

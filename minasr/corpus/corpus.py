@@ -1,0 +1,71 @@
+"""A corpus in memory: its rows, packed small. The audio stays on disk."""
+
+import copy
+import json
+import math
+import os
+import zlib
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from minasr.records import Clip
+
+ROWS_PER_BLOCK = 64
+
+
+class Corpus(Sequence[Clip]):
+    """A list of clips. As Python objects a million rows take 500 MB; compressed in blocks, a fifth of that."""
+
+    def __init__(self, clips: Iterable[Clip]) -> None:
+        self._blocks: list[bytes] = []
+        self._unpacked: tuple[int, list] = (-1, [])
+        self._fetchers: dict[int, Callable] = {}  # of rows in memory: the last field, which JSON cannot hold
+        hints, checksums, clips = array("d"), array("I"), iter(clips)
+        while block := list(islice(clips, ROWS_PER_BLOCK)):
+            self._fetchers |= {row: clip.fetch for row, clip in enumerate(block, len(hints)) if clip.fetch}
+            text = json.dumps([clip[:-1] for clip in block], separators=(",", ":"))
+            self._blocks.append(zlib.compress(text.encode(), 2))
+            hints.extend(np.nan if clip.seconds is None else clip.seconds for clip in block)
+            checksums.extend(map(_checksum, block))
+        self.seconds = np.frombuffer(hints)  # NaN until a clip is measured
+        self._checksums = np.frombuffer(checksums, np.uint32)
+        self._rows = np.arange(len(self.seconds), dtype=np.int32)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Clip:  # type: ignore[override]
+        number, offset = divmod(self._rows.item(index), ROWS_PER_BLOCK)
+        unpacked = self._unpacked  # read once, since another thread may replace it
+        if unpacked[0] != number:
+            unpacked = self._unpacked = number, json.loads(zlib.decompress(self._blocks[number]))
+        row, seconds = unpacked[1][offset], self.seconds.item(index)
+        row[2] = None if math.isnan(seconds) else seconds
+        return Clip._make([*row, self._fetchers.get(self._rows.item(index))])
+
+    def __iter__(self) -> Iterator[Clip]:
+        return map(self.__getitem__, range(len(self)))
+
+    def select(self, indices: np.ndarray) -> "Corpus":
+        """The rows at these indices, or where this mask is true."""
+        if indices.dtype == bool and indices.all():
+            return self
+        chosen = copy.copy(self)
+        chosen._rows, chosen.seconds = self._rows[indices], self.seconds[indices]
+        return chosen
+
+    def sample(self, count: int) -> "Corpus":
+        """Up to `count` rows, evenly spread."""
+        return self.select(np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int))
+
+    def fingerprint(self) -> str:
+        """Changes when the rows do, but not when their folder moves."""
+        return f"{len(self)} rows, checksum {zlib.crc32(self._checksums[self._rows].astype('<u4').data):08x}"
+
+
+def _checksum(clip: Clip) -> int:
+    row = f"{clip.audio.rpartition(os.sep)[2]} {clip.start} {clip.end} {clip.language} {clip.text}"
+    return zlib.crc32(row.encode(errors="replace"))

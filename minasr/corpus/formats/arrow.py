@@ -1,0 +1,101 @@
+"""Readers that need the `datasets` extra: Parquet, `save_to_disk` folders, and hub datasets by name.
+
+Sound that is stored inside a table stays there, and is fetched a row at a time.
+"""
+
+import io
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minasr.core.types import UserError, cause_of
+from minasr.corpus.formats.columns import ReadOptions, audio_folders, find_columns, row_to_clip
+from minasr.records import Clip
+from minasr.utils import read_json, require
+
+
+def _arrow_table(path: str) -> Any:
+    pyarrow = require("pyarrow", "datasets")
+    return pyarrow.ipc.open_stream(pyarrow.memory_map(path)).read_all()  # mapped, not read
+
+
+def _parquet(path: str) -> Any:
+    return require("pyarrow.parquet", "datasets").ParquetFile(path)
+
+
+def read_table_file(path: Path, options: ReadOptions) -> Iterator[Clip]:
+    folders, location, number = audio_folders(path), str(path.absolute()), 0
+    try:
+        parquet = path.suffix.lower() == ".parquet"
+        for batch in _parquet(location).iter_batches(64) if parquet else _arrow_table(location).to_batches(64):
+            column = find_columns(tuple(batch.schema.names), options)["audio"]
+            for row in batch.to_pylist():
+                sound, number = row[column], number + 1
+                inside = isinstance(sound, bytes) or (
+                    isinstance(sound, dict) and bool(sound.get("bytes") or sound.get("array"))
+                )
+                plain = {name: cell for name, cell in row.items() if not isinstance(cell, bytes | list | dict)}
+                clip = row_to_clip(
+                    {**plain, column: location if inside else sound}, str(path), number, folders, options
+                )
+                yield clip._replace(embedded=(column, number - 1)) if inside else clip
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as a table: {error}.") from None
+
+
+def read_saved_dataset(folder: Path, options: ReadOptions) -> Iterator[Clip]:
+    for entry in read_json(folder / "state.json").get("_data_files", []):
+        yield from read_table_file(folder / entry["filename"], options)
+
+
+def read_hub_dataset(
+    name: str, subset: str | None, choose_split: Callable[[list[str]], str], options: ReadOptions
+) -> Iterator[Clip]:
+    datasets = require("datasets", "datasets")
+    try:
+        files = datasets.load_dataset_builder(name, subset).config.data_files
+        split = choose_split(list(map(str, files)))
+        # Given only `split`, the library would download and prepare all the others too.
+        dataset = datasets.load_dataset(
+            name, subset, data_files={split: list(files[split])}, split=split, verification_mode="no_checks"
+        )
+    except UserError:
+        raise
+    except Exception as error:  # the library has no common base for its errors
+        raise UserError(
+            f"{name} is neither a path here nor a dataset that the hub gave ({cause_of(error)}). If it is a folder of "
+            f"recordings on the hub, fetch it with `hf download {name} --repo-type dataset --local-dir FOLDER`."
+        ) from None
+    for entry in dataset.cache_files:
+        yield from read_table_file(Path(entry["filename"]), options)
+
+
+@lru_cache(maxsize=2)
+def _row_group(path: str, column: str, group: int) -> Any:
+    return _parquet(path).read_row_group(group, [column])[column]
+
+
+_mapped_table = lru_cache(maxsize=256)(_arrow_table)
+
+
+def embedded_audio(path: str, column: str, row: int) -> bytes:
+    """One row's sound, as the bytes of an audio file."""
+    if path.lower().endswith(".parquet"):
+        metadata, group = _parquet(path).metadata, 0
+        while row >= (rows := metadata.row_group(group).num_rows):
+            row, group = row - rows, group + 1
+        sound = _row_group(path, column, group)[row].as_py()
+    else:
+        sound = _mapped_table(path)[column][row].as_py()
+    if isinstance(sound, bytes):
+        return sound
+    if sound.get("bytes"):
+        return sound["bytes"]
+    import soundfile
+
+    file = io.BytesIO()
+    soundfile.write(file, np.array(sound["array"], np.float32), sound["sampling_rate"], "FLOAT", format="WAV")
+    return file.getvalue()

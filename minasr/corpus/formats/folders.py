@@ -1,0 +1,112 @@
+"""Readers for corpora that are folders: Kaldi, LibriSpeech, and audio with or without `.txt` files beside it."""
+
+import os
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+from minasr.core.types import UserError
+from minasr.corpus.audio import AUDIO_SUFFIXES
+from minasr.corpus.formats.columns import ReadOptions, parse_seconds, resolve_audio
+from minasr.corpus.formats.textfile import numbered_lines
+from minasr.records import Clip
+from minasr.utils import log, plural
+
+
+def walk(folder: Path, skip: Container[str] = ()) -> list[Path]:
+    """Every file below a folder, once and in a fixed order, without hidden ones such as macOS's `._a.wav`."""
+
+    def unreadable(error: OSError) -> None:
+        log.warning("%s cannot be read (%s), so what it holds is left out.", error.filename, error.strerror)
+
+    found: dict[tuple[str, str], Path] = {}  # by the file that a link leads to, and the kind that its name gives
+    visited, root, repeats = set(), folder.resolve(), 0
+    for parent, folders, files in os.walk(folder.absolute(), onerror=unreadable, followlinks=True):
+        visited.add(real_parent := os.path.realpath(parent))
+        fresh = (name for name in folders if os.path.realpath(os.path.join(parent, name)) not in visited)
+        folders[:] = sorted(name for name in fresh if not name.startswith((".", "__MACOSX")) and name not in skip)
+        for path in (Path(parent, name) for name in sorted(files) if not name.startswith(".")):
+            real = os.path.realpath(path) if path.is_symlink() else os.path.join(real_parent, path.name)
+            repeats += (repeated := (real, path.suffix) in found)
+            if not repeated or real == str(root / path.relative_to(folder.absolute())):  # a file outranks its links
+                found[real, path.suffix] = path
+    if repeats:
+        log.info("Leaving out %s in %s to files that are already listed.", plural(repeats, "link"), folder)
+    return list(found.values())
+
+
+def transcript_of(audio: Path) -> Path | None:
+    beside = (audio.with_suffix(".txt"), audio.with_suffix(".TXT"), audio.with_name(audio.name + ".txt"))
+    return next(filter(Path.is_file, beside), None)
+
+
+def read_transcript(path: Path, options: ReadOptions) -> str:
+    return " ".join(" ".join(line for _, line in numbered_lines(path, options.encoding)).split())
+
+
+def _keyed_lines(path: Path, options: ReadOptions) -> dict[str, tuple[int, str]]:
+    """Lines of "KEY the rest" -> {key: (line number, the rest)}."""
+    entries: dict[str, tuple[int, str]] = {}
+    for number, line in numbered_lines(path, options.encoding):
+        if fields := line.split(maxsplit=1):
+            if fields[0] in entries:
+                raise UserError(f"{path}, line {number}: {fields[0]} appears twice. Remove one.")
+            entries[fields[0]] = number, "".join(fields[1:]).strip()
+    return entries
+
+
+def read_librispeech(folder: Path, options: ReadOptions) -> Iterator[Clip]:
+    for listing in (path for path in walk(folder) if path.name.endswith(".trans.txt")):
+        for name, (line, text) in _keyed_lines(listing, options).items():
+            choices = [listing.parent / (name + suffix) for suffix in (".flac", ".wav")]
+            audio = next(filter(Path.exists, choices), choices[0])
+            yield Clip(str(audio), text, speaker=name.split("-")[0], source=str(listing), line=line)
+
+
+def read_kaldi(folder: Path, options: ReadOptions) -> Iterator[Clip]:
+    def optional(name: str) -> dict[str, tuple[int, str]]:
+        return _keyed_lines(folder / name, options) if (folder / name).exists() else {}
+
+    recordings, segments, speakers = optional("wav.scp"), optional("segments"), optional("utt2spk")
+    for line, entry in recordings.values():
+        if entry.endswith("|"):
+            raise UserError(
+                f"{folder / 'wav.scp'}, line {line}: a piped command, which minasr never runs. "
+                "Put the audio file's path there instead."
+            )
+    texts = _keyed_lines(folder / "text", options) if options.needs_text else {}
+    utterances = segments or recordings
+    listing = folder / ("segments" if segments else "wav.scp")
+    for name, (line, _) in texts.items():
+        if name not in utterances:
+            raise UserError(f"{folder / 'text'}, line {line}: {name} is not in {listing.name}. Add it there.")
+    # Kaldi's paths start from the recipe's folder, which is usually two above data/train.
+    roots = [str(root) for root in (folder.absolute(), Path.cwd(), *folder.absolute().parents[:2])]
+    for name, (line, entry) in utterances.items():
+        recording, start, end = name, 0.0, None
+        try:
+            if segments:
+                recording, first, last = entry.split()[:3]
+                start, end = parse_seconds(first) or 0.0, None if last == "-1" else parse_seconds(last)
+            if recording not in recordings or (end is not None and end <= start):
+                raise ValueError
+        except ValueError:
+            raise UserError(
+                f"{listing}, line {line}: expected an utterance, a recording from wav.scp, a start and a later end."
+            ) from None
+        audio, text = resolve_audio(recordings[recording][1], roots), texts.get(name, (0, ""))[1]
+        speaker = speakers[name][1] if name in speakers else None
+        yield Clip(audio, text, end and end - start, start, end, speaker, source=str(listing), line=line)
+
+
+def read_audio_files(folder: Path, options: ReadOptions) -> Iterator[Clip]:
+    """Every recording below a folder. One without a transcript gets empty text, and the check names it."""
+    transcribed = False
+    for audio in (path for path in walk(folder) if path.suffix.lower() in AUDIO_SUFFIXES):
+        transcript = transcript_of(audio) if options.needs_text else None
+        transcribed |= transcript is not None
+        yield Clip(str(audio), read_transcript(transcript, options) if transcript else "")
+    if options.needs_text and not transcribed:
+        raise UserError(
+            f"{folder} has no transcripts. Add a table with audio and text columns, or a .txt file beside each "
+            "recording. For long recordings, subtitles, or no text at all, run `minasr prepare` first."
+        )

@@ -1,0 +1,90 @@
+"""Rewrite labels in a model's own style, so that fine-tuning teaches it words and not capitals.
+
+To Whisper, "HELLO WORLD" is a string of rare tokens and "hello world" an instruction to stop punctuating.
+"""
+
+import re
+from collections.abc import Sequence
+
+from rapidfuzz.distance import Levenshtein
+
+from minasr.core.text import MEANINGFUL_PUNCTUATION, basic, is_punctuation
+
+_SENTENCE_ENDS = tuple(".?!")
+
+
+def foreign_style(texts: Sequence[str]) -> str | None:
+    """How most of the labels differ from written text, or None if they don't."""
+    if 2 * sum(text.isupper() for text in texts) > len(texts):
+        return "all capitals"
+    punctuated = sum(any(is_punctuation(mark) and mark not in "'’-[]" for mark in text) for text in texts)
+    return "without punctuation" if 10 * punctuated < len(texts) else None
+
+
+def _split(word: str) -> tuple[str, str, str]:
+    """'"Well,' -> ('"', 'Well', ',')"""
+    marks = "".join(mark for mark in word if is_punctuation(mark) and mark not in MEANINGFUL_PUNCTUATION)
+    core = word.strip(marks)
+    return word[: word.index(core)], core, word[word.index(core) + len(core) :]
+
+
+def _words_of(transcript: str) -> list[str]:
+    return [word for word in re.sub(r"(?<=\w)[-—](?=\w)", " ", transcript).split() if basic(word)]
+
+
+def _partners(words: list[str], written: list[str]) -> dict[int, str]:
+    """The index of a reference word -> the transcript's word that aligns with it."""
+    keys = [[basic(word).replace(" ", "") for word in side] for side in (words, written)]
+    partners: dict[int, str] = {}
+    for edit in Levenshtein.opcodes(*keys):
+        if edit.tag in ("equal", "replace"):
+            partners.update(enumerate(written[edit.dest_start : edit.dest_end], edit.src_start))
+    return partners
+
+
+def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
+    """The same for clips that were transcribed as one. Each becomes a sentence, since training shuffles them."""
+    words = " ".join(references).split()
+    partners = _partners(words, _words_of(transcript))
+    right = {index for index, partner in partners.items() if basic(partner) == basic(words[index])}
+    labels, first = [], 0
+    for reference in references:
+        count = len(reference.split())
+        own_words = []
+        for index in (index for index in range(first, first + count) if index in partners):
+            # Beside a misrecognised word, marks and capitals are often wrong, and would teach the model to hesitate.
+            last = index == first + count - 1
+            word = partners[index] if last or {index, index + 1} <= right else _split(partners[index])[1]
+            after_lost_full_stop = partners.get(index - 1, "").endswith(_SENTENCE_ENDS) and index - 1 not in right
+            own_words.append(word.lower() if after_lost_full_stop or index not in right else word)
+        label = restyle(reference, " ".join(own_words))
+        if label.lower() != label.upper():  # scripts without case have other marks, or none
+            label = label[0].title() + label[1:]
+            label = label.rstrip(",;:") + "." if label[-1].isalnum() or label[-1] in ",;:" else label
+        labels.append(label if basic(label) == basic(reference) else reference)
+        first += count
+    return labels
+
+
+def restyle(reference: str, transcript: str) -> str:
+    """The reference's words, with the case and punctuation of the transcript's words that align with them."""
+    words = (reference.lower() if reference.isupper() else reference).split()
+    written = _words_of(transcript)
+    partners = _partners(words, written)
+
+    styled: list[str] = []
+    for index, word in enumerate(words):
+        before, core, after = _split(partners.get(index, ""))
+        opens_sentence = not styled or styled[-1].endswith(_SENTENCE_ENDS)
+        if core.lower() == word.lower():
+            word = core
+        elif opens_sentence or core.istitle() or re.fullmatch("i('.+)?", word):
+            word = word[0].title() + word[1:]
+        if index not in partners or basic(core) != basic(word):
+            before = ""
+            if len(core) > 1 and core.istitle() and len(core) < 4 and index < len(words) - 1:
+                after = after.lstrip(".")  # the point of "Mr." does not belong after "mister"
+        if index == len(words) - 1 and written:
+            after = _split(written[-1])[2] or after
+        styled.append(before + word + ("" if is_punctuation(word[-1]) else after))
+    return " ".join(styled) if basic(" ".join(styled)) == basic(reference) else reference

@@ -1,1 +1,0 @@
-"""From files on disk to batches of 16 kHz audio."""

@@ -1,0 +1,1 @@
+"""What every CTC model shares."""

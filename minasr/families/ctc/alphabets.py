@@ -1,0 +1,68 @@
+"""Fit a CTC model's alphabet, and so its head, to the labels of a corpus."""
+
+from collections import Counter
+
+import torch
+
+from minasr.core.ctc_tokenizer import SPECIAL_TOKENS, CharacterTokenizer
+from minasr.core.hf import read_ctc_tokenizer
+from minasr.core.hf_files import ModelFiles
+from minasr.core.hf_weights import Weights
+from minasr.corpus.corpus import Corpus
+from minasr.corpus.label_survey import survey_labels
+from minasr.utils import log, plural
+
+
+def fit_head(files: ModelFiles, weights: Weights, corpus: Corpus) -> bool:
+    """Keep the head if it can spell the labels, and extend it if it nearly can. Returns whether either will do."""
+    tokenizer = read_ctc_tokenizer(files)
+    counts = survey_labels((clip.text for clip in corpus), tokenizer)
+    missing = Counter({letter: count for letter, count in counts.items() if letter not in tokenizer.vocabulary})
+    if 2 * missing.total() > counts.total():
+        log.info("Most letters of the labels are outside the model's alphabet, so its head is replaced.")
+        return False
+    if missing:
+        _extend_head(files, weights, tokenizer, sorted(missing))
+    return True
+
+
+def _extend_head(files: ModelFiles, weights: Weights, tokenizer: CharacterTokenizer, letters: list[str]) -> None:
+    log.info("Adding %s to the model's alphabet: %s", plural(len(letters), "character"), " ".join(letters)[:400])
+    old_size = len(weights["lm_head.weight"])
+    first_id = max(old_size, max(tokenizer.vocabulary.values()) + 1)
+    new_size = first_id + len(letters)
+    set_vocabulary(files, tokenizer.vocabulary | {letter: at for at, letter in enumerate(letters, first_id)})
+    files.update("config.json", vocab_size=new_size)
+    for name in ("lm_head.weight", "lm_head.bias"):
+        # The mean row's score is never the highest, so the model's transcripts stay the same until it learns.
+        new_rows = weights[name].mean(dim=0, keepdim=True).repeat_interleave(new_size - old_size, dim=0)
+        weights[name] = torch.cat([weights[name], new_rows])
+
+
+def write_new_alphabet(files: ModelFiles, corpus: Corpus, surveyed: bool = False) -> int:
+    """The labels' characters become the model's alphabet. Returns its size."""
+    empty_alphabet = CharacterTokenizer({"|": 0, "'": 1}, blank=0)
+    letters = sorted(survey_labels((clip.text for clip in corpus), empty_alphabet, quietly=surveyed))
+    log.info("A new alphabet of %s, from the labels: %s", plural(len(letters), "character"), "".join(letters)[:200])
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *letters])}
+
+    for stale in ("added_tokens.json", "special_tokens_map.json", "tokenizer.json"):
+        files.contents.pop(stale, None)
+    roles = ("pad_token", "bos_token", "eos_token", "unk_token", "word_delimiter_token")
+    settings = {"tokenizer_class": "Wav2Vec2CTCTokenizer", "clean_up_tokenization_spaces": False}
+    settings |= {"target_lang": alphabet_language(files), **dict(zip(roles, SPECIAL_TOKENS, strict=True))}
+    files.set("tokenizer_config.json", settings)
+    set_vocabulary(files, vocabulary)
+    files.update("config.json", vocab_size=len(vocabulary), pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    return len(vocabulary)
+
+
+def alphabet_language(files: ModelFiles) -> str | None:
+    """A vocab.json may hold an alphabet for each of several languages, as MMS's does. This is the one in use."""
+    return files.json("tokenizer_config.json").get("target_lang")
+
+
+def set_vocabulary(files: ModelFiles, vocabulary: dict[str, int]) -> None:
+    """Other languages' alphabets are left out, as their adapters are not saved."""
+    language = alphabet_language(files)
+    files.set("vocab.json", {language: vocabulary} if language else vocabulary)

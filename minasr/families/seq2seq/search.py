@@ -1,0 +1,101 @@
+"""The core's token search, with what only `transcribe` needs of it: sampling, and a trace for word times.
+
+Shapes: T encoder frames, D model width, V vocabulary size.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, suppression, token_search
+from minasr.families.checkpoint import Checkpoint
+from minasr.records import DecodeOptions
+
+
+class TokenTrace(NamedTuple):
+    """What word times need to know of a token."""
+
+    prob: float
+    queries: Tensor  # (layers, D): those of the cross-attention that chose it
+
+
+@dataclass
+class TracedHypothesis(Hypothesis):
+    steps: list[TokenTrace] = field(default_factory=list)  # for each token, and one more for where the last one ends
+
+    def keeping(self, positions: list[int]) -> "TracedHypothesis":
+        """The same, with only the tokens at these positions."""
+        after = positions[-1] + 1 if positions else 0
+        steps = [self.steps[at] for at in (*positions, after)] if self.steps else []
+        return replace(self, tokens=[self.tokens[at] for at in positions], steps=steps)
+
+
+def search(
+    checkpoint: Checkpoint,
+    memory: Tensor,
+    frames: Tensor,
+    prompts: list[list[int]],
+    options: DecodeOptions,
+    filters: Sequence[LogitFilter] = (),
+    temperature: float = 0.0,
+) -> list[list[TracedHypothesis]]:
+    """Each clip's hypotheses, best first. A temperature above 0 samples one instead, the same at every call."""
+    model, beam = checkpoint.model, 1 if temperature else options.beam
+    cache = model.decoder.new_cache(memory, frames, beam, capacity=model.max_length)
+    cache.cross_queries = [] if options.words else None
+    found = token_search(
+        model.next_logits,
+        cache,
+        torch.tensor(prompts, device=memory.device),
+        checkpoint.tokenizer.end,
+        max_tokens=model.max_length - len(prompts[0]),
+        beam=beam,
+        length_penalty=options.length_penalty,
+        filters=[suppression(model), *filters],
+        choose=_sampler(temperature, memory.device) if temperature else top_indices,
+    )
+    results = [[TracedHypothesis(**vars(hypothesis)) for hypothesis in hypotheses] for hypotheses in found]
+    if queries := cache.cross_queries:  # the decoder has appended each layer's, step after step
+        layers = len(model.decoder.layers)
+        by_step = [torch.stack(queries[at : at + layers], dim=1) for at in range(0, len(queries), layers)]
+        for best, *_ in results:
+            best.steps = _steps(best, by_step)
+    return results
+
+
+def _sampler(temperature: float, device: torch.device) -> Chooser:
+    generator = torch.Generator(device).manual_seed(round(10 * temperature))
+
+    def sample(totals: Tensor, count: int) -> Tensor:
+        """The Gumbel-max trick: the best after adding this noise is a sample from the softmax."""
+        noise = -torch.empty_like(totals).exponential_(generator=generator).log()
+        return top_indices(totals / temperature + noise, count)
+
+    return sample
+
+
+def top_indices(x: Tensor, count: int, columns: int = 512) -> Tensor:
+    """As `x.topk(count).indices` for (rows, V), but a CPU ranks only a small part of each row."""
+    if x.shape[1] < 32 * columns or count > columns // 8 or not x.is_cpu:
+        return x.topk(count).indices
+    # Folded into a table, the best values lie in the columns with the best maxima, or in the rest that did not fit.
+    whole = x.shape[1] - x.shape[1] % columns
+    best_columns = x[:, :whole].unflatten(1, (-1, columns)).amax(dim=1).topk(count).indices
+    inside = (best_columns[:, :, None] + torch.arange(0, whole, columns)).flatten(1)
+    indices = torch.cat([inside, torch.arange(whole, x.shape[1]).expand(len(x), -1)], dim=1)
+    return indices.gather(1, x.gather(1, indices).topk(count).indices)
+
+
+def _steps(hypothesis: Hypothesis, queries: list[Tensor]) -> list[TokenTrace]:
+    """Follow one hypothesis through each step's (rows, layers, D) queries."""
+    steps, log_prob_before = [], 0.0
+    for candidate, of_all_rows in zip(hypothesis.path, queries, strict=False):
+        steps.append(TokenTrace(math.exp(candidate.log_prob - log_prob_before), of_all_rows[candidate.row]))
+        log_prob_before = candidate.log_prob
+    if hypothesis.truncated:  # it has no end token, so its last step stands in
+        steps += steps[-1:]
+    return steps

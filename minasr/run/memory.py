@@ -1,0 +1,198 @@
+"""Know the cost before step 1: whether the heaviest batch fits in memory, and the time and disk it will take."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+
+from minasr import devices
+from minasr.core.batching import Groups, fill_batches
+from minasr.core.layers import LayerStack
+from minasr.core.loop import autocast
+from minasr.core.types import UserError
+from minasr.corpus.corpus import Corpus
+from minasr.corpus.sampler import EpochPlan, Position, StepPlan
+from minasr.records import TrainingError
+from minasr.run.job import Job
+from minasr.utils import log
+
+TEMPORARIES = 2.0  # a CPU's peak is taken as this many times the activations that the backward pass keeps
+
+
+def available_memory() -> float:
+    """In bytes. Inside a container, the limit that counts is the container's."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+def _try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, backward: bool = True) -> None:
+    plan = StepPlan(0, [[examples.clips[row] for row in rows]], Position())
+    for batch in job.feed.loader.load_step(plan).batches:
+        with autocast(job.world.device, job.learner.precision):
+            loss = job.learner.model(batch.to(job.world.device)).loss_sum
+        if backward and loss.requires_grad:
+            loss.backward()
+        float(loss.detach())  # waits for a GPU
+
+
+def _try_on_gpu(job: Job, examples: EpochPlan, rows: np.ndarray, reserved: int) -> None:
+    placeholder = torch.empty(reserved, dtype=torch.uint8, device=job.world.device)
+    _try_batch(job, examples, rows)
+    del placeholder
+
+
+@contextmanager
+def _every_layer(model: nn.Module) -> Iterator[None]:
+    """LayerDrop would make a trial lighter than the heaviest real step."""
+    stacks = {module: module.layerdrop for module in model.modules() if isinstance(module, LayerStack)}
+    for stack in stacks:
+        stack.layerdrop = 0.0
+    try:
+        yield
+    finally:
+        for stack, layerdrop in stacks.items():
+            stack.layerdrop = layerdrop
+
+
+def _activation_bytes(job: Job, examples: EpochPlan, row: int) -> int:
+    """What one example's backward pass would keep. It is counted and thrown away, so this cannot run out."""
+    weights = {parameter.untyped_storage().data_ptr() for parameter in job.learner.model.parameters()}
+    sizes = []
+
+    def count(tensor: torch.Tensor) -> None:
+        if tensor.untyped_storage().data_ptr() not in weights:
+            sizes.append(tensor.nbytes)
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing):
+        _try_batch(job, examples, np.array([row]), backward=False)
+    return sum(sizes)
+
+
+def _bytes_of(model: nn.Module) -> tuple[int, int]:
+    """Of all the weights, and of those that are trained."""
+    parameters = list(model.parameters())
+    return sum(each.nbytes for each in parameters), sum(each.nbytes for each in parameters if each.requires_grad)
+
+
+def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
+    """The padded seconds that can go through the model at once: infinity if a whole micro-batch can."""
+    clip_counts = np.diff(examples.clips.bounds)[:, 0]  # Whisper's windows all cost the same, but not their labels
+    longest, budget = int(np.lexsort((clip_counts, examples.costs))[-1]), job.feed.sampler.batch_seconds
+    max_cost = float(examples.costs[longest])
+    heaviest = max(min(budget, len(examples.costs) * max_cost), max_cost)  # the largest cost that a batch can have
+    weights, trained = _bytes_of(job.checkpoint.model)
+
+    if job.world.device.type == "cpu":
+        # Ranks on one machine share its memory. Gradients, AdamW's two moments and validation's copy are still to come.
+        room = available_memory() / job.world.local_size - 3 * trained - weights
+        fit = room * max_cost / max(TEMPORARIES * _activation_bytes(job, examples, longest), 1)
+        if fit >= max_cost / TEMPORARIES:  # an estimate should refuse only what cannot possibly fit
+            return math.inf if fit >= heaviest else max(fit, max_cost)
+    else:
+        rows = all_rows = math.ceil(heaviest / max_cost)
+        while rows:
+            try:
+                _try_on_gpu(job, examples, np.full(rows, longest), reserved=2 * trained)
+                return math.inf if rows == all_rows else rows * max_cost
+            except RuntimeError as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                rows //= 2
+    longest_clip = job.feed.loader.clips[examples.clips[longest][0] % len(job.feed.loader.clips)]
+    raise UserError(
+        f"Even the longest clip alone does not fit in memory: {longest_clip.where}. "
+        "Use --checkpointing, --lora 16, a lower --max-seconds, or a smaller model."
+    )
+
+
+def seconds_per_step(job: Job, examples: EpochPlan, batches: Groups) -> float:
+    """A rough figure, from timing a typical micro-batch."""
+    typical = sorted(batches, key=lambda batch: examples.costs[batch].sum())[len(batches) // 2]
+    parts = fill_batches(typical, examples.costs, job.feed.sampler.split_seconds)
+    for _ in range(2):
+        began = time.perf_counter()
+        _try_batch(job, examples, parts[0])
+        if (took := time.perf_counter() - began) > 1.5:  # too slow to notice a first run's one-off work
+            break
+    return 1.2 * took * len(parts) * job.config.accumulate  # a fifth more, for the optimiser
+
+
+def padding_share(examples: EpochPlan, batches: Groups, clip_seconds: np.ndarray) -> float:
+    padded = sum(len(batch) * examples.costs[batch].max() for batch in batches)
+    speech = sum(clip_seconds[examples.clips[row] % len(clip_seconds)].sum() for batch in batches for row in batch)
+    return float(1 - speech / padded)
+
+
+def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
+    """The facts to report at a run's start. It also tells the sampler how to split batches that would not fit."""
+    config, sampler, model = job.config, job.feed.sampler, job.checkpoint.model
+    train, valid, examples = job.data.train, job.data.valid, sampler.examples(0)
+    some_batches = sampler.remaining(Position())[0].select(slice(2000))  # they are shuffled, so these stand for all
+    weights, trained = _bytes_of(model)
+    facts: dict[str, Any] = {
+        "init": config.init,
+        "device": devices.describe(job.world.device),
+        "precision": job.learner.precision,
+        "ranks": job.world.size,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "trained_parameters": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+        "train_clips": len(train),
+        "train_seconds": float(train.seconds.sum()),
+        "valid_clips": len(valid),
+        "valid_seconds": float(valid.seconds.sum()),
+        "padding_share": padding_share(examples, some_batches, cast(Corpus, job.feed.loader.clips).seconds),
+        # The peak: best/, the kept models, and two of last/ while one replaces the other.
+        "disk_bytes": (1 + config.keep) * weights + 2 * (weights + (4 if config.start_share else 2) * trained),
+        "expected_seconds": 0.0,
+        "settings": asdict(config),
+    }
+    steps_left = job.total_steps - job.state.step
+    if not steps_left or job.state.out_of_patience(config.patience):
+        return facts
+
+    with _every_layer(job.learner.model):
+        fit = config.split_seconds or seconds_that_fit(job, examples)
+    if stored and not config.split_seconds and stored["settings"]["device"] == config.device:
+        fit = min(fit, stored["split_seconds"] or math.inf)  # the same split gives the same random numbers
+    sampler.split_seconds = min(job.world.gather(fit))
+    if sampler.split_seconds < sampler.batch_seconds:
+        needs_text = job.checkpoint.family.needs_text
+        effect = "The gradient is the same." if needs_text else "The diversity loss is then measured on each part."
+        log.info("To fit in memory, batches go through in parts of %.0f s. %s", sampler.split_seconds, effect)
+
+    validations = steps_left / (config.eval_every or 1) + 1
+    validation_cost = float(job.checkpoint.family.cost(job.checkpoint, valid.seconds).sum())
+    validation_steps = validation_cost / (sampler.batch_seconds * sampler.batches_per_step) / 2  # no backward pass
+    step_seconds = seconds_per_step(job, examples, some_batches) * (2.3 if job.retention else 1)
+    facts["expected_seconds"] = step_seconds * (steps_left + validations * validation_steps)
+    if not stored and (free := shutil.disk_usage(job.folder.path.parent).free) < facts["disk_bytes"]:
+        log.warning(
+            "The run needs up to %.0f MB of disk, and only %.0f MB are free.", facts["disk_bytes"] / 1e6, free / 1e6
+        )
+    return facts
+
+
+@contextmanager
+def advice_if_out_of_memory(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        half = min(job.feed.sampler.split_seconds, job.feed.sampler.batch_seconds) / 2
+        raise TrainingError(
+            f"Out of memory at step {job.state.step + 1}. The last checkpoint is intact. Resume with "
+            f"--split-seconds {half:g}, which takes each batch in smaller parts, and perhaps --checkpointing."
+        ) from error

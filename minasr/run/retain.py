@@ -1,0 +1,112 @@
+"""`--retain`: keep a model good at general speech while it is fine-tuned on other speech.
+
+Each step also takes a batch of the general speech, on which the model is pulled towards the starting model's outputs.
+Li and Hoiem, 2016, "Learning without Forgetting". A held-out part of that speech is scored before and after.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from minasr.config import TrainConfig
+from minasr.core.masking import valid_mask
+from minasr.core.types import Batch, Output, UserError
+from minasr.corpus.checks import Unusable, shared_audio
+from minasr.corpus.corpus import Corpus
+from minasr.corpus.loader import Step
+from minasr.corpus.restyle import restyle
+from minasr.corpus.sampler import Position
+from minasr.corpus.split import hold_out
+from minasr.distributed import World
+from minasr.families.checkpoint import Checkpoint
+from minasr.fast.inference import for_inference
+from minasr.run.corpora import Checker, Data, label_problem
+from minasr.run.loaders import make_loader, make_sampler
+from minasr.run.origin import FromInit
+from minasr.utils import log, plural
+
+KL_WEIGHT = 0.5
+SCORED_CLIPS = 50
+
+
+class GeneralBatch(Batch):
+    """A batch of the general speech, on which the model learns the starting model's outputs and not the labels."""
+
+
+class Distilling(nn.Module):
+    """A model whose loss, on a `GeneralBatch`, is its divergence from the teacher."""
+
+    def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
+        super().__init__()
+        self.student = student
+        self.teacher = lambda batch: teacher(batch)  # not a submodule, so that it stays in eval mode
+
+    def forward(self, batch: Batch) -> Output:
+        # With dropout off, the pull is zero at the start and has no noise.
+        is_general = isinstance(batch, GeneralBatch)
+        output = self.student.train(not is_general)(batch)
+        if not is_general:
+            return output
+        with torch.no_grad():
+            wanted = self.teacher(batch).logits.float().log_softmax(dim=-1)  # (B, T, V)
+        found = output.logits.float().log_softmax(dim=-1)
+        divergence = F.kl_div(found, wanted, reduction="none", log_target=True).sum(dim=-1)  # (B, T)
+        loss_sum = KL_WEIGHT * (divergence * valid_mask(output.lengths, divergence)).sum()
+        return replace(output, loss_sum=loss_sum, count=0)  # the step's loss is still divided by its labels' tokens
+
+
+@dataclass
+class Retention:
+    config: TrainConfig  # the run's, without what applies only to its own corpora
+    teacher: Checkpoint  # the starting model
+    rehearsed: Corpus
+    scored: Corpus
+
+    def wrap(self, model: nn.Module, world: World) -> nn.Module:
+        teacher = for_inference(self.teacher.model.to(world.device), world.device, "fp32", self.config.fast)
+        return Distilling(model, teacher)
+
+    def added_to(self, steps: Iterator[Step], steps_done: int, world: World, split_seconds: float) -> Iterator[Step]:
+        """The same steps, each with as much general speech again. Its position follows from the step's number."""
+        sampler = replace(make_sampler(self.config, self.teacher, self.rehearsed, world), split_seconds=split_seconds)
+        loader = make_loader(self.config, self.teacher, self.rehearsed, None, Unusable())
+        general = loader.steps(islice(sampler.steps(Position()), steps_done, None))
+        for step, extra in zip(steps, general, strict=False):
+            batches = step.batches + [GeneralBatch(*batch) for batch in extra.batches]
+            yield Step(batches, step.clips + extra.clips, step.position)
+
+
+def open_retention(config: TrainConfig, origin: FromInit, data: Data, world: World, folder: Path) -> Retention:
+    teacher = origin.start_again(config, data.vocabulary_source)
+    if teacher.random_weights != "none":
+        raise UserError(
+            "--retain keeps what a model can do, and this run starts with a new output layer. Leave it out."
+        )
+    config = replace(config, weights=None, noise=None, speed_perturb=False, keep_empty=False, max_seconds=None)
+    checker = Checker(config, folder / "unusable-retain.jsonl" if world.rank == 0 else None)
+    clips = checker.read(config.retain, "train")
+    checker.enforce_limit("--retain", len(clips))
+    rehearsed, scored, _ = hold_out(teacher.family.with_languages(teacher, clips), None, config.seed)
+    if teacher.family.has_own_style:  # both models read the same label, so it need only be near their style
+        rehearsed = Corpus(clip._replace(text=restyle(clip.text, "")) for clip in rehearsed)
+
+    # A long clip would take more memory than the run's own batches do.
+    longest = min(max(config.batch_seconds or 0, float(data.train.seconds.max()), 15), teacher.family.max_seconds)
+    usable = Corpus(clip for clip in rehearsed if not label_problem(teacher, clip, longest))
+    if not len(usable):
+        raise UserError(
+            f"--retain has no clip of up to {longest:g} s that this model can train on. Give another corpus."
+        )
+    if shared := shared_audio(usable, data.valid, {}):
+        raise UserError(f"--retain holds validation audio, such as {shared[0].where}. Give other speech.")
+    scored = scored.sample(SCORED_CLIPS)
+    log.info(
+        "Of --retain, %s are rehearsed and %s held out for scoring. %d more are too long or do not fit the model.",
+        *(plural(len(usable), "clip"), len(scored), len(rehearsed) - len(usable)),
+    )
+    return Retention(config, teacher, usable, scored)

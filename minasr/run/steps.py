@@ -1,0 +1,134 @@
+"""The core's loop, with validation, checkpoints and a way to stop between its steps."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from minasr.core.loop import StepResult, train_loop
+from minasr.core.types import Batch
+from minasr.corpus.loader import Step
+from minasr.corpus.sampler import Position
+from minasr.records import TrainingError
+from minasr.run.job import Job
+from minasr.run.logs import Reporter
+from minasr.run.state import Report
+from minasr.run.stopping import StopRequest, stop_requests
+from minasr.run.validation import validate
+from minasr.utils import log
+
+MAX_SKIPS, SKIP_WINDOW = 5, 20  # this many bad steps among the last so many end the run
+
+
+def steps_and_validations(job: Job, report: Reporter) -> Iterator[Report]:
+    config, state, learner = job.config, job.state, job.learner
+    assert config.eval_every is not None and config.lr is not None
+    model, steps = learner.model, job.feed.loader.steps(job.feed.sampler.steps(Position(state.epoch, state.position)))
+    if job.retention:
+        model = job.retention.wrap(model, job.world)
+        steps = job.retention.added_to(steps, state.step, job.world, job.feed.sampler.split_seconds)
+    current: list[Step] = []  # the step that the loop has taken last, which knows its clips and its position
+
+    def batches() -> Iterator[list[Batch]]:
+        for step in steps:
+            current[:] = [step]
+            yield step.batches
+
+    updates = train_loop(
+        model,
+        batches(),
+        learner.optimizer,
+        learner.scaler,
+        peak_lr=config.lr,
+        total_steps=job.total_steps,
+        steps_done=state.step,
+        warmup=config.warmup,
+        clip_norm=config.clip_norm,
+        precision=learner.precision,
+        seed=config.seed,
+        rank=job.world.rank,
+        all_reduce=job.world.all_reduce,
+    )
+    saved_at = time.monotonic()
+    with stop_requests() as stop:
+        while True:
+            validation_due = state.step % config.eval_every == 0 or state.step >= job.total_steps
+            if validation_due and not state.validated:
+                try:
+                    with learner.as_saved(config):
+                        line = validate(job, stop)
+                except InterruptedError:
+                    _save_and_leave(job, stop)
+                job.save()
+                saved_at = time.monotonic()
+                with stop.released():
+                    yield report("validation", line)
+            if fault := state.history[-1].get("fault"):
+                raise TrainingError(fault)
+            if state.step >= job.total_steps or state.out_of_patience(config.patience):
+                break
+
+            result = next(updates)
+            metrics = _record_step(job, current[0], result)
+            # Clocks and signals differ between ranks, so they decide together.
+            save_due = time.monotonic() - saved_at > 60 * config.save_minutes
+            gathered = job.world.gather((stop(), save_due, job.feed.found_unusable.take_all()))
+            stop_votes, save_votes, unusable_rows = zip(*gathered, strict=True)
+            _record_unusable(job, [row for rows in unusable_rows for row in rows])
+            if any(stop_votes):  # before the report, after which the caller may not come back
+                _save_and_leave(job, stop)
+            with stop.released():
+                yield report("step", metrics)
+            if any(save_votes):
+                job.save()
+                saved_at = time.monotonic()
+
+
+def _record_step(job: Job, step: Step, result: StepResult) -> dict[str, Any]:
+    """Move the run's state on, and return the step's line of steps.jsonl."""
+    state = job.state
+    state.step += 1
+    state.epoch, state.position = step.position.epoch, [list(pair) for pair in step.position.done]
+    metrics: dict[str, Any] = {"loss": None, "lr": result.lr, "grad_norm": None}
+    metrics |= {"audio_seconds": result.audio_seconds, "skipped": not result.updated}
+    if result.updated:
+        state.loss_sum += result.loss_sum
+        state.loss_count += result.count
+        metrics |= {"loss": result.loss_sum / result.count, "grad_norm": result.grad_norm}
+    elif result.count:
+        metrics["clips"] = [name for names in job.world.gather([clip.where for clip in step.clips]) for name in names]
+    if job.world.rank == 0:
+        job.folder.log_step(state, metrics)
+    if "clips" in metrics:
+        _record_divergence(job, metrics["clips"])
+    return metrics
+
+
+def _record_divergence(job: Job, clips: list[str]) -> None:
+    state = job.state
+    state.skipped_steps.append(state.step)
+    log.warning(
+        "Step %d is skipped: its loss or gradient is not finite. Its clips: %s", state.step, "; ".join(clips[:8])
+    )
+    if sum(step > state.step - SKIP_WINDOW for step in state.skipped_steps) >= MAX_SKIPS:
+        raise TrainingError(
+            f"{MAX_SKIPS} of the last {SKIP_WINDOW} steps were not finite. The last good checkpoint is intact, "
+            f"in {job.folder.last}. Look at the clips in steps.jsonl, or try a lower --lr or --precision fp32."
+        )
+
+
+def _record_unusable(job: Job, rows: list[dict[str, Any]]) -> None:
+    """List the clips that loading found bad, and end the run if they have become too many."""
+    if not rows:
+        return
+    unusable, listing = job.data.checker.unusable, job.folder.path / "unusable.jsonl"
+    unusable.rows += rows
+    job.world.on_rank_zero(lambda: unusable.write(listing))
+    if len(unusable.rows) > job.config.max_unusable * job.data.rows_read:
+        job.save()
+        unusable.enforce_limit(0, job.data.rows_read, job.config.max_unusable, "listed", listing)
+
+
+def _save_and_leave(job: Job, stop: StopRequest) -> NoReturn:
+    job.save()
+    log.warning("Saved at step %d. Run the same command to go on.", job.state.step)
+    stop.leave()

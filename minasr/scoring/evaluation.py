@@ -1,0 +1,136 @@
+"""Score a recogniser on a corpus. `eval.py` and validation during training both come here."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.corpus import audio
+from minasr.corpus.checks import Unusable, measure
+from minasr.corpus.corpus import Corpus
+from minasr.corpus.formats.columns import ReadOptions
+from minasr.corpus.formats.sources import Sources, open_corpus
+from minasr.corpus.normalizers import get_normalizer
+from minasr.distributed import World
+from minasr.records import Clip, DecodeOptions, Recording
+from minasr.scoring.error_rates import score_clip
+from minasr.scoring.result import Evaluation, totalled
+from minasr.transcribe.recognizer import Recognizer
+from minasr.utils import log, plural
+
+
+def evaluate(
+    asr: Recognizer,
+    data: Sources | Any,
+    *,
+    normalizer: str | None = None,
+    max_unusable: float = 0.0,
+    audio_column: str | None = None,
+    text_column: str | None = None,
+    encoding: str | None = None,
+    precut: bool | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Decode every clip of a corpus, or of rows in memory, and count the errors. `options` are `transcribe`'s."""
+    corpus = open_corpus(data, "test", ReadOptions(audio_column, text_column, encoding, precut))
+    return score_corpus(asr, corpus, asr.options(**options), normalizer, max_unusable)
+
+
+def score_corpus(
+    asr: Recognizer,
+    corpus: Corpus,
+    options: DecodeOptions,
+    normalizer: str | None,
+    max_unusable: float = 0.0,
+    world: World | None = None,
+    interrupted: Callable[[], bool] = lambda: False,
+    warn: bool = True,
+) -> Evaluation:
+    """Under torchrun each rank decodes its share, and every rank returns the whole result."""
+    world = world or World(asr.device)
+    normalizer = normalizer or asr.checkpoint.meta.normalizer
+    get_normalizer(normalizer or "none")  # refuses a wrong name before the work is done
+    began, unusable = time.perf_counter(), Unusable()
+    problems, _ = measure(corpus, decode="none")
+    clips = list(unusable.remove_from(corpus, problems))
+    if len(unusable.rows) > max_unusable * len(corpus):
+        unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
+
+    stand_ins = asr.family.stand_in_languages(asr.checkpoint, clips, options.language)
+    mine = _decode(asr, clips, stand_ins, range(world.rank, len(clips), world.size), options)
+    shares = world.gather(list(takewhile(lambda _: not interrupted(), mine)))
+    results = sorted(_Outcome(*result) for share in shares for result in share)
+    decode_seconds = time.perf_counter() - began
+    if len(results) < len(clips):
+        raise InterruptedError
+
+    for result in results:
+        if result.fault:
+            unusable.add(clips[result.clip], result.fault)
+    unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
+    results = [result for result in results if not result.fault]
+    if warn:
+        _warn_of_oddities(clips, results)
+        for language, stand_in in stand_ins.items():
+            log.warning("The model has no language %r, so those rows are decoded as %r.", language, stand_in)
+
+    languages = [each.language for each in results]
+    normalizer = normalizer or asr.family.default_normalizer(asr.checkpoint, languages, options.task)
+    rows = [
+        score_clip(clips[each.clip]._replace(seconds=each.seconds), each.text, normalizer, each.runners_up)
+        for each in results
+    ]
+    return totalled(rows, normalizer, len(unusable.rows), decode_seconds)
+
+
+class _Outcome(NamedTuple):
+    """One clip's outcome, as plain data that can travel between ranks."""
+
+    clip: int
+    fault: str | None  # why its audio could not be read
+    seconds: float
+    text: str
+    language: str | None
+    warnings: list[str]
+    runners_up: list[Any]
+
+
+def _decode(
+    asr: Recognizer, clips: list[Clip], stand_ins: dict[str, str], indices: range, options: DecodeOptions
+) -> Iterator[_Outcome]:
+    seconds, faults = dict[int, float](), dict[int, str]()
+
+    def stream(index: int) -> Iterator[np.ndarray]:
+        samples = 0
+        try:
+            for block in audio.stream(clips[index]):
+                samples += len(block)
+                yield block
+        except audio.AudioError as error:
+            faults[index] = error.reason
+            raise
+        seconds[index] = samples / SAMPLE_RATE
+
+    languages = [stand_ins.get(clip.language or "", clip.language) for clip in clips]
+    recordings = [Recording(partial(stream, at), clips[at].seconds or 0.0, languages[at]) for at in indices]
+    for place, found in asr.decode(recordings, options, "Decoding"):
+        index = indices[place]
+        if found.error and index not in faults:
+            raise UserError(found.error)
+        details = found.language, found.warnings, found.alternatives[1:]
+        yield _Outcome(index, faults.get(index), seconds.get(index, 0.0), found.text, *details)
+
+
+def _warn_of_oddities(clips: list[Clip], results: list[_Outcome]) -> None:
+    if flagged := [result for result in results if result.warnings]:
+        where, warning = clips[flagged[0].clip].where, flagged[0].warnings[0]
+        log.warning("Decoding flagged %s. The first is %s: %s.", plural(len(flagged), "transcript"), where, warning)
+    if blank := [clip for clip in clips if not clip.text]:
+        count = plural(len(blank), "clip")
+        log.warning(
+            "The reference is empty for %s, so any word there is an error. The first is %s.", count, blank[0].where
+        )

@@ -1,1 +1,0 @@
-"""The training loop (loop.py), and the run that is wrapped around it (run.py)."""

@@ -1,0 +1,58 @@
+"""Rounding to int8 can tip a clip into a repetition loop of hundreds of words. So float32 decides on each loop."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from minasr.core.types import UserError
+from minasr.corpus.repetition import is_loop
+from minasr.families.checkpoint import Checkpoint
+from minasr.families.loading import load_trained
+from minasr.fast.inference import for_inference
+from minasr.records import Decoded, DecodeOptions
+from minasr.utils import log
+
+
+def _checksums(model: nn.Module) -> list[int]:
+    """One for each weight. Sums of integers are the same in any order, and so on any number of threads."""
+    return [int(weight.detach().view(torch.int32).sum(dtype=torch.int32)) for weight in model.parameters()]
+
+
+class Float32Retry:
+    """The float32 weights are read again at the first loop, so that they take no memory until then."""
+
+    def __init__(self, rounded: Checkpoint, plain: nn.Module) -> None:
+        self.rounded, self.checksums = rounded, _checksums(plain)
+        folder = Path(rounded.files.source).expanduser()
+        self.source = folder.absolute() if folder.exists() else rounded.files.source
+
+    @cached_property
+    def exact(self) -> Checkpoint | None:
+        try:
+            model = load_trained(self.source).model
+            if _checksums(model) != self.checksums:  # as when a run saves a new best/
+                raise UserError(f"{self.source} has changed since it was loaded.")
+        except UserError as error:
+            log.warning("Transcripts that loop in int8 stay as they are: %s", error)
+            return None
+        return replace(self.rounded, model=for_inference(model, self.rounded.device, "fp32"))
+
+    def retry_loops(
+        self,
+        transcripts: list[Decoded],
+        waves: list[np.ndarray],
+        languages: list[str | None],
+        options: DecodeOptions,
+    ) -> list[Decoded]:
+        rows = [row for row, transcript in enumerate(transcripts) if is_loop(transcript.text)]
+        if not rows or self.exact is None:
+            return transcripts
+        again = self.exact.family.decode_batch(
+            self.exact, [waves[row] for row in rows], [languages[row] for row in rows], options
+        )
+        by_row = dict(zip(rows, again, strict=True))
+        return [by_row.get(row, transcript) for row, transcript in enumerate(transcripts)]

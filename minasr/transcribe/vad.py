@@ -1,0 +1,96 @@
+"""Voice activity detection with Silero VAD's published weights (Silero Team, MIT licence).
+
+The network is written out here so that a whole recording goes through it in one pass, and not frame by frame.
+Shapes: S samples, T frames of 32 ms.
+"""
+
+from functools import cache
+from importlib.metadata import distribution
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from minasr.core.types import SAMPLE_RATE
+from minasr.corpus.segmentation import overlapping_windows
+from minasr.records import AudioStream, Spans
+
+FRAME, CONTEXT = 512, 64  # samples: each frame also sees the end of the one before
+FRAME_SECONDS = FRAME / SAMPLE_RATE
+WINDOW_FRAMES, MARGIN_FRAMES = 500, 30  # of a long recording; each window gets its own gain
+ONSET, OFFSET = 0.5, 0.3  # a run of speech reaches the first probability, and lasts while above the second
+# Barks and cries also reach the onset. So a run needs some frames that are sure, or must be close to one that has them.
+SURE, SURE_FRAMES, CLOSE_SECONDS = 0.85, 3, 1.0
+PEAK, MIN_GAIN, MAX_GAIN = 0.15, 0.3, 300.0
+
+
+class Silero(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stft_conv = nn.Conv1d(1, 258, kernel_size=256, stride=128, bias=False)  # 129 cosines, then 129 sines
+        self.conv1 = nn.Conv1d(129, 128, kernel_size=3, padding=1)
+        self.conv2 = nn.Conv1d(128, 64, kernel_size=3, stride=2, padding=1)
+        self.conv3 = nn.Conv1d(64, 64, kernel_size=3, stride=2, padding=1)
+        self.conv4 = nn.Conv1d(64, 128, kernel_size=3, padding=1)
+        self.lstm = nn.LSTM(128, 128)
+        self.final_conv = nn.Conv1d(128, 1, kernel_size=1)
+
+    def forward(self, wave: Tensor) -> Tensor:
+        """(S,) -> (T,) probabilities of speech."""
+        frames = F.pad(wave, (CONTEXT, -len(wave) % FRAME)).unfold(0, CONTEXT + FRAME, FRAME)
+        windows = F.pad(frames, (0, CONTEXT), mode="reflect").unfold(1, 256, 128)  # (T, 4, 256)
+        real, imaginary = F.linear(windows.contiguous(), self.stft_conv.weight[:, 0]).chunk(2, dim=2)
+        x = torch.hypot(real, imaginary)  # (T, 4, 129)
+        for conv in (self.conv1, self.conv2, self.conv3, self.conv4):
+            # Over so few positions, a matmul is faster than torch's convolution.
+            windows = F.pad(x, (0, 0, 1, 1)).unfold(1, 3, conv.stride[0]).flatten(2)
+            x = F.linear(windows, conv.weight.flatten(1), conv.bias).relu()
+        x, _ = self.lstm(x[:, 0])  # (T, 128)
+        return self.final_conv(x.relu().T)[0].sigmoid()
+
+
+@cache
+def _model() -> Silero:
+    # Importing the package would set torch to one thread, so only its file is used.
+    stored = load_file(str(distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")))
+    weights = {f"lstm.{name[10:]}_l0" if name.startswith("lstm_cell.") else name: each for name, each in stored.items()}
+    with torch.device("meta"):  # which draws no random numbers
+        model = Silero()
+    model.load_state_dict(weights, assign=True)
+    return model.eval()
+
+
+@torch.inference_mode()
+def speech_probs(wave: np.ndarray) -> np.ndarray:
+    """(S,) -> (T,). The level is evened out first, so that quiet speech is found as well as loud."""
+    if not len(wave):
+        return np.zeros(0, np.float32)
+    centred = wave - wave.mean()
+    gain = np.clip(PEAK / max(float(np.abs(centred).max()), 1e-9), MIN_GAIN, MAX_GAIN)
+    return _model()(torch.from_numpy(centred * gain).float()).numpy()
+
+
+def speech_runs(probs: np.ndarray) -> Spans:
+    """The start and end of each stretch of speech, in seconds."""
+    edges = np.flatnonzero(np.diff(probs > OFFSET, prepend=False, append=False)).reshape(-1, 2).tolist()
+    groups: list[list[tuple[int, int]]] = []  # of runs that are close together
+    for first, last in (edge for edge in edges if probs[edge[0] : edge[1]].max() > ONSET):
+        if not groups or (first - groups[-1][-1][1]) * FRAME_SECONDS > CLOSE_SECONDS:
+            groups.append([])
+        groups[-1].append((first, last))
+    sure = (group for group in groups if (probs[group[0][0] : group[-1][1]] > SURE).sum() >= SURE_FRAMES)
+    return [(first * FRAME_SECONDS, last * FRAME_SECONDS) for group in sure for first, last in group]
+
+
+def has_speech(wave: np.ndarray) -> bool:
+    padded = np.pad(wave, 8 * FRAME)  # a tightly cut word needs silence around it
+    return bool(find_speech(lambda: iter([padded])))
+
+
+def find_speech(stream: AudioStream) -> Spans:
+    """The same as `speech_runs`, for a recording of any length."""
+    windows = overlapping_windows(stream(), WINDOW_FRAMES * FRAME, MARGIN_FRAMES * FRAME)
+    probs = [speech_probs(window)[start // FRAME : -(-end // FRAME)] for window, start, end in windows]
+    return speech_runs(np.concatenate(probs))

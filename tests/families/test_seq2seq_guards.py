@@ -1,0 +1,76 @@
+"""An encoder-decoder's guards against loops and skipped speech."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import minasr
+from minasr.corpus.repetition import is_loop
+from minasr.families.seq2seq.coverage import Part, covering, skipped_speech
+from minasr.families.whisper.sequential import closed_segments
+from minasr.records import Decoded, Word
+
+from helpers import SPEECH, tone
+
+
+def test_a_stray_word_does_not_hide_a_skipped_sentence():
+    assert skipped_speech([(2.0, 4.0)], [Word("the", 2.8, 3.2, 1.0)], 6.0) == [(0.0, 6.0)]
+    assert skipped_speech([(2.0, 4.0)], [Word("something", 2.3, 3.7, 1.0)], 6.0) == []
+
+
+def test_a_numeral_may_take_longer_to_say_than_a_word_of_its_length():
+    assert skipped_speech([(0, 2)], [Word("1717", 0, 2, 1)], 2) == []
+    assert skipped_speech([(0, 2)], [Word("mode", 0, 2, 1)], 2) == [(0, 2)]
+
+
+def test_a_loop_is_retried_and_then_cut_short(folders, monkeypatch):
+    asr = minasr.load(folders["whisper-448"])
+    script = asr.checkpoint.tokenizer.encode("do re " * 300)
+
+    def dictate(log_probs, histories):
+        log_probs[:] = -torch.inf
+        log_probs[:, script[len(histories[0])]] = 0
+
+    monkeypatch.setattr("minasr.families.seq2seq.search.suppression", lambda model: dictate)
+    result = asr.transcribe(SPEECH, 16000, language="en")
+    assert result.text == "do re" == " ".join(word.text for word in result.words) and "loop" in result.warnings[0]
+    assert not is_loop("मैं मोहन के साथ गेंद खेलने जा रहा हूँ। क्या पहनने वाली हो? मुझे नहीं पता कि वह कहाँ है।")
+
+
+@given(st.lists(st.integers(95, 110), max_size=12))
+def test_timestamp_seeking_always_advances(tokens):
+    kept, advance = closed_segments(tokens, 100, 3000)
+    assert 0 < advance <= 3000 and kept == tokens[: len(kept)]
+
+
+def test_speech_that_a_transcript_skipped_is_decoded_again():
+    gap = np.zeros(8000, np.float32)
+    wave = np.concatenate([tone(300, 2), gap, tone(700, 2), gap, tone(1500, 2)])
+
+    calls = []
+
+    def decode(parts):
+        waves = [part.wave for part in parts]
+        calls.append([part.language for part in parts])
+        names = [
+            {300: "first", 700: "second", 1500: "third"}[round(np.abs(np.fft.rfft(each, 16000)).argmax(), -2)]
+            for each in waves
+        ]
+        return [
+            Decoded(f"{name} of three words", [Word("x" * 20, 0, len(each) / 16000, 1)])
+            for name, each in zip(names, waves, strict=True)
+        ]
+
+    skipped = Decoded("first third", [Word("x" * 20, 0, 2, 1), Word("x" * 20, 5, 7, 1)])
+    speech = [(0, 2), (2.5, 4.5), (5, 7)]
+    complete = replace(skipped, words=[*skipped.words[:1], Word("x" * 20, 2.5, 4.5, 1), *skipped.words[1:]])
+    parts = [Part(wave, speech, language) for language in ("de", "en", "es")]
+    first, second, third = covering(parts, [skipped, complete, skipped], decode)
+    assert first.text.split()[::4] == third.text.split()[::4] == ["first", "second", "third"]
+    assert [word.start for word in third.words] == pytest.approx([0, 2.25, 4.75], abs=0.25)
+    assert second is complete
+    assert [call for call in calls if call] == [["de"] * 3 + ["es"] * 3]

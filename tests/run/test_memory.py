@@ -1,0 +1,35 @@
+"""Fitting a batch into memory."""
+
+import pytest
+
+from minasr.core.types import UserError
+from minasr.run import memory
+
+from helpers import (
+    NO_RANDOMNESS,
+    run_training,
+)
+
+
+def test_splitting_in_pretraining_claims_no_equal_gradient(quick, folders, caplog):
+    run_training(**quick | {"model": "pretrain", "init": folders["pretrained"], "max_steps": 1}, split_seconds=1)
+    assert "diversity loss" in caplog.text and "gradient is the same" not in caplog.text
+
+
+def test_the_trial_step_uses_every_layer(quick, monkeypatch):
+    seen, count = [], memory._activation_bytes
+    monkeypatch.setattr(memory, "_activation_bytes", lambda *args: seen.append(count(*args)) or seen[-1])
+    for layerdrop in (0.0, 0.9):
+        run_training(**quick | {"out": f"run{layerdrop}", "max_steps": 1}, layerdrop=layerdrop)
+    assert seen[0] == seen[1]
+
+
+def test_a_batch_that_does_not_fit_is_split_to_the_same_gradient(quick, monkeypatch, caplog):
+    settings = quick | NO_RANDOMNESS | {"batch_seconds": 8, "max_steps": 1}
+    whole = run_training(**settings)[2].metrics
+    monkeypatch.setattr(memory, "available_memory", lambda: 3e6)
+    split = run_training(**settings | {"out": "split"})[2].metrics
+    assert "go through in parts" in caplog.text and split == pytest.approx(whole, rel=1e-5)
+    monkeypatch.setattr(memory, "available_memory", lambda: 1e3)
+    with pytest.raises(UserError, match="does not fit in memory"):
+        run_training(**settings | {"out": "hopeless"})

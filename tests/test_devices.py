@@ -1,0 +1,51 @@
+"""Choosing a device and its precision."""
+
+import pytest
+import torch
+
+from minasr import devices
+from minasr.core.types import UserError
+from minasr.devices import cuda_settings
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
+def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, caplog):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("subprocess.run", lambda *_, **__: type("Done", (), {"stdout": "GPU 0: Tesla T4 (UUID: x)\n"}))
+    monkeypatch.setattr("torch.version.cuda", None)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    assert devices.choose_device("auto").type == "cpu" and "Tesla T4" in caplog.text and "CPU-only torch" in caplog.text
+
+
+def test_emulated_bf16_does_not_count(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda including_emulation=True: including_emulation)
+    assert devices.training_precision("auto", torch.device("cuda")) == "fp16"
+
+
+def test_cudnns_attention_is_left_out():
+    with devices.cuda_settings(tf32=False):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_gpu_that_is_too_old_for_this_torch_is_named(monkeypatch, caplog):
+    answers = {"is_available": True, "device_count": 1, "get_device_capability": (7, 0), "get_device_name": "V100"}
+    for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_100", "compute_120"]}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    assert devices.choose_device("auto").type == "cpu" and "no kernels for the V100" in caplog.text
+    with pytest.raises(UserError, match="older CUDA"):
+        devices.choose_device("cuda")
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_tf32_is_switched_for_matmuls_and_convolutions_and_put_back(request, precision):
+    def settings():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.fp32_precision = precision  # as the caller's own program might
+    for enabled in (False, True):
+        with cuda_settings(enabled):
+            assert [each == "tf32" for each in settings()] == [enabled, enabled]
+        assert settings() == (precision, "tf32")
