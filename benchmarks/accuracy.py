@@ -26,7 +26,7 @@ from minasr.corpus.augmentation import draw_noise, mix
 from minasr.corpus.checks import measure
 from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import open_corpus
-from minasr.families.ctc.shallow_fusion import scorers_for
+from minasr.families.fusion.scorers import scorers_for
 from minasr.records import Clip
 from minasr.scoring.error_rates import aligned_words, score_clip
 from minasr.transcribe.recordings import audio_files

@@ -1,6 +1,6 @@
 """Fine-tune any minasr model with a loop of your own, on the public API alone.
 
-    python examples/own_loop.py facebook/wav2vec2-base-960h data/sample/train.jsonl data/sample/valid.jsonl my-model
+python examples/own_loop.py facebook/wav2vec2-base-960h data/sample/train.jsonl data/sample/valid.jsonl my-model
 """
 
 import argparse

@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 import typing
+import unicodedata
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,12 @@ from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import absolute_source, as_list, parse_source, sample_folder
 from minasr.corpus.formats.textfile import numbered_lines
 from minasr.corpus.normalizers import NORMALIZERS
-from minasr.utils import flag
+from minasr.corpus.orthography import Orthography
+from minasr.records import flag
 
 CORPORA = ("train", "valid", "test")
-PATH_LISTS = (*CORPORA, "retain", "noise")
+PATH_LISTS = (*CORPORA, "retain", "noise", "unlabelled")
+MODEL_PATHS = ("init", "teacher", "lm")
 
 
 class Unchosen(str):
@@ -29,8 +32,8 @@ class Unchosen(str):
 def setting(help: str, default: Any = None, *, may_change: bool = False, **details: Any) -> Any:
     """`may_change` marks what a run can be continued with.
 
-    `details` are the limits `choices`, `least`, `above` and `below`; `auto`, which says what a default of None comes
-    to; and `group`, which starts a new section of --help.
+    `details` are the limits `choices`, `least`, `most`, `above` and `below`; `auto`, which says what a default of None
+    comes to; and `group`, which starts a new section of --help.
     """
     return field(default=default, metadata={"help": help, "may_change": may_change, **details})
 
@@ -41,12 +44,13 @@ class TrainConfig:
     """None means a default that suits the model and the corpus. A run records what it chose in settings.json."""
 
     model: str = setting(
-        "What to train: a CTC model (wav2vec2, HuBERT, WavLM, MMS), Speech2Text, Whisper, or wav2vec2 on audio alone",
+        "What to train: a CTC model, Parakeet's transducer, Speech2Text, Whisper, or wav2vec2 on audio alone",
         Unchosen("ctc"), auto="that of --init, or else ctc", group="model and data",
     )
     init: str | None = setting(
         "Start from this hub name, model folder or run folder, or from random weights with 'scratch'",
-        auto="facebook/wav2vec2-base-960h for ctc, openai/whisper-tiny for whisper, else scratch",
+        auto="facebook/wav2vec2-base-960h for ctc, nvidia/parakeet-tdt-0.6b-v3 for transducer, openai/whisper-tiny "
+        "for whisper, else scratch",
     )
     size: str | None = setting(
         "The size of a new model: small, base or large; for s2t, tiny, mini or small", auto="by the corpus's hours"
@@ -70,6 +74,27 @@ class TrainConfig:
         "Normalise both texts like this before counting errors",
         auto="whisper-english for Whisper on English, else basic", choices=NORMALIZERS,
     )
+    letters: str | None = setting(
+        "Count these marks as letters, in labels and in scores, such as \"':!\"", auto="those that the model has"
+    )
+    keep_case: bool | None = setting(
+        "Tell capitals from small letters, in labels and in scores", auto="as the model does"
+    )
+    metric: str | None = setting(
+        "Make best/ the checkpoint with the lowest of this", auto="the WER, or the CER while that is near 100%",
+        choices=("wer", "cer"),
+    )
+
+    unlabelled: str | list[str] | None = setting(
+        "Also learn from these recordings, which a model labels", group="audio without labels"
+    )
+    teacher: str | None = setting("Label them with this model", auto="the model itself, once it has trained on --train")
+    lm: str | None = setting("Give the teacher this language model", auto="none")
+    hotwords: str | None = setting("Give the teacher these words or phrases to favour, with commas between them")
+    trust: str | None = setting(
+        "Which of the teacher's labels to train on: its most confident, those that noise leaves alone, or all",
+        auto="all", choices=("confident", "consistent", "all"),
+    )
 
     max_steps: int | None = setting("Stop after this many steps", may_change=True, least=0, group="optimisation")
     epochs: int | None = setting(
@@ -90,9 +115,17 @@ class TrainConfig:
     seed: int = setting("Seeds new weights, the order of the data and dropout", 0, least=0, below=2**32)
 
     freeze: str | None = setting(
-        "Leave this part unchanged; embeddings are a decoder's tokens, and all-but-adapter is for MMS",
+        "Leave this part unchanged; embeddings are a decoder's tokens, decoder is for a transducer, and "
+        "all-but-adapter is for MMS",
         auto="front-end for ctc, all-but-adapter for MMS, embeddings for whisper unless the language is new to it",
-        choices=("none", "front-end", "encoder", "embeddings", "all-but-adapter"), group="regularisation",
+        choices=("none", "front-end", "encoder", "embeddings", "decoder", "all-but-adapter"), group="regularisation",
+    )
+    train_layers: int | None = setting(
+        "Train only the top N encoder layers and what is above them; 0 is the head alone",
+        auto="all, but for Parakeet and w2v-BERT on a small corpus", least=0,
+    )
+    keep_layers: int | None = setting(
+        "Keep only the lowest N layers of a w2v-BERT that has no head yet", auto="14 to all 24, by the corpus", least=1
     )
     lora: int | None = setting("Train LoRA matrices of this rank instead of all the weights", least=1)
     start_share: float | None = setting(
@@ -117,7 +150,7 @@ class TrainConfig:
         "The weight of an encoder-decoder's auxiliary CTC loss", auto="0.3 for a new s2t, else 0", least=0, below=1
     )
     vocab_size: int | None = setting("The number of subwords for a new s2t", auto="by the amount of text", least=5)
-    restyle: bool = setting("Give Whisper's labels its own case and punctuation if they lack them", True)
+    restyle: bool = setting("Give labels the model's own case and punctuation if they lack them", True)
     packing: bool | None = setting(
         "Join Whisper's clips into 30 s windows, half of them with timestamps", auto="on, unless --no-padding"
     )
@@ -133,10 +166,15 @@ class TrainConfig:
     )
     keep_empty: bool = setting("Train on rows with an empty transcript, as audio in which nobody speaks", False)
     max_unusable: float = setting(
-        "Stop if over this share of the rows cannot be used", 0.05, may_change=True, least=0, below=1.001
+        "Stop if over this share of the rows cannot be used", 0.05, may_change=True, least=0, most=1
     )
     audio_column: str | None = setting("The column that holds the audio", auto="found by its name")
     text_column: str | None = setting("The column that holds the transcript", auto="found by its name")
+    text_suffix: str | None = setting("The ending of the transcripts that lie beside recordings", auto=".txt")
+    tier: str | None = setting("The tier of ELAN and TextGrid files that holds the transcript", auto="the only one")
+    in_order: bool | None = setting(
+        "Read shards in order, and shuffle by shard and in a buffer", auto="on for tar and Parquet shards"
+    )
     encoding: str | None = setting("The encoding of text files, such as cp1251", auto="Unicode or Windows-1252")
     precut: bool | None = setting(
         "Ignore rows' start and end times, since their clips are cut already", auto="if the files' lengths say so"
@@ -146,8 +184,20 @@ class TrainConfig:
         "Run on this device: auto, cpu, mps, cuda or cuda:N", "auto", may_change=True, group="hardware"
     )
     precision: str = setting(
-        "Compute in this number format; auto is bf16 or fp16 on CUDA, else fp32 with a frozen Whisper encoder in int8",
+        "Compute in this number format; auto is bf16 or fp16 on CUDA. On a CPU it is fp32, but for large frozen "
+        "layers in int8, and Conformer layers in bf16 where that is fast",
         "auto", may_change=True, choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    valid_precision: str = setting(
+        "On a GPU, decode the validation set in this number format", "fp32", may_change=True,
+        choices=("fp32", "bf16", "fp16"),
+    )
+    shard: bool = setting(
+        "Under torchrun, divide the weights, the gradients and the optimiser's state among the ranks", False,
+        may_change=True,
+    )
+    cache_gb: float = setting(
+        "Keep up to this much of the frozen layers' output in memory", 4.0, may_change=True, least=0
     )
     split_seconds: float | None = setting(
         "Split micro-batches to this size, to save memory", auto="what fits", may_change=True, above=0
@@ -172,20 +222,24 @@ class TrainConfig:
     def with_absolute_paths(self, rows_in_memory: bool = False, needs_text: bool = True) -> "TrainConfig":
         """The same run, from any working directory. With nothing to train on, it takes the bundled sample."""
         corpora: dict[str, Any] = {name: as_list(getattr(self, name)) for name in PATH_LISTS}
-        out = self.out or f"runs/{self.model}-{'rows' if rows_in_memory else _corpus_name(corpora['train'])}"
-        if not self.train and not rows_in_memory:
+        name = "rows" if rows_in_memory else _corpus_name(corpora["train"] or corpora["unlabelled"])
+        out = self.out or f"runs/{self.model}-{name}"
+        if not self.train and not self.unlabelled and not rows_in_memory:
             if self.valid:
                 raise UserError("--valid was given without --train. Name the training corpus too.")
             corpora |= {name: corpora[name] or [str(sample_folder() / f"{name}.jsonl")] for name in CORPORA}
             corpora["test"] = corpora["test"] if needs_text else as_list(self.test)
         corpora = {name: [absolute_source(source) for source in sources] or None for name, sources in corpora.items()}
-        init = self.init and os.path.expanduser(self.init)
-        if init and init != "scratch" and os.path.exists(init):
-            init = os.path.abspath(init)
-        return replace(self, init=init, out=os.path.abspath(os.path.expanduser(out)), **corpora)
+        models: dict[str, Any] = {name: _absolute_if_local(getattr(self, name)) for name in MODEL_PATHS}
+        return replace(self, out=os.path.abspath(os.path.expanduser(out)), **models, **corpora)
+
+    @property
+    def orthography(self) -> Orthography:
+        return Orthography(unicodedata.normalize("NFC", "".join((self.letters or "").split())), bool(self.keep_case))
 
     def read_options(self, needs_text: bool = True) -> ReadOptions:
-        return ReadOptions(self.audio_column, self.text_column, self.encoding, self.precut, needs_text)
+        columns = self.audio_column, self.text_column
+        return ReadOptions(*columns, self.encoding, self.precut, self.text_suffix, self.tier, needs_text)
 
     def as_flags(self) -> list[str]:
         """The command-line words for the settings that are not at their defaults."""
@@ -231,11 +285,16 @@ def _checked(name: str, value: Any, limits: Any, in_list: bool = False) -> Any:
         raise UserError(f"{flag(name)} must be one of {', '.join(limits['choices'])}, not {value!r}.")
     if kind in (int, float):
         above_floor = value >= limits.get("least", -math.inf) and value > limits.get("above", -math.inf)
-        if not (above_floor and value < limits.get("below", math.inf)):
-            names = {"least": "at least", "above": "above", "below": "below"}
+        if not (above_floor and value < limits.get("below", math.inf) and value <= limits.get("most", math.inf)):
+            names = {"least": "at least", "most": "at most", "above": "above", "below": "below"}
             bounds = " and ".join(f"{words} {limits[key]:g}" for key, words in names.items() if key in limits)
             raise UserError(f"{flag(name)} must be {bounds}, not {value}.")
     return value
+
+
+def _absolute_if_local(name: str | None) -> str | None:
+    name = name and os.path.expanduser(name)
+    return os.path.abspath(name) if name and name != "scratch" and os.path.exists(name) else name
 
 
 def _corpus_name(sources: list[str]) -> str:
@@ -276,7 +335,7 @@ def known_setting(name: str) -> str:
 
 
 def _beside(config_file: Path, name: str, value: Any) -> Any:
-    if name not in (*PATH_LISTS, "init", "out") or value == "scratch":
+    if name not in (*PATH_LISTS, *MODEL_PATHS, "out") or value == "scratch":
         return value
     if isinstance(value, list):
         return [_beside(config_file, name, each) for each in value]

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import subprocess
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ import torch
 from minasr.core.types import UserError
 from minasr.fast.int8 import cpu_supports
 from minasr.utils import log
+
+# torchaudio refuses a torch that was built for another CUDA, so the two must be installed together.
+OLDER_CUDA = "pip install --force-reinstall torch torchaudio --index-url https://download.pytorch.org/whl/cu126"
 
 
 def choose_device(name: str) -> torch.device:
@@ -45,7 +49,7 @@ def _lacks_kernels(index: int) -> str | None:
         return None
     return (
         f"This torch has no kernels for the {torch.cuda.get_device_name(index)}, whose compute capability is "
-        f"{major}.{minor}. Install a build for an older CUDA: https://pytorch.org/get-started/locally/"
+        f"{major}.{minor}. Install a build for an older CUDA, of both packages: {OLDER_CUDA}"
     )
 
 
@@ -62,9 +66,9 @@ def unused_gpu() -> str | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         cure = "CUDA_VISIBLE_DEVICES hides it. Unset that to use it."
     elif torch.version.cuda is None:
-        cure = "this is a CPU-only torch. Install a CUDA build: https://pytorch.org/get-started/locally/"
+        cure = "this is a CPU-only torch. Install a CUDA build of torch and torchaudio: https://pytorch.org/get-started/locally/"
     else:
-        cure = f"its driver may be too old for CUDA {torch.version.cuda}. Update it, or install an older build."
+        cure = f"its driver may be too old for CUDA {torch.version.cuda}. Update it, or run: {OLDER_CUDA}"
     return f"There is an NVIDIA GPU ({listing.splitlines()[0].partition(' (')[0]}) that torch cannot use: {cure}"
 
 
@@ -89,32 +93,66 @@ def inference_precision(name: str, device: torch.device) -> str:
     return name if available else "fp32"
 
 
+def advice_for_mps(error: BaseException) -> str | None:
+    """Before macOS 15.1, MPS refuses a convolution with over 65,536 outputs, as wav2vec2 has for a clip over 20 s."""
+    if not (isinstance(error, NotImplementedError | RuntimeError) and "65536" in str(error) and "MPS" in str(error)):
+        return None
+    return "This version of macOS cannot run so long a clip on MPS. Update to macOS 15.1 or later, or use --device cpu."
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
-@contextmanager
-def cuda_settings(tf32: bool) -> Iterator[None]:
-    """Switch TF32 for a GPU's matmuls, and for its convolutions, where torch has it on by default.
+class _CudaSettings:
+    """torch's switches are global. So the first thread to need them notes the caller's, and the last puts them back."""
 
-    cuDNN's attention is left out, since it builds a plan for each new shape, and clips have every length.
-    """
-    cudnn_attention = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    # `allow_tf32` cannot be read once a program has set `fp32_precision`. Setting it keeps the two in step.
-    precisions = (matmul, matmul.fp32_precision), (cudnn, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    to_change: list[Any] = [switch for switch, precision in precisions if (precision == "tf32") != tf32]
-    for switch in to_change:
-        switch.allow_tf32 = tf32
-    try:
-        yield
-    finally:
-        for switch in to_change:
-            switch.allow_tf32 = not tf32
-        torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+    def __init__(self) -> None:
+        self.lock, self.wanted, self.callers = threading.Lock(), list[bool](), ExitStack()
+
+    @contextmanager
+    def __call__(self, device: torch.device, tf32: bool) -> Iterator[None]:
+        """Switch TF32 for a GPU's matmuls, and for its convolutions, where torch has it on by default.
+
+        cuDNN's attention is left out, since it builds a plan for each new shape, and clips have every length.
+        """
+        if device.type != "cuda":
+            yield
+            return
+        with self.lock:
+            if not self.wanted:
+                self._note_callers()
+            self.wanted.append(tf32)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.wanted.remove(tf32)
+                self._apply() if self.wanted else self.callers.close()
+
+    def _apply(self) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = all(self.wanted)
+
+    def _note_callers(self) -> None:
+        """torch has an old and a new way to set TF32. The old overwrites the new, so it is put back first."""
+        backends: Any = torch.backends
+        for switch in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            self.callers.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        self.callers.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
+        matmul, convolutions = "highest", True  # the old way's defaults: it cannot be read once the new has been used
+        with suppress(RuntimeError):
+            matmul = torch.get_float32_matmul_precision()
+        with suppress(RuntimeError):
+            convolutions = backends.cudnn.allow_tf32
+        self.callers.callback(torch.set_float32_matmul_precision, matmul)
+        self.callers.callback(setattr, backends.cudnn, "allow_tf32", convolutions)
+
+
+cuda_settings = _CudaSettings()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

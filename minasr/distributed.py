@@ -54,6 +54,15 @@ class World:
         dist.all_gather(parts, torch.nn.functional.pad(data, (0, longest - len(data)), value=ord(" ")))
         return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
 
+    def broadcast_bytes(self, data: bytes) -> bytes:
+        """Rank 0's, on every rank."""
+        if self.size == 1:
+            return data
+        size = self.on_rank_zero(lambda: len(data))
+        tensor = torch.frombuffer(bytearray(size if self.rank else data), dtype=torch.uint8).to(self.device)
+        self.broadcast([tensor])
+        return tensor.cpu().numpy().tobytes()
+
     def on_rank_zero(self, action: Callable[[], Any]) -> Any:
         """Run on rank 0 while the others wait. All get its result, or all raise its error."""
         if self.size == 1:

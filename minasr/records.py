@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,16 @@ class TrainingError(Exception):
     """A run that cannot go on. Its last checkpoint is intact."""
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def refuse_flags(names: Iterable[str], what: str) -> None:
+    """For settings without which the result would be another than the user asked for. See also `warn_no_effect`."""
+    for name in names:
+        raise UserError(f"{flag(name)} does not apply to {what}. Leave it out.")
+
+
 class Clip(NamedTuple):
     """One row of a corpus. Every reader gives these."""
 
@@ -32,7 +43,7 @@ class Clip(NamedTuple):
     language: str | None = None
     source: str = ""  # the file that listed this row, and its line there
     line: int = 0
-    embedded: tuple[str, int] | None = None  # (column, row), if `audio` is a table that holds the sound
+    embedded: tuple | None = None  # where in `audio` it is: a table's (column, row), or a tar's (name, offset, size)
     columns: dict[str, str] | None = None  # the row's other cells
     corpus: int = 0  # which of several corpora it came from
     channels: Sequence[int] = ()  # the channels to read, counted from 0; empty means all
@@ -112,7 +123,8 @@ class DecodeOptions:
     hotwords: Sequence[str] = ()
     hotword_weight: float = 1.0
     lm: str | None = None
-    lm_weight: float = 0.5
+    lm_weight: float | None = None  # these two default to the language model's own
+    lm_bonus: float | None = None
     long_form: str = "auto"
     batch_seconds: float | None = None
     words: bool = False
@@ -126,16 +138,16 @@ class DecodeOptions:
             raise UserError(f"--nbest must be from 1 to --beam ({self.beam}), not {self.nbest}.")
         if self.batch_seconds is not None and not self.batch_seconds > 0:
             raise UserError(f"--batch-seconds must be above 0, not {self.batch_seconds}.")
-        if not (self.lm_weight >= 0 and self.hotword_weight >= 0):
+        if not (0 <= (self.lm_weight or 0) < math.inf and 0 <= self.hotword_weight < math.inf):
             raise UserError("--lm-weight and --hotword-weight must be 0 or more.")
+        if not math.isfinite(self.lm_bonus or 0):
+            raise UserError(f"--lm-bonus must be a number, not {self.lm_bonus}.")
         if self.long_form not in ("auto", "pauses", "timestamps"):
             raise UserError(f"--long-form must be auto, pauses or timestamps, not {self.long_form!r}.")
 
     def refuse(self, model: str, *names: str) -> None:
         """Raise if one of these options is set."""
-        for name in names:
-            if getattr(self, name):
-                raise UserError(f"--{name} does not apply to a {model} model. Leave it out.")
+        refuse_flags([name for name in names if getattr(self, name)], f"a {model} model")
 
     def given(self, *names: str) -> list[str]:
         """Those of these options that are not at their defaults."""

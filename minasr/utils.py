@@ -1,16 +1,18 @@
 """Small helpers that have nothing to do with speech: messages, progress, optional imports and careful writing."""
 
 import ctypes
+import hashlib
 import json
 import logging
 import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -19,6 +21,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from minasr.core.types import UserError
+from minasr.records import flag
 
 T = TypeVar("T")
 log = logging.getLogger("minasr")
@@ -26,22 +29,18 @@ log = logging.getLogger("minasr")
 FORMAT_VERSION = 1  # of everything that minasr stores for itself; see docs/runs.md
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def warn_no_effect(names: Iterable[str], why: str) -> None:
-    """Each name is that of a setting which the user gave in vain."""
+    """The one way to say that something was given in vain. Each name is a setting's, or else a description."""
     for name in names:
-        log.warning("%s has no effect %s.", flag(name), why)
+        log.warning("%s has no effect %s.", flag(name) if name.isidentifier() else name, why)
 
 
-def progress_bar(label: str, total: float, unit: str = "clips", **style: Any) -> Any:
-    """Shown only when the logger is at INFO, as on the command line, and only if the work takes a while."""
+def progress_bar(label: str | None, total: float, unit: str = "clips", **style: Any) -> Any:
+    """Shown when the logger is at INFO, as on the command line, if the work has a label and takes a while."""
     from tqdm import tqdm
 
     interval = 0.2 if sys.stderr.isatty() else 20  # a log file does not want five lines a second
-    hidden = not log.isEnabledFor(logging.INFO)
+    hidden = not label or not log.isEnabledFor(logging.INFO)
     if not sys.stderr.isatty():
         style["position"] = 0  # or a bar inside another writes cursor movements
     layout = "{l_bar}{bar}| {n:,.0f} of {total:,.0f} {unit} [{elapsed}, {remaining} left{postfix}]"
@@ -99,19 +98,28 @@ def check_format(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     return stored
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the new one, never a part. A link, a device or a pipe is written through."""
-    data, partial = text.encode(errors="backslashreplace"), path.with_name(f".{path.name}.tmp")
+def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Path], bool] = lambda path: True) -> bool:
+    """The one way to write a file: readers see the old one or the new, never a part. A device or a pipe is written to.
+
+    `may_replace` is asked at the last moment about a file that is in the way. Returns whether it was written.
+    """
+    data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+    target = path.resolve()  # a link stays a link
+    partial = target.with_name(f".{target.name[:100]}.tmp")
     try:
-        if is_stream(path) or path.is_symlink():
-            with open(path, "ab" if is_stream(path) else "wb") as file:
-                file.write(data)
-            return
+        if is_stream(path):
+            with open(path, "ab") as file:
+                return file.write(data) >= 0
         with open(partial, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        rename(partial, path)
+        if target.exists():
+            if not may_replace(target):
+                return False
+            shutil.copymode(target, partial)
+        rename(partial, target)
+        return True
     except OSError as error:
         error.filename = str(path)  # a failed write does not name its file
         raise
@@ -162,3 +170,8 @@ def human_time(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def digest(value: object) -> str:
+    """Of bytes, or of plain data."""
+    return hashlib.blake2b(value if isinstance(value, bytes) else repr(value).encode(), digest_size=12).hexdigest()

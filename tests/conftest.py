@@ -20,6 +20,12 @@ import helpers
 from helpers import noise
 
 FEW_BUCKETS = {"num_buckets": 16, "max_bucket_distance": 30}  # so that short clips reach the last one
+NARROW_ADAPTERS = {
+    "add_adapter": True,
+    "output_hidden_size": 16,
+    "num_adapter_layers": 2,
+    "use_intermediate_ffn_before_adapter": True,
+}
 THIN_ENCODER = {"encoder_layers": 1, "encoder_attention_heads": 1}  # attention over 30 s is most of a test's time
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -80,12 +86,19 @@ def folders(tmp_path_factory):
         "wavlm": lambda folder: helpers.save_wav2vec2(folder, model_type="wavlm", **FEW_BUCKETS),
         "wavlm-layer": lambda folder: helpers.save_wav2vec2(folder, "layer", model_type="wavlm", **FEW_BUCKETS),
         "mms": helpers.save_mms,
+        "tdt": helpers.save_parakeet,
+        "rnnt": lambda folder: helpers.save_parakeet(folder, "rnnt"),
+        "parakeet-ctc": lambda folder: helpers.save_parakeet(folder, "ctc"),
+        "w2v-bert": lambda folder: helpers.save_w2v_bert(folder, add_adapter=True),
+        "w2v-bert-plain": helpers.save_w2v_bert,
+        "w2v-bert-narrow": lambda folder: helpers.save_w2v_bert(folder, **NARROW_ADAPTERS),
+        "w2v-bert-encoder": lambda folder: helpers.save_w2v_bert(folder, head=False, num_hidden_layers=4),
         "pretrained": helpers.save_pretrained_wav2vec2,
         "s2t": helpers.save_s2t,
         "s2t-untied": lambda folder: helpers.save_s2t(folder, tie_word_embeddings=False, scale_embedding=False),
         "whisper": lambda folder: helpers.save_whisper(folder, **THIN_ENCODER),
         "whisper-deep": helpers.save_whisper,
-        "whisper-448": lambda folder: helpers.save_whisper(folder, **THIN_ENCODER, max_target_positions=448),
+        "whisper-448": lambda folder: helpers.save_whisper(folder, max_target_positions=448),
         "whisper-en": lambda folder: helpers.save_whisper(folder, multilingual=False),
         "whisper-turbo": lambda folder: helpers.save_whisper(folder, num_mel_bins=128, decoder_layers=1),
     }

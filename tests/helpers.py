@@ -22,6 +22,7 @@ from safetensors.torch import load_file, save_file
 
 import minasr
 from minasr.core.masking import pad
+from minasr.core.text import basic
 from minasr.core.types import Batch
 
 ROOT = Path(__file__).parent.parent
@@ -316,3 +317,59 @@ def opened_job(**settings):
 def run_example(name, monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def save_parakeet(folder, kind="tdt", **changes):
+    """Pieces with capitals and punctuation; or for CTC only lower case, as the published ones have."""
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    bpe.pre_tokenizer, bpe.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    text = "Do re mi fa. do Re Mi Fa, the quick brown fox jumps over the lazy dog's"
+    text = basic(text) + " '" if kind == "ctc" else text
+    special = ["<unk>"] if kind == "ctc" else ["<unk>", "<|nospeech|>", "<pad>"]
+    bpe.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=46, special_tokens=special))
+    bpe.add_special_tokens(["<pad>" if kind == "ctc" else "<blank>"])
+    tokenizer = hf.ParakeetTokenizer(tokenizer_object=bpe, unk_token="<unk>", pad_token="<pad>")
+    hf.ParakeetProcessor(hf.ParakeetFeatureExtractor(feature_size=32), tokenizer).save_pretrained(folder)
+
+    encoder = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+    encoder |= {"num_mel_bins": 32, "subsampling_conv_channels": 8, "conv_kernel_size": 5}
+    encoder |= dict.fromkeys(("attention_bias", "convolution_bias", "scale_input"), kind != "tdt") | changes
+    blank, sizes = len(tokenizer) - 1, {"encoder_config": encoder, "vocab_size": len(tokenizer)}
+    torch.manual_seed(0)
+    if kind == "ctc":
+        model = hf.ParakeetForCTC(hf.ParakeetCTCConfig(**sizes, pad_token_id=blank))
+    else:
+        config = getattr(hf, f"Parakeet{kind.upper()}Config")(**sizes, blank_token_id=blank, decoder_hidden_size=24)
+        model = getattr(hf, f"ParakeetFor{kind.upper()}")(config)
+        durations = list(range(blank + 1, model.joint.head.out_features))
+        model.generation_config.update(decoder_start_token_id=blank, suppress_tokens=durations or None)
+    scrambled(model, 0.2)
+    with torch.no_grad():
+        for layer in model.encoder.layers:
+            layer.conv.norm.running_mean.normal_(0, 0.3), layer.conv.norm.running_var.uniform_(0.5, 2)
+        if kind != "ctc":  # so that it writes tokens and blanks, and moves on, as a trained model would
+            model.joint.head.bias[: len(special)] -= 5
+            model.joint.head.bias[blank] += 1.5 if kind == "tdt" else 1.9
+            model.joint.head.bias[blank + 1 : blank + 2] -= 0.5
+    model.save_pretrained(folder)
+    return folder
+
+
+def w2v_bert_config(**changes):
+    settings = {"vocab_size": len(ALPHABET), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    settings |= {"intermediate_size": 48, "conv_depthwise_kernel_size": 7, "left_max_position_embeddings": 6}
+    return hf.Wav2Vec2BertConfig(**settings | {"right_max_position_embeddings": 2} | changes)
+
+
+def save_w2v_bert(folder, head=True, **changes):
+    """Without a head, it has the layout of facebook/w2v-bert-2.0."""
+    torch.manual_seed(0)
+    if not head:
+        scrambled(hf.Wav2Vec2BertModel(w2v_bert_config(vocab_size=None, **changes))).save_pretrained(folder)
+        hf.SeamlessM4TFeatureExtractor(padding_value=1).save_pretrained(folder)
+        return folder
+    scrambled(hf.Wav2Vec2BertForCTC(w2v_bert_config(**changes))).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(ALPHABET)}))
+    tokenizer = hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
+    hf.Wav2Vec2BertProcessor(hf.SeamlessM4TFeatureExtractor(), tokenizer).save_pretrained(folder)
+    return folder

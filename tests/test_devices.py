@@ -24,7 +24,7 @@ def test_emulated_bf16_does_not_count(monkeypatch):
 
 
 def test_cudnns_attention_is_left_out():
-    with devices.cuda_settings(tf32=False):
+    with devices.cuda_settings(torch.device("cuda"), tf32=False):
         assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert torch.backends.cuda.cudnn_sdp_enabled()
 

@@ -16,7 +16,7 @@ PACKAGE = ROOT / "minasr"
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 # Each may import only from those before it.
 ORDER = ["core", "records", "utils", "distributed", "corpus", "config", "families", "fast", "devices"]
-ORDER += ["prepare", "transcribe", "scoring", "run", "tuning", "cli"]
+ORDER += ["prepare", "transcribe", "scoring", "run", "lm", "tuning", "cli"]
 GUIDE = (ROOT / "docs" / "reading-guide.md").read_text(encoding="utf-8")
 
 

@@ -1,6 +1,8 @@
 """`minasr check`: decode a whole corpus, and say what training would make of it."""
 
+import unicodedata
 from argparse import Namespace
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,13 @@ from minasr.cli.text import say, table
 from minasr.config import FIELDS, TrainConfig
 from minasr.corpus.checks import shared_audio
 from minasr.corpus.corpus import Corpus
+from minasr.families.checkpoint import Checkpoint
 from minasr.families.loading import starting_checkpoint
 from minasr.run.corpora import Checker, validation_sources
 from minasr.run.settings import check_options, with_model
 from minasr.utils import human_time, plural
 
+MOST_LISTED = 120  # characters of an alphabet
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 15, 20, 30, 60, np.inf)
 
 
@@ -35,7 +39,10 @@ def run(options: Namespace) -> int:
     describe("Corpus", train, checker.rows_read)
     if len(train):
         train = checker.within_limits(train)
-        train = checker.trainable(train, starting_checkpoint(config, train))
+        checkpoint = starting_checkpoint(config, train)
+        if checker.needs_text:
+            describe_alphabet(train, checkpoint)
+        train = checker.trainable(train, checkpoint)
     if valid is not None and (shared := shared_audio(train, valid, checker.digests)):
         say(
             f"Warning: the training set holds {plural(len(shared), 'validation clip')}. The first is {shared[0].where}."
@@ -69,3 +76,28 @@ def describe(title: str, corpus: Corpus, listed: int) -> None:
     ]
     used = np.flatnonzero(counts)
     say(table(rows[used[0] : used[-1] + 1]))
+
+
+def describe_alphabet(corpus: Corpus, checkpoint: Checkpoint) -> None:
+    """The labels' characters as the model would learn them, and those that folding takes out on the way."""
+    fold = getattr(checkpoint.tokenizer, "fold", checkpoint.meta.orthography.normalize)
+    written, kept = Counter[str](), Counter[str]()
+    for clip in corpus:
+        written.update("".join(unicodedata.normalize("NFC", clip.text).split()))
+        kept.update("".join(fold(clip.text).split()))
+
+    def listed(counts: Counter[str]) -> str:
+        shown = {
+            each: f"◌{each}" if unicodedata.combining(each) else each if each.isprintable() else ascii(each)
+            for each in counts
+        }
+        more = f", and {len(counts) - MOST_LISTED:,} more" if len(counts) > MOST_LISTED else ""
+        return ", ".join(f"{shown[each]} {count:,}" for each, count in counts.most_common(MOST_LISTED)) + more
+
+    say(f"Alphabet, {plural(len(kept), 'character')}: {listed(kept)}")
+    where = "labels and scores" if hasattr(checkpoint.tokenizer, "fold") else "scores"
+    lost = {each: count - kept[each] for each, count in written.items() if count > kept[each] and not each.isalpha()}
+    if lost:
+        say(f"Folding removes from {where}: {listed(Counter(lost))}. If some are letters, name them with --letters.")
+    if any(each.isupper() and each.lower() in written for each in written) and not checkpoint.meta.keep_case:
+        say("Scores ignore case. If a capital is another letter in this orthography, use --keep-case.")

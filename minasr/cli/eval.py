@@ -6,16 +6,16 @@ from typing import Any
 from minasr import devices
 from minasr.cli import scores
 from minasr.cli.flags import DECODING, READING, picked
-from minasr.cli.outputs import check_outputs
+from minasr.cli.outputs import check_outputs, write_output
 from minasr.core.types import UserError
 from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import open_corpus, sample_folder
 from minasr.distributed import join_world
 from minasr.run.folder import newest_run
 from minasr.scoring.error_rates import Scored
-from minasr.scoring.evaluation import score_corpus
+from minasr.scoring.evaluation import orthography_for, score_corpus
 from minasr.transcribe.recognizer import Recognizer, load
-from minasr.utils import json_lines, log, warn_no_effect, write_atomically
+from minasr.utils import json_lines, log, warn_no_effect
 
 
 def load_recognizer(options: Namespace, checkpoint: str | None = None) -> Recognizer:
@@ -47,7 +47,9 @@ def run(options: Namespace) -> int:
         results = []
         for asr in recognizers:
             decoding = asr.options(**picked(options, DECODING))
-            results.append(score_corpus(asr, corpus, decoding, options.normalizer, options.max_unusable, world))
+            orthography = orthography_for(recognizers[0], options.normalizer, options.letters, options.keep_case)
+            limits = options.normalizer, options.max_unusable
+            results.append(score_corpus(asr, corpus, decoding, *limits, world, orthography=orthography))
     if world.rank:
         return 0
 
@@ -55,7 +57,7 @@ def run(options: Namespace) -> int:
         log.info("The models' own normalisers differ, so the basic one is used for both.")
         results = [result.rescored("basic") for result in results]
     if options.hypotheses:
-        write_atomically(options.hypotheses, json_lines(map(hypothesis_line, results[0].rows)))
+        write_output(options.hypotheses, "hypotheses", json_lines(map(hypothesis_line, results[0].rows)))
     flags = picked(options, (*DECODING, "precision"))
     given = {name: value for name, value in flags.items() if value != "auto" and value is not True}
     settings = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in given.items()) or "the defaults"

@@ -1,7 +1,7 @@
 """Every command's flags. Training's are made from the fields of `TrainConfig`."""
 
 import difflib
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,28 @@ from minasr.config import FIELDS, PATH_LISTS, TrainConfig, kind_of, read_toml
 from minasr.core.languages import TASKS
 from minasr.corpus.normalizers import NORMALIZERS
 from minasr.families.registry import model_names
-from minasr.utils import flag, log
+from minasr.records import flag
+from minasr.utils import warn_no_effect
 
-READING = ("audio_column", "text_column", "encoding", "precut")
+READING = ("audio_column", "text_column", "encoding", "precut", "text_suffix", "tier")
 DECODING = (
     *("beam", "nbest", "length_penalty", "language", "task", "prompt", "long_form", "vad", "batch_seconds"),
-    *("hotwords", "hotword_weight", "lm", "lm_weight"),
+    *("hotwords", "hotword_weight", "lm", "lm_weight", "lm_bonus"),
 )
 LONG_FORMS = ("auto", "pauses", "timestamps")
 PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16", "int8")
-FORMATS = ("txt", "json", "srt", "vtt")
+FORMATS = ("txt", "json", "srt", "vtt", "csv", "textgrid", "eaf")
 POSITIONALS = {
     "prepare": "RECORDING... --checkpoint MODEL --out FILE.jsonl ",
     "average": "CHECKPOINT... --out FOLDER ",
+    "lm": "TEXT... --checkpoint MODEL --out FILE ",
     "check": "CORPUS... ",
     "score": "REFERENCES [HYPOTHESES] ",
     "transcribe": "AUDIO... ",
 }
-METAVARS = {"noise": "FOLDER", "weights": "W", "init": "MODEL", "out": "FOLDER"}
-METAVARS |= dict.fromkeys(("audio_column", "text_column", "encoding"), "NAME")
+METAVARS = {"noise": "FOLDER", "weights": "W", "init": "MODEL", "out": "FOLDER", "unlabelled": "AUDIO"}
+METAVARS |= {"teacher": "MODEL", "lm": "FILE", "hotwords": "A,B,...", "letters": "CHARS", "text_suffix": ".EXT"}
+METAVARS |= dict.fromkeys(("audio_column", "text_column", "encoding", "tier"), "NAME")
 SWITCH: dict[str, Any] = {"action": BooleanOptionalAction, "default": True}  # on, unless it is given as --no-NAME
 
 
@@ -39,7 +42,8 @@ def flag_adder(parser: ArgumentParser, title: str) -> Callable[..., None]:
     def add(name: str, help: str, auto: object = None, **options: Any) -> None:
         shown = options.get("default") if auto is None else auto
         shown = ("on" if shown else "off") if isinstance(shown, bool) else shown
-        group.add_argument(name, help=f"{help}." if shown in (None, []) else f"{help} (default: {shown}).", **options)
+        text = f"{help}." if shown in (None, []) else f"{help} (default: {shown})."
+        group.add_argument(name, help=text.replace("%", "%%"), **options)
 
     return add
 
@@ -89,7 +93,20 @@ def add_check(parser: ArgumentParser) -> None:
     add("corpus", "The corpora that you mean to train on", nargs="+", metavar="CORPUS")
     add("--unusable", "List the bad rows in this file", "unusable.jsonl", type=Path, metavar="FILE")
     add_settings(
-        parser, ("model", "init", "valid", "language", "task", "max_seconds", "max_unusable", "keep_empty", *READING)
+        parser,
+        (
+            "model",
+            "init",
+            "valid",
+            "language",
+            "task",
+            "max_seconds",
+            "max_unusable",
+            "keep_empty",
+            "letters",
+            "keep_case",
+            *READING,
+        ),
     )
 
 
@@ -100,14 +117,10 @@ def add_decoding(parser: ArgumentParser) -> None:
     add("--task", "Whether Whisper transcribes or translates into English", "as trained", choices=TASKS)
 
     add = flag_adder(parser, "search")
-    add("--beam", "Keep this many hypotheses", "1; 16 for CTC with --lm or --hotwords", type=int, metavar="N")
+    add_fusion(add)
     add("--nbest", "Give this many transcripts with their scores, in JSON", 1, type=int, metavar="N")
     add("--length-penalty", "Divide an encoder-decoder's score by its length to this power", 1, type=float, metavar="X")
     add("--prompt", "Give Whisper this as the text that came before", metavar="TEXT")
-    add("--hotwords", "Favour these words or phrases", metavar="A,B,...")
-    add("--hotword-weight", "Reward each letter of a hotword this much, with CTC", 1, type=float, metavar="X")
-    add("--lm", "Add this ARPA or KenLM n-gram language model to CTC's search", metavar="FILE")
-    add("--lm-weight", "Multiply the language model's scores by this", 0.5, type=float, metavar="X")
     add("--long-form", "Cut audio over 30 s at pauses, or at Whisper's timestamps", "pauses", choices=LONG_FORMS)
 
     add("--vad", "Skip music, noise and silence, found by voice activity detection", **SWITCH)
@@ -121,7 +134,13 @@ def add_audio_choice(add: Callable[..., None]) -> None:
 
 def add_hardware(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "hardware")
-    add("--batch-seconds", "The seconds of audio in a batch, padding included", "60 to 750", type=float, metavar="X")
+    add(
+        "--batch-seconds",
+        "The seconds of audio in a batch, padding included",
+        "60 to 750, or by a GPU's free memory",
+        type=float,
+        metavar="X",
+    )
     add("--device", "Run on this device: auto, cpu, mps, cuda or cuda:N", default="auto")
     add("--precision", "Compute in this number format", "fp32", default="auto", choices=PRECISIONS)
     add("--fast", "Use the faster CPU kernels", **SWITCH)
@@ -138,8 +157,9 @@ def add_scoring(parser: ArgumentParser, default_normalizer: str) -> None:
         "--by", "Also score by speaker, duration, language or any column", action="append", default=[], metavar="COLUMN"
     )
     add("--confusions", "List this many of the commonest errors", type=int, default=0, metavar="N")
+    add("--confusion-unit", "Count those errors in words or in characters", "words", choices=("words", "characters"))
     add("--report", "Write one page with the worst clips and their audio", type=Path, metavar="FILE.html")
-    add_settings(parser, READING)
+    add_settings(parser, ("letters", "keep_case", *READING))
 
 
 def add_eval(parser: ArgumentParser) -> None:
@@ -159,6 +179,7 @@ def add_score(parser: ArgumentParser) -> None:
     add(
         "--compare", "Also score these transcripts, and say whether the difference is significant", metavar="HYPOTHESES"
     )
+    add("--hypothesis-column", "The column that holds the transcripts to score", "found by its name", metavar="NAME")
     add_scoring(parser, "basic")
 
 
@@ -166,7 +187,7 @@ def add_prepare(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "input and output")
     add(
         "audio",
-        "Recordings, and folders of them; each may have a .txt, .srt or .vtt beside it",
+        "Recordings, and folders of them; each may have a .txt, .srt, .vtt, .eaf or .TextGrid beside it",
         nargs="+",
         metavar="RECORDING",
     )
@@ -188,7 +209,33 @@ def add_prepare(parser: ArgumentParser) -> None:
         default=0.8,
         metavar="X",
     )
+    add_fusion(flag_adder(parser, "search"))
+    add_settings(parser, ("text_suffix", "tier"))
     add_hardware(parser)
+
+
+def add_lm(parser: ArgumentParser) -> None:
+    add = flag_adder(parser, "input and output")
+    add("text", "Text files, folders of them, and corpora, whose labels are read", nargs="+", metavar="TEXT")
+    add("--out", "Write the model to this ARPA file", type=Path, required=True, metavar="FILE")
+    add("--valid", "Choose the weight and the bonus on these corpora", action="extend", nargs="+", metavar="CORPUS")
+    add = flag_adder(parser, "model")
+    add("--checkpoint", "Make it for this hub name, model folder or run folder", required=True, metavar="MODEL")
+    add("--language", "Whisper's language, by code or name; or which MMS adapter to use", "as trained, or detected")
+    add("--order", "The longest n-gram", "7 characters, or 4 subwords", type=int, metavar="N")
+    add("--beam", "With --valid, keep this many hypotheses", "as with --lm", type=int, metavar="N")
+    add("--device", "Run on this device: auto, cpu, mps, cuda or cuda:N", default="auto")
+    add("--fast", "Use the faster CPU kernels", **SWITCH)
+    add_settings(parser, READING)
+
+
+def add_fusion(add: Callable[..., None]) -> None:
+    add("--beam", "Keep this many hypotheses", "1; with --lm or --hotwords, 4 to 16", type=int, metavar="N")
+    add("--hotwords", "Favour these words or phrases", metavar="A,B,...")
+    add("--hotword-weight", "Reward each letter of a hotword this much", 1, type=float, metavar="X")
+    add("--lm", "Add this n-gram model to the search: from `minasr lm`, or of words from KenLM", metavar="FILE")
+    add("--lm-weight", "Multiply the language model's scores by this", "its own, or 0.5", type=float, metavar="X")
+    add("--lm-bonus", "Add this for each token, or each word of a word model", "by the weight", type=float, metavar="X")
 
 
 def add_average(parser: ArgumentParser) -> None:
@@ -198,16 +245,32 @@ def add_average(parser: ArgumentParser) -> None:
     add("--weights", "Give each checkpoint this share", "equal shares", type=float, nargs="+", metavar="W")
 
 
+def formats(listed: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower() for name in listed.split(",")))
+    if unknown := [name for name in names if name not in FORMATS]:
+        raise ArgumentTypeError(f"invalid choice: {unknown[0]!r} (choose from {', '.join(FORMATS)})")
+    return names
+
+
 def add_transcribe(parser: ArgumentParser) -> None:
     add = flag_adder(parser, "input and output")
     add("audio", "Audio or video files, folders of them, or - for standard input", nargs="+", metavar="AUDIO")
-    add("--format", "Write plain text, JSON with word times, or subtitles", choices=FORMATS, default="txt")
+    add("--format", f"Write one or more of {', '.join(FORMATS)}", "txt", type=formats, metavar="A,B,...")
     add("--out", "Write one file for each recording here, instead of printing", type=Path, metavar="FOLDER")
     add_audio_choice(add)
     add("--align", "Time the words of this .txt, .srt or .vtt transcript", type=Path, metavar="FILE")
+    add("--retime", "Give the cues of this .srt or .vtt new times, and change nothing else", type=Path, metavar="FILE")
     add("--encoding", "The encoding of that transcript, such as cp1251", "Unicode or Windows-1252", metavar="NAME")
+    add("--tier", "Its tier, if it is an ELAN file or a TextGrid", "the only one", metavar="NAME")
     add("--line-width", "Keep a line of subtitles to this many characters", type=int, default=42, metavar="N")
     add("--cue-seconds", "Keep a subtitle on screen for at most this long", type=float, default=7.0, metavar="X")
+    add(
+        "--max-cps",
+        "Hold a subtitle into the pause after it, down to this many characters a second",
+        17,
+        type=float,
+        metavar="X",
+    )
     add("--guards", "Also in short clips, skip what is not speech and retry loops", **SWITCH)
     add_decoding(parser)
 
@@ -228,5 +291,5 @@ def train_config(options: Namespace) -> tuple[TrainConfig, dict[str, Any]]:
     settings = read_toml(options.config) if options.config else {}
     space = settings.pop("space", {})
     if space and options.command == "train":
-        log.warning("The [space] in %s has no effect outside `minasr tune`.", options.config)
+        warn_no_effect([f"The [space] in {options.config}"], "outside `minasr tune`")
     return TrainConfig(**settings | picked(options, FIELDS)), space

@@ -40,6 +40,9 @@ COMMANDS = {
     "prepare": ("Cut long recordings, with loose transcripts or none, into rows to train on", flags.add_prepare, [
         "minasr prepare videos/ --checkpoint openai/whisper-small --language de --out clips.jsonl",
     ]),
+    "lm": ("Make a language model for a checkpoint, from plain text", flags.add_lm, [
+        "minasr lm news.txt train.jsonl --checkpoint runs/ctc-swahili --valid valid.jsonl --out swahili.arpa",
+    ]),
     "check": ("Find what is wrong with a corpus before training on it", flags.add_check, [
         "minasr check --model whisper calls.csv",
     ]),

@@ -7,13 +7,14 @@ from dataclasses import asdict
 from typing import Any
 
 from minasr.cli.flags import READING, picked
+from minasr.cli.outputs import write_output
 from minasr.cli.text import loops, percent, say, span, table
 from minasr.corpus.formats.columns import ReadOptions, role_of
 from minasr.records import Clip
 from minasr.scoring import breakdown, report
 from minasr.scoring.intervals import paired_difference
 from minasr.scoring.result import Evaluation
-from minasr.utils import human_time, log, plural, write_atomically
+from minasr.utils import human_time, log, plural, warn_no_effect
 
 
 def group_columns(options: Namespace, clips: Iterable[Clip]) -> list[str]:
@@ -34,7 +35,10 @@ def show(
     if columns:
         figures["by"] = {column: breakdown.by_column(result.rows, column) for column in columns}
     if options.confusions:
-        figures["confusions"] = breakdown.confusions(result.rows, options.confusions)
+        figures["confusions"] = breakdown.confusions(result.rows, options.confusions, options.confusion_unit)
+
+    elif not options.report:
+        warn_no_effect(picked(options, ["confusion_unit"]), "without --confusions")
 
     if options.report:  # before printing, which fails if a pipe has been closed
         write_report(options, title, result, other, figures)
@@ -54,9 +58,11 @@ def headline(figures: dict[str, Any]) -> list[str]:
     if figures["decode_seconds"]:
         speed = figures["audio_seconds"] / figures["decode_seconds"]
         size += f", {human_time(figures['audio_seconds'])} of audio, at {speed:.1f}x real time"
+    spelling = f", counting {figures['letters']} as letters" if figures.get("letters") else ""
+    spelling += ", keeping case" if figures.get("keep_case") else ""
     lines = [
         ", ".join(f"{name.upper()} {percent(figures[name])}{span(figures[f'{name}_interval'])}" for name in names),
-        "{}, {} and {} in {}, with the {} normaliser.".format(*counts, figures["normalizer"]),
+        "{}, {} and {} in {}, with the {} normaliser{}.".format(*counts, figures["normalizer"], spelling),
         f"{size}.",
     ]
     if figures["looped"]:
@@ -100,10 +106,10 @@ def write_report(
     usual = [name for name in ("speaker", "duration") if name in breakdown.column_names(row.clip for row in rows)]
     figures = figures | {
         "by": {column: breakdown.by_column(rows, column) for column in usual} | figures.get("by", {}),
-        "confusions": breakdown.confusions(rows, options.confusions or 10),
+        "confusions": breakdown.confusions(rows, options.confusions or 10, options.confusion_unit),
     }
     page = report.render(
         [*title, *headline(figures)], tables(figures), rows, result.main_metric == "cer", other.rows if other else ()
     )
-    write_atomically(options.report, page)
+    write_output(options.report, "report", page)
     log.info("Wrote %s.", options.report)

@@ -34,6 +34,9 @@ def printer(config: TrainConfig) -> Iterator[Callable[[Report], None]]:
     def show(report: Report) -> None:
         nonlocal start, bar, audio_seconds
         if report.kind == "start":
+            if bar is not None:  # a first round's
+                bar.close()
+            audio_seconds = 0.0
             announce(start := report)
             bar = progress_bar("Training", report.total_steps, "steps", initial=report.step, smoothing=0.05)
         elif report.kind == "step":
@@ -46,7 +49,7 @@ def printer(config: TrainConfig) -> Iterator[Callable[[Report], None]]:
             log.info("step %d: %s", report.step, describe(report.metrics))
         else:
             bar.close()
-            conclude(report, start.metrics["settings"], given_corpus=bool(config.train))
+            conclude(report, start.metrics["settings"], given_corpus=bool(config.train or config.unlabelled))
 
     token = caller_always_continues.set(True)
     try:
@@ -64,6 +67,11 @@ def announce(report: Report) -> None:
         return
     weights = f"{facts['parameters'] / 1e6:.1f} M weights, {facts['trained_parameters'] / 1e6:.1f} M of them trained"
     ranks = f", {facts['ranks']} ranks" if facts["ranks"] > 1 else ""
+    frozen = (
+        f", with the frozen layers in {rough}"
+        if (rough := facts["frozen_precision"]) not in (None, facts["precision"])
+        else ""
+    )
     training, valid = (
         f"{plural(facts[f'{use}_clips'], 'clip')}, {human_time(facts[f'{use}_seconds'])}" for use in ("train", "valid")
     )
@@ -71,7 +79,7 @@ def announce(report: Report) -> None:
     disk = f"up to {facts['disk_bytes'] / 1e6:,.0f} MB of disk in {short_path(report.out)}"
     rows = [
         ["Model", f"{settings['model']} from {facts['init']}: {weights}"],
-        ["Device", f"{facts['device']}, {facts['precision']}{ranks}"],
+        ["Device", f"{facts['device']}, {facts['precision']}{frozen}{ranks}"],
         ["Training", training],
         ["Validation", f"{valid}, every {plural(settings['eval_every'], 'step')}"],
         ["Steps", f"{report.total_steps:,}, at a peak learning rate of {settings['lr']:g}; {batches}"],
@@ -84,6 +92,8 @@ def announce(report: Report) -> None:
 
 def describe(line: dict[str, Any]) -> str:
     loss = "n/a" if line["loss"] is None else f"{line['loss']:.3f}"
+    if "agreement" in line:
+        return f"agreement with the teacher {percent(line['agreement'])}; loss {loss}"
     if "wer" in line:
         rates = f"WER {percent(line['wer'])}, CER {percent(line['cer'])} ({line['normalizer']} normaliser)"
         metric, parts = line["metric"], [rates, f"loss {loss}"]
@@ -106,6 +116,17 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
         return
 
     splits = {"validation": (first, best)}
+    if metric == "agreement":
+        say(
+            table(
+                [
+                    ["", "before", "after"],
+                    ["agreement with the teacher", *(percent(each[metric]) for each in (first, best))],
+                ]
+            )
+        )
+        say("  That says how well it copies the teacher, mistakes and all. For its accuracy, give --valid.")
+        splits, metric = {}, "wer"
     for before, after in zip(first.get("corpora", []), best.get("corpora", []), strict=False):
         splits[f"validation ({short_path(after['corpus'])})"] = (before, after)
     for name in ("test", "retain"):
@@ -116,14 +137,26 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
         for name in sorted(("wer", "cer"), key=lambda name: name != metric):
             with_interval = percent(after[name]) + span(after.get(f"{name}_interval"))
             rows.append([f"{split} {name.upper()}", percent(before.get(name)), with_interval])
-    say(table(rows) + f"\n  Scored with the {best['normalizer']} normaliser.")
+    if splits:
+        say(table(rows) + f"\n  Scored with the {best['normalizer']} normaliser.")
+    if facts := summary.get("unlabelled"):
+        rows_used = f"{plural(facts['rows'], 'model-labelled clip')} ({human_time(facts['rows_seconds'])})"
+        before = ' "Before" is the first round, on the labelled clips alone.' if settings["train"] else ""
+        say(f"  It had {rows_used}, which {run_folder}/model-labelled.jsonl lists.{before}")
+        if facts["held_out"]:
+            say(f"  It left out {plural(len(facts['held_out']), 'unlabelled clip')} as validation or test audio.")
     for split, pair in splits.items():
         for when, figures in zip(("before", "after"), pair, strict=True):
             if figures.get("looped"):
                 say(f"  In {split} {when} training, {loops(figures, metric)}.")
     if not summary["retain"] and settings["init"] != "scratch":
         say("  Nothing outside this corpus was measured, and fine-tuning can harm other speech: see --retain.")
-    if summary["likely_cause"]:
+    if summary["likely_cause"] and facts:
+        say(
+            "\nThe model-labelled clips did not help, so best/ is the model from before them.\n"
+            + summary["likely_cause"]
+        )
+    elif summary["likely_cause"]:
         say(
             f"\nTraining did not help: no checkpoint beat step 0, so best/ is the starting model. "
             f"last/ has a {metric.upper()} of {percent(last[metric])}"

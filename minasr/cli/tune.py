@@ -20,6 +20,11 @@ def run(options: Namespace) -> int:
         raise UserError(f"--trials must be at least 1, not {options.trials}.")
     if options.backend != "ray" and (options.ray_address or options.gpus_per_trial or options.cpus_per_trial):
         raise UserError("--ray-address, --gpus-per-trial and --cpus-per-trial need --backend ray.")
+    if given.unlabelled:
+        raise UserError(
+            "A search does not label audio. Run `minasr train --unlabelled` once, "
+            "and give its model-labelled.jsonl to --train."
+        )
     config = completed(given)
     config = replace(config, out=config.out if given.out else f"{config.out}-search")
     from minasr.tuning import with_optuna, with_ray

@@ -42,13 +42,13 @@ def kaldi_filterbank(audio: Tensor, lengths: Tensor, bins: int) -> tuple[Tensor,
 
 @cache
 @torch.inference_mode(False)
-def slaney_filters(bins: int, device: torch.device) -> Tensor:
-    """(201, bins) triangles of equal area, evenly spaced below 1 kHz and logarithmically above."""
+def slaney_filters(bins: int, device: torch.device, fft_size: int = WINDOW) -> Tensor:
+    """(frequencies, bins) triangles of equal area, evenly spaced below 1 kHz and logarithmically above."""
     log_step = math.log(6.4) / 27
     mels = torch.linspace(0, 15 + math.log(8) / log_step, bins + 2, dtype=torch.float64)
     corners = torch.where(mels < 15, mels * 200 / 3, 1000 * torch.exp((mels - 15) * log_step))
     left, centre, right = corners[:-2], corners[1:-1], corners[2:]
-    hertz = torch.linspace(0, SAMPLE_RATE / 2, WINDOW // 2 + 1, dtype=torch.float64)[:, None]
+    hertz = torch.linspace(0, SAMPLE_RATE / 2, fft_size // 2 + 1, dtype=torch.float64)[:, None]
     rising, falling = (hertz - left) / (centre - left), (right - hertz) / (right - centre)
     triangles = torch.minimum(rising, falling).clamp(min=0)
     return (triangles * 2 / (right - left)).float().to(device)

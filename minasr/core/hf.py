@@ -19,7 +19,7 @@ from minasr.core.languages import TASKS
 from minasr.core.seq2seq import Generation
 from minasr.core.speech2text import Speech2Text, Speech2TextConfig
 from minasr.core.speech2text_tokenizer import SubwordTokenizer
-from minasr.core.types import SAMPLE_RATE
+from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.core.whisper import Whisper, WhisperConfig
 from minasr.core.whisper_tokenizer import WhisperTokenizer
@@ -86,6 +86,12 @@ def read_ctc_tokenizer(files: ModelFiles) -> CharacterTokenizer:
         files.check_vocabulary("vocab.json", vocabulary.values(), config.vocab_size)
     # Transformers decodes with the tokenizer's pad token as the blank, even where the config disagrees.
     blank = vocabulary.get(token("pad_token", "<pad>"), config.pad_token_id)
+    in_its_place = [token for token, index in vocabulary.items() if index == config.pad_token_id != blank]
+    if in_its_place and len(in_its_place[0]) == 1 and "pad_token_id" in files.json("config.json"):
+        raise UserError(
+            f"vocab.json in {files.source} is not this model's: config.json says that {config.pad_token_id} is the "
+            f"blank, and there it is {in_its_place[0]!r}. Copy the tokenizer's files from the run that trained it."
+        )
     files.update("config.json", pad_token_id=blank)
     delimiter = token("word_delimiter_token", "|")
     return CharacterTokenizer(vocabulary, blank, delimiter, lower=bool(settings.get("do_lower_case")))

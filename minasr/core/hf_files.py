@@ -50,7 +50,10 @@ class ModelFiles:
 
     def bytes(self, name: str) -> bytes:
         if name not in self.contents:
-            raise UserError(f"{self.source} has no {name}. Copy it from the model that this one was made from.")
+            raise UserError(
+                f"{self.source} has no {name}. Copy it from the run that trained this model, "
+                "or if that kept its vocabulary, from its start."
+            )
         return self.contents[name]
 
     def json(self, name: str, required: bool = False) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Read and write a model's weights, and put them into a model that they fit exactly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from minasr.core.hf_files import ModelFiles
@@ -36,15 +37,24 @@ def read_weights(folder: Path) -> Weights:
     return {name: tensor for path in paths for name, tensor in read_weight_file(path).items()}
 
 
+def _stored_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, and each is let go of before the next, so that the weights are never in memory twice."""
+    if path.suffix == ".bin":
+        stored = torch.load(path, "cpu", weights_only=True)
+        yield from ((name, stored.pop(name)) for name in list(stored))
+    else:
+        yield from ((name, safe_open(path, "pt").get_tensor(name)) for name in safe_open(path, "pt").keys())  # noqa: SIM118
+
+
 def read_weight_file(path: Path) -> Weights:
     weights = {}
     try:
-        stored = torch.load(path, "cpu", weights_only=True) if path.suffix == ".bin" else load_file(path)
-        for name, tensor in stored.items():
+        for name, tensor in _stored_tensors(path):
             for new, old in _WEIGHT_NORM.items():
                 name = name.replace(new, old)
             # Contiguous, since fused AdamW reads a weight and its gradient in memory order.
-            weights[name] = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            weights[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
     except Exception as error:  # a damaged or unsafe file fails in many ways
         raise UserError(
             f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."

@@ -71,11 +71,12 @@ class LayerStack(nn.ModuleList):
         super().__init__(layers)
         self.layerdrop = layerdrop
         self.checkpointing = False  # recompute each layer in the backward pass, instead of keeping it
+        self.generator: torch.Generator | None = None  # decides which layers are skipped, if not torch's own
 
     def forward(self, x: Tensor, *context: Any, states: list[Tensor] | None = None) -> Tensor:
         """Each layer is given x and the `context`. A list in `states` collects every layer's output."""
         for layer in self:
-            if self.training and self.layerdrop > 0 and torch.rand(()) < self.layerdrop:
+            if self.training and self.layerdrop > 0 and torch.rand((), generator=self.generator) < self.layerdrop:
                 pass  # a skipped layer's output is its input
             elif self.checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, *context, use_reentrant=False)

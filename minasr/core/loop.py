@@ -36,8 +36,8 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 def make_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.Optimizer:
     """AdamW, with weight decay on matrices but not on biases or norms. `train_step` sets its learning rate."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    matrices = [parameter for parameter in trained if parameter.squeeze().dim() > 1]
-    vectors = [parameter for parameter in trained if parameter.squeeze().dim() <= 1]
+    matrices = [parameter for parameter in trained if parameter.numel() > max(parameter.shape, default=1)]
+    vectors = [parameter for parameter in trained if parameter.numel() <= max(parameter.shape, default=1)]
     groups = [{"params": matrices, "weight_decay": weight_decay}, {"params": vectors, "weight_decay": 0}]
     return torch.optim.AdamW(groups, lr=0.0, betas=(0.9, 0.98), fused=True)
 
@@ -56,11 +56,16 @@ def learning_rate(step: int, total_steps: int, peak: float, warmup: float) -> fl
 
 
 def zero_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """Zeros and not None, so that ranks sum the same tensors even when LayerDrop skips different layers."""
+    """Returns the parameters. Zeros and not None, so that a layer that LayerDrop skips still takes AdamW's step."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in parameters:
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
-    return [parameter.grad for parameter in parameters]
+    return parameters
+
+
+def gradient_norm(gradients: list[Tensor]) -> Tensor:
+    chunks = [chunk for gradient in gradients for chunk in gradient.flatten().split(1 << 20)]
+    return torch.nn.utils.get_total_norm(chunks)  # in chunks, or rounding errors pile up
 
 
 def train_step(
@@ -72,10 +77,11 @@ def train_step(
     clip_norm: float,
     precision: str = "fp32",
     all_reduce: AllReduce | None = None,
+    norm_of: Callable[[list[Tensor]], Tensor] = gradient_norm,
 ) -> StepResult:
     """One update, equal to that of a single batch holding every rank's micro-batches."""
-    gradients = zero_gradients(optimizer)
-    device = gradients[0].device
+    parameters = zero_gradients(optimizer)
+    device = parameters[0].device
     totals = torch.zeros(3, device=device)  # the summed loss, its tokens, and the seconds of audio
     for batch in batches:
         with autocast(device, precision):
@@ -87,14 +93,13 @@ def train_step(
         totals[2] += int(batch.audio_lengths.sum()) / SAMPLE_RATE
         del output  # frees its logits before the next forward pass
 
-    # Losses are sums, so the gradients of micro-batches and of ranks just add up.
+    # Losses are sums, so the gradients of micro-batches and of ranks just add up. The backward pass has done that.
     if all_reduce:
-        all_reduce([*gradients, totals])
-    scaler.scale(totals[0])  # sets the scaler up, even on a rank that had no batch
+        all_reduce([totals])
+    scaler.scale(totals[0])  # sets the scaler up, even if there was no batch
     scaler.unscale_(optimizer)
-    chunks = [chunk for gradient in gradients for chunk in gradient.flatten().split(1 << 20)]
-    summed_norm = torch.nn.utils.get_total_norm(chunks)  # in chunks, or rounding errors pile up
-    loss_sum, count, seconds, norm = torch.cat([totals, summed_norm[None]]).tolist()  # one wait for the GPU
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    loss_sum, count, seconds, norm = torch.cat([totals, norm_of(gradients)[None]]).tolist()  # one wait for the GPU
 
     grad_norm = norm / max(count, 1)
     updated = count > 0 and math.isfinite(loss_sum) and math.isfinite(grad_norm)
@@ -125,6 +130,7 @@ def train_loop(
     seed: int = 0,
     rank: int = 0,
     all_reduce: AllReduce | None = None,
+    norm_of: Callable[[list[Tensor]], Tensor] = gradient_norm,
 ) -> Iterator[StepResult]:
     """Make an update from each list of micro-batches. Between two, the caller may validate or save."""
     for number, step in zip(range(steps_done + 1, total_steps + 1), steps, strict=False):
@@ -134,7 +140,7 @@ def train_loop(
         while True:
             # Seeding each step makes a resumed run draw the same dropout, with no generator state to save.
             torch.manual_seed(hash((seed, number, rank)) % 2**32)
-            result = train_step(model, batches, optimizer, scaler, lr, clip_norm, precision, all_reduce)
+            result = train_step(model, batches, optimizer, scaler, lr, clip_norm, precision, all_reduce, norm_of)
             # In fp16, a finite loss whose gradient overflows is taken again, at the scaler's new and lower scale.
             overflowed = scaler.is_enabled() and math.isfinite(result.loss_sum) and not math.isfinite(result.grad_norm)
             if not overflowed or scaler.get_scale() < MIN_LOSS_SCALE:

@@ -35,7 +35,7 @@ def decode(model: Seq2Seq, tokenizer: Any, waves: Sequence[np.ndarray], prompt: 
     return [tokenizer.decode(hypotheses[0].tokens) for hypotheses in results]
 
 
-def encode(model: Seq2Seq, waves: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+def encode(model: Any, waves: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
     """-> the (B, T, D) encoder output, and (B,) frame counts."""
     audio, lengths = pad(waves)
     return model.encode(audio.to(next(model.parameters()).device), lengths)

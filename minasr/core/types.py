@@ -66,6 +66,7 @@ def import_torchaudio() -> ModuleType:
         return import_module("torchaudio")
     except (ImportError, OSError, RuntimeError) as error:
         raise UserError(
-            f"torchaudio cannot be imported ({error}). This happens when it is built for CUDA and torch is "
-            "not. Install both from one source: pip install --force-reinstall torch torchaudio"
+            f"torchaudio cannot be imported ({error}). This happens when it is built for another CUDA than torch. "
+            "Install both in one command, with any --index-url that torch had: "
+            "pip install --force-reinstall torch torchaudio"
         ) from None

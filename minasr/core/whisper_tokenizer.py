@@ -53,7 +53,10 @@ class WhisperTokenizer:
             raise UserError(f"This Whisper knows only English, not {language!r}. Use a multilingual one.")
         if self.multilingual and code not in self.languages:
             known = " ".join(sorted(self.languages))
-            raise UserError(f"Whisper has no language {language!r}. Give its English name, or one of: {known}")
+            raise UserError(
+                f"Whisper has no language {language!r}. If it is new to Whisper, name a related one with --language. "
+                f"Give its English name, or one of: {known}"
+            )
         return code
 
     def prompt(self, language: str, task: str, timestamps: bool = False, context: Sequence[int] = ()) -> list[int]:

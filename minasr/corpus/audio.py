@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
 from minasr.corpus.decoders import BLOCK_SECONDS, HEADERLESS, AudioError, Block, Sound, open_sound
 from minasr.corpus.formats.arrow import embedded_audio
+from minasr.corpus.headers import read_at
 from minasr.records import Clip
 
 AUDIO_SUFFIXES = frozenset(
@@ -53,9 +54,14 @@ def as_clip(source: Any, sample_rate: int | None, channel: int | None = None, tr
 def stream(clip: Clip) -> Blocks:
     """The clip's samples. Headers can be wrong, so decoding goes on until the data ends."""
     wanted, seconds = math.inf if clip.end is None else clip.end - clip.start, 0.0
+    scale = cache(partial(_full_scale, clip))
+
+    def scaled(mono: np.ndarray) -> np.ndarray:
+        return mono / scale() if sound.holds_floats or mono.std() > 2 else mono
+
     with _opened(clip) as sound:
         for rate, blocks in groupby(_take(sound.blocks, wanted), lambda block: block[0]):
-            for block in resample((_to_mono(samples, clip) for _, samples in blocks), rate):
+            for block in resample((scaled(_to_mono(samples, clip)) for _, samples in blocks), rate):
                 seconds += len(block) / SAMPLE_RATE
                 yield block
         if sound.cut_short and seconds < wanted - 0.01:
@@ -116,10 +122,25 @@ def _to_mono(samples: np.ndarray, clip: Clip) -> np.ndarray:
         loudest = np.argmax(products.diagonal() >= products.diagonal().max() / 2)
         opposed = products[loudest] < -0.5 * np.sqrt(products[loudest, loudest] * products.diagonal())
         samples = np.where(opposed, -samples, samples).mean(axis=1, keepdims=True)
-    mono = samples[:, 0]
-    if mono.std() > 2:  # floats that were never divided by their integers' full scale
-        return mono / (2**15 if (peak := np.abs(mono).max()) <= 2**16 else 2**23 if peak <= 2**23 else 2**31)
-    return mono
+    return samples[:, 0]
+
+
+def _full_scale(clip: Clip) -> int:
+    """Floats may never have been divided by their integers' full scale. That is judged on the whole recording."""
+    whole = Clip(clip.audio, embedded=clip.embedded and tuple(clip.embedded), track=clip.track, fetch=clip.fetch)
+    if clip.fetch:
+        return _scale_of.__wrapped__(whole, 0)
+    return _scale_of(whole, os.stat(clip.audio).st_mtime_ns)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=1024)  # so that a long file's rows do not each read all of it
+def _scale_of(whole: Clip, version: int) -> int:
+    peak, is_unscaled = 0.0, False
+    with _opened(whole) as sound:
+        for _, samples in sound.blocks:
+            if (own_peak := max(np.nanmax(samples), -np.nanmin(samples))) > 2:
+                peak, is_unscaled = max(peak, own_peak), is_unscaled or np.nanstd(samples, axis=0).max() > 2
+    return 1 if not is_unscaled else 2**15 if peak <= 2**16 else 2**23 if peak <= 2**23 else 2**31
 
 
 def _take(blocks: Iterator[Block], seconds: float) -> Iterator[Block]:
@@ -170,7 +191,8 @@ def _opened(clip: Clip) -> Iterator[Sound]:
             held = clip.fetch()
             yield open_sound(io.BytesIO(held), clip) if isinstance(held, bytes) else _array_sound(held, clip.start)
         elif clip.embedded:
-            yield open_sound(io.BytesIO(embedded_audio(clip.audio, *clip.embedded)), clip)
+            read_part = _tar_member if len(clip.embedded) == 3 else embedded_audio
+            yield open_sound(io.BytesIO(read_part(clip.audio, *clip.embedded)), clip)
         elif not os.path.isfile(clip.audio):
             raise AudioError(clip, MISSING)
         else:
@@ -183,7 +205,16 @@ def _opened(clip: Clip) -> Iterator[Sound]:
         raise AudioError(clip, f"cannot be decoded ({cause}); export the recording again") from None
 
 
+def _tar_member(path: str, name: str, offset: int, size: int) -> bytes:
+    with open(path, "rb") as file:
+        if len(data := read_at(file, offset, size)) < size:
+            raise ValueError(f"the shard is cut off in {name}")
+    return data
+
+
 def _array_sound(held: tuple[np.ndarray, int], start: float) -> Sound:
     samples, rate = held
     starts = range(round(start * rate), len(samples), step := rate * BLOCK_SECONDS)
-    return Sound(((rate, samples[at : at + step].astype(np.float32)) for at in starts), len(samples) / rate)
+    return Sound(
+        ((rate, samples[at : at + step].astype(np.float32)) for at in starts), len(samples) / rate, holds_floats=True
+    )

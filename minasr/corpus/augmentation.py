@@ -14,6 +14,7 @@ from minasr.utils import log
 SPEEDS = (0.9, 1.0, 1.1)
 NOISY_SHARE = 0.6  # of the examples; the rest stay clean
 SNR_RANGE = (0.0, 20.0)  # in dB
+MOST_NOISES = 64  # recordings in one example's noise
 
 
 def perturb_speed(wave: np.ndarray, random: Random, max_seconds: float) -> np.ndarray:
@@ -36,13 +37,13 @@ def add_noise(wave: np.ndarray, random: Random, noises: Corpus) -> np.ndarray:
 
 
 def draw_noise(noises: Corpus, samples: int, random: Random) -> np.ndarray:
-    """A random stretch of a random recording, followed by others if that one is too short."""
-    parts, missing = [], samples
-    while missing > 0:
+    """A random stretch of a random recording, followed by others if that one is too short. At last they repeat."""
+    parts, missing = list[np.ndarray](), samples
+    while missing > 0 and len(parts) < MOST_NOISES:
         clip, seconds = noises[int(random.integers(len(noises)))], missing / SAMPLE_RATE + 0.01
         start = clip.start + random.uniform(0, max((clip.seconds or 0) - seconds, 0))
         parts.append(audio.read(clip._replace(start=start, end=min(start + seconds, clip.end or np.inf))))
-        missing -= max(len(parts[-1]), 1)
+        missing -= len(parts[-1])
     return np.resize(np.concatenate(parts), samples)
 
 

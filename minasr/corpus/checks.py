@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,7 +61,9 @@ class Unusable:
         log.warning("%s, and will be skipped:%s", count, examples)
 
 
-def measure(corpus: Corpus, decode: str, needs_text: bool = False) -> tuple[dict[int, str], dict[Any, bytes]]:
+def measure(
+    corpus: Corpus, decode: str, needs_text: bool = False, needs_sound: bool = False
+) -> tuple[dict[int, str], dict[Any, bytes]]:
     """Fill in `corpus.seconds`. `decode` says how much to decode: "all", "brief" or "none".
 
     Returns why each bad row is bad, by index, and a digest of each decoded clip's samples, by `identity`.
@@ -79,7 +81,7 @@ def measure(corpus: Corpus, decode: str, needs_text: bool = False) -> tuple[dict
                 samples, peak = samples + len(block), max(peak, np.abs(block).max(initial=0))
                 digest.update(block.tobytes())
             corpus.seconds[index], digests[identity(clip)] = samples / SAMPLE_RATE, digest.digest()
-            if peak < SILENCE and (clip.text or not samples):
+            if peak < SILENCE and (clip.text or needs_sound or not samples):
                 problems[index] = "the audio is silent; check the recording"
         except audio.AudioError as error:
             problems[index] = error.reason
@@ -136,3 +138,12 @@ def shared_audio(train: Corpus, held_out: Corpus, digests: dict[Any, bytes]) -> 
             identity(duplicate): duplicate for clip in train if clip.audio in files for duplicate in duplicates(clip)
         }.values()
     )
+
+
+def warn_of_model_labels(references: Iterable[Clip]) -> None:
+    if count := sum((clip.columns or {}).get("labelled_by") == "model" for clip in references):
+        log.warning(
+            "A model wrote %s of the references, so the score is agreement with that model, and no true WER. "
+            "Correct them by hand, and then change their labelled_by.",
+            f"{count:,}",
+        )

@@ -1,6 +1,7 @@
 """A corpus in memory: its rows, packed small. The audio stays on disk."""
 
 import copy
+import io
 import json
 import math
 import os
@@ -49,6 +50,10 @@ class Corpus(Sequence[Clip]):
     def __iter__(self) -> Iterator[Clip]:
         return map(self.__getitem__, range(len(self)))
 
+    @property
+    def is_in_memory(self) -> bool:
+        return bool(self._fetchers)
+
     def select(self, indices: np.ndarray) -> "Corpus":
         """The rows at these indices, or where this mask is true."""
         if indices.dtype == bool and indices.all():
@@ -60,6 +65,20 @@ class Corpus(Sequence[Clip]):
     def sample(self, count: int) -> "Corpus":
         """Up to `count` rows, evenly spread."""
         return self.select(np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int))
+
+    def to_bytes(self) -> bytes:
+        """For sending to another rank. Rows in memory cannot be sent."""
+        file, ends = io.BytesIO(), np.cumsum([len(block) for block in self._blocks], dtype=int)
+        blocks = np.frombuffer(b"".join(self._blocks), np.uint8)
+        np.savez(file, blocks, ends, self.seconds, self._checksums, self._rows)
+        return file.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Corpus":
+        corpus = cls(())
+        blocks, ends, corpus.seconds, corpus._checksums, corpus._rows = np.load(io.BytesIO(data)).values()
+        corpus._blocks = [block.tobytes() for block in np.split(blocks, ends[:-1])]
+        return corpus
 
     def fingerprint(self) -> str:
         """Changes when the rows do, but not when their folder moves."""

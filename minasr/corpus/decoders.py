@@ -48,6 +48,7 @@ class Sound:
     blocks: Iterator[Block]  # from the clip's start until the data ends, whatever the header says
     seconds: float | None  # of the whole file, if its header says
     cut_short: bool = False  # certain only once the blocks are used up
+    holds_floats: bool = False  # which may have any scale
 
 
 def open_sound(file: BinaryIO, clip: Clip) -> Sound:
@@ -106,6 +107,7 @@ def _with_soundfile(parts: list[Any], start: float) -> Sound:
                     yield sound.samplerate, block
 
     whole = Sound(blocks(), sum(sound.frames / sound.samplerate for sound in parts))
+    whole.holds_floats = parts[0].subtype in ("FLOAT", "DOUBLE")
     return whole
 
 
@@ -160,7 +162,8 @@ def _with_pyav(file: BinaryIO, clip: Clip) -> Sound:
         with container, source:
             yield from _joined(_on_the_clock(_frames(source, stream, warm_from - shift), clip.start - shift))
 
-    return Sound(blocks(), container.duration / 1e6 if container.duration and container.format.name != "wav" else None)
+    seconds = container.duration / 1e6 if container.duration and container.format.name != "wav" else None
+    return Sound(blocks(), seconds, holds_floats=track.codec_context.name.startswith("pcm_f"))
 
 
 def _part_of(file: BinaryIO, clip: Clip, start: float) -> tuple[BinaryIO, float]:

@@ -3,14 +3,24 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
-from minasr.core.ctc_tokenizer import CharacterTokenizer
-from minasr.core.text import MEANINGFUL_PUNCTUATION
+from minasr.core.text import MEANINGFUL_PUNCTUATION, basic
 from minasr.utils import log, plural
+
+_COMMON_ENGLISH = frozenset(
+    re.findall(
+        r"\w+",
+        """the of and to a in is it you that he was for on are with as i his they be at have this from or had by but
+        what we can out were all there when up your how said an she which their if will would then them so these her him
+        has more could my not do me our its been who now please yes no stop go left right down off thank hello
+        zero one two three four five six seven eight nine ten""",
+    )
+)
 
 
 def _is_symbol(character: str) -> bool:
@@ -24,7 +34,7 @@ def _character_counts(text: str) -> dict[str, int]:
     return {chr(code): int(counts[code]) for code in np.flatnonzero(counts) if chr(code) != " "}
 
 
-def survey_labels(texts: Iterable[str], tokenizer: CharacterTokenizer, quietly: bool = False) -> Counter[str]:
+def survey_labels(texts: Iterable[str], tokenizer: Any, quietly: bool = False) -> Counter[str]:
     """How often each character comes in the folded labels. Logs what folding changes, and what to spell out."""
     characters, symbol_words = Counter[str](), Counter[str]()
     changed, example = 0, None
@@ -72,3 +82,17 @@ def survey_markup(texts: Iterable[str]) -> None:
         log.warning(
             "There are numbers at the start of %s, as in %r. Remove them, unless they are said.", count, numbered[0]
         )
+
+
+def survey_folding(texts: Iterable[str], fold: Callable[[str], str]) -> None:
+    """Say so if a model's vocabulary makes it drop some of the labels' punctuation."""
+    differing = ((text, label) for text in texts if (label := fold(text)) != " ".join(text.split()))
+    if first := next(differing, None):
+        count = plural(1 + sum(1 for _ in differing), "label")
+        log.info("Marks that the vocabulary lacks are left out of %s: %r -> %r", count, first[0][:60], first[1][:60])
+
+
+def looks_english(texts: Iterable[str]) -> bool:
+    """These words make up about half of any English text, and under a tenth of one in another language."""
+    words = [word for text in texts for word in basic(text).split()]
+    return sum(word in _COMMON_ENGLISH for word in words) >= 0.15 * len(words)

@@ -29,7 +29,15 @@ def get_normalizer(name: str) -> Callable[[str], str]:
 
         english = EnglishTextNormalizer()
         english.replacers = {rule: words for rule, words in english.replacers.items() if rule not in _EXTRA_RULES}
-        return lambda text: " ".join(english(INVISIBLE.sub("", text).replace("’", "'")).split())
+
+        def normalize(text: str) -> str:
+            try:
+                return " ".join(english(INVISIBLE.sub("", text).replace("’", "'")).split())
+            except ValueError:  # Python refuses a number of thousands of digits, which a loop can write
+                middle = text.rfind(" ", 1, len(text) // 2) + 1 or len(text) // 2
+                return f"{normalize(text[:middle])} {normalize(text[middle:])}".strip()
+
+        return normalize
     raise UserError(f"There is no normaliser {name!r}. Choose from: {', '.join(NORMALIZERS)}.")
 
 

@@ -4,6 +4,7 @@ import re
 import zlib
 
 COMPRESSION_RATIO_THRESHOLD = 2.4  # Whisper's value: a sentence or two of ordinary text stays below 2
+FASTEST_SPEECH = 25  # characters in a second of sound; reading aloud has about 17
 
 
 def compression_ratio(text: str) -> float:
@@ -23,3 +24,9 @@ def outside_loops(tokens: list[int]) -> list[int]:
     loops = re.finditer(r"(.{1,60}?)\1{3,}", "".join(map(chr, tokens)), flags=re.DOTALL)
     repeats = {position for loop in loops for position in range(loop.end(1), loop.end())}
     return [position for position in range(len(tokens)) if position not in repeats]
+
+
+def is_runaway(text: str, speech_seconds: float) -> bool:
+    """A loop that the audio has no room for. People do repeat themselves, but no faster than they can speak."""
+    letters = len(text) + 2 * len(re.findall("[\u3040-\u9fff\uac00-\ud7af]", text))  # each of those is a syllable
+    return is_loop(text) and letters > FASTEST_SPEECH * speech_seconds

@@ -21,6 +21,28 @@ def foreign_style(texts: Sequence[str]) -> str | None:
     return "without punctuation" if 10 * punctuated < len(texts) else None
 
 
+def style_of(texts: Sequence[str]) -> str:
+    """ "upper", "lower" or "unpunctuated", if they lack punctuation; otherwise "written"."""
+    if not (foreign := foreign_style(texts)):
+        return "written"
+    return "upper" if foreign == "all capitals" else "lower" if " ".join(texts).islower() else "unpunctuated"
+
+
+def in_style(text: str, style: str) -> str:
+    """A text with the case and punctuation of that style, as far as that can be done without its audio."""
+    if style == "written":
+        return _as_sentence(restyle(text, ""))
+    words = " ".join(filter(None, (_split(word)[1] for word in text.split())))
+    return {"upper": words.upper(), "lower": words.lower()}.get(style, words)
+
+
+def _as_sentence(label: str) -> str:
+    if label.lower() == label.upper():  # scripts without case have other marks, or none
+        return label
+    label = label[0].title() + label[1:]
+    return label.rstrip(",;:") + "." if label[-1].isalnum() or label[-1] in ",;:" else label
+
+
 def _split(word: str) -> tuple[str, str, str]:
     """'"Well,' -> ('"', 'Well', ',')"""
     marks = "".join(mark for mark in word if is_punctuation(mark) and mark not in MEANINGFUL_PUNCTUATION)
@@ -57,10 +79,7 @@ def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
             word = partners[index] if last or {index, index + 1} <= right else _split(partners[index])[1]
             after_lost_full_stop = partners.get(index - 1, "").endswith(_SENTENCE_ENDS) and index - 1 not in right
             own_words.append(word.lower() if after_lost_full_stop or index not in right else word)
-        label = restyle(reference, " ".join(own_words))
-        if label.lower() != label.upper():  # scripts without case have other marks, or none
-            label = label[0].title() + label[1:]
-            label = label.rstrip(",;:") + "." if label[-1].isalnum() or label[-1] in ",;:" else label
+        label = _as_sentence(restyle(reference, " ".join(own_words)))
         labels.append(label if basic(label) == basic(reference) else reference)
         first += count
     return labels

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,25 @@ class EpochPlan(NamedTuple):
 
     clips: Groups  # for each example, the indices of its clips
     costs: np.ndarray  # for each example, its seconds as the model pads it: for Whisper, 30
+    buffers: np.ndarray | None = None  # for each example, its shuffle buffer's number; None shuffles them all as one
 
 
 def one_clip_each(costs: np.ndarray, indices: np.ndarray | None = None) -> EpochPlan:
     rows = np.arange(len(costs), dtype=np.int32)
     return EpochPlan(Groups(rows if indices is None else indices, np.stack([rows, rows + 1], axis=1)), costs)
+
+
+def in_turn(buffers: list[EpochPlan]) -> EpochPlan:
+    """One plan, which finishes each of these before it begins the next."""
+    clips = _joined([buffer.clips for buffer in buffers])
+    numbers = np.repeat(np.arange(len(buffers)), [len(buffer.costs) for buffer in buffers])
+    return EpochPlan(clips, np.concatenate([buffer.costs for buffer in buffers]), numbers)
+
+
+def _joined(parts: list[Groups]) -> Groups:
+    offsets = np.cumsum([0, *(len(part.order) for part in parts)])
+    bounds = [part.bounds + offset for part, offset in zip(parts, offsets, strict=False)]
+    return Groups(np.concatenate([part.order for part in parts]), np.concatenate(bounds))
 
 
 class Position(NamedTuple):
@@ -61,16 +75,23 @@ class Sampler:
 
         If the batch size has changed, the examples that were left are planned again, so none is lost or repeated.
         """
-        costs, done = self.examples(position.epoch).costs, list(position.done)
+        examples, done = self.examples(position.epoch), list(position.done)
         if not done or done[-1][0] != self.batch_seconds:
             done.append([self.batch_seconds, 0])
-        left = np.arange(len(costs))
+        left = np.arange(len(examples.costs))
         for number, (budget, finished) in enumerate(done, 1):
-            plan = plan_epoch(costs[left], budget, self.seed, position.epoch)
-            batches = Groups(left[plan.order], plan.bounds[int(finished) :])
+            batches = self._bucketed(examples, left, budget, position.epoch).select(slice(int(finished), None))
             if number < len(done):
                 left = np.concatenate(list(batches))
         return batches, done
+
+    def _bucketed(self, examples: EpochPlan, left: np.ndarray, budget: float, epoch: int) -> Groups:
+        edges: Any = [] if examples.buffers is None else np.flatnonzero(np.diff(examples.buffers[left])) + 1
+        plans = []
+        for number, some in enumerate(np.split(left, edges)):
+            plan = plan_epoch(examples.costs[some], budget, self.seed + number, epoch)
+            plans.append(Groups(some[plan.order], plan.bounds))
+        return _joined(plans)
 
     def steps_left_in_epoch(self, position: Position) -> int:
         return math.ceil(len(self.remaining(position)[0]) / self.batches_per_step)

@@ -116,3 +116,11 @@ def in_batches(pieces: Iterable[Piece], cost: Callable[[float], float], budget: 
         max_cost = max(max_cost, own_cost)
     if batch:
         yield batch
+
+
+def sounding_seconds(wave: np.ndarray) -> float:
+    """How much of a clip is not a pause."""
+    if len(wave) < PAUSE_FRAMES * FRAME:
+        return len(wave) / SAMPLE_RATE
+    power = _smoothed_power(wave, PAUSE_FRAMES)
+    return float((power >= power.max() * PAUSE_DEPTH).mean()) * len(wave) / SAMPLE_RATE

@@ -22,6 +22,7 @@ def average(names: Sequence[str], shares: Sequence[float]) -> Checkpoint:
         raise UserError("Name two or more checkpoints, and give --weights one number for each or leave it out.")
     if not all(0 <= share < math.inf for share in shares) or not sum(shares):
         raise UserError("--weights must be 0 or more, and not all 0.")
+    shares = [share / max(shares) for share in shares]  # or large ones would overflow
     checkpoints = [load_trained(name) for name in names]
     # An MMS start has many adapters, and the fine-tune's is the one to mix with.
     if language := next((each.family.adapter_language(each) for each in checkpoints if each.meta.step), None):

@@ -4,23 +4,33 @@ A new model usually subclasses `CTCFamily` or `Seq2SeqFamily`, and overrides a f
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from minasr.config import TrainConfig
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights
-from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.core.types import SAMPLE_RATE, Batch, Output, UserError
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.loader import Loader
 from minasr.corpus.sampler import EpochPlan
 from minasr.corpus.segmentation import Piece, in_batches
 from minasr.families.checkpoint import Checkpoint, Meta
+from minasr.families.frozen import Anatomy
+from minasr.families.fusion.scorers import scorers_for
+from minasr.families.words import token_texts
 from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording
+from minasr.utils import warn_no_effect
+
+BYTES_A_SECOND = 25e6  # of audio in decoding: about what wav2vec2's front end needs, which is the most of any model
+UNKNOWN_LANGUAGE = 0.7  # a starting model with this error rate, or a higher one, barely knows the corpus's language
 
 
 @dataclass
@@ -39,12 +49,23 @@ class Recipe:
     label_smoothing: float = 0.0
     ctc_weight: float = 0.0
     packing: bool | None = None
+    train_layers: int | None = None  # None trains all that `freeze` leaves
 
 
 def scaled_batch_seconds(costs: np.ndarray, smallest: float, min_clips: int) -> int:
     """More data can afford larger and steadier batches: `smallest` up to 20 minutes, then growing."""
     growth = math.sqrt(max(float(costs.sum()) / 3600 * 3, 1))
     return round(max(min(smallest * growth, 320), min_clips * float(costs.mean())))
+
+
+def free_memory(device: torch.device) -> int:
+    """A GPU's, in bytes. What torch has reserved and is not using counts as free."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def seconds_to_fill(free_bytes: float, bytes_a_second: float, least: float, most: float) -> float:
+    """Half is left spare, since the figure for a second of audio is an estimate."""
+    return min(max(free_bytes / 2 / bytes_a_second, least), most)
 
 
 def preset(presets: dict[str, dict[str, Any]], size: str) -> dict[str, Any]:
@@ -59,12 +80,13 @@ class Family:
     default_init = "scratch"
     max_seconds = 30.0  # the default for --max-seconds
     needs_text = True  # if not, it learns from audio alone, and long recordings are cropped instead of refused
-    has_own_style = False  # whether it writes case and punctuation, so that labels without them are restyled
     can_loop = False  # whether decoding can get stuck repeating itself
-    fusion_beam = 1  # the default beam with --lm or --hotwords
+    has_rough_times = False  # whether its word times can stray into music beside the speech
+    fusion_beam = 5  # the default beam with --lm or --hotwords
     options: tuple[str, ...] = ()  # the settings that only some families have
     freezable: dict[str, str] = {}  # each value of --freeze -> a pattern for the start of its parameters' names
     heads: tuple[str, ...] = ()  # the names of small output layers, which --lora trains in full
+    outside_layers: tuple[str, ...] = ()  # for --shard: how the names end of layers' parts that other code calls
     space: dict[str, Any] = {}  # what `minasr tune` varies besides the learning rate
 
     # Model folders
@@ -90,6 +112,15 @@ class Family:
         """The time from one of the encoder's frames to the next."""
         return checkpoint.model.hop / SAMPLE_RATE
 
+    def anatomy(self, model: Any) -> Anatomy | None:
+        """With this, the layers that --train-layers freezes are computed once for each clip."""
+        return None
+
+    def token_bytes(self, checkpoint: Checkpoint) -> Sequence[bytes]:
+        """For --lm and --hotwords: what each token adds to a text, in UTF-8. A control token adds nothing."""
+        texts = token_texts(checkpoint.tokenizer, checkpoint.model.config.vocab_size)
+        return [b"" if re.fullmatch(r"<.+>|\[.+]", text) else text.encode() for text in texts]
+
     # Languages
 
     def takes_language(self, checkpoint: Checkpoint) -> bool:
@@ -97,6 +128,10 @@ class Family:
 
     def adapter_language(self, checkpoint: Checkpoint) -> str | None:
         """The language that these weights are for, if the folder has other weights for other languages."""
+        return None
+
+    def detect_language(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> str | None:
+        """The corpus's language, if the model needs one and nothing names it."""
         return None
 
     def label_language(self, checkpoint: Checkpoint, clip: Clip) -> str | None:
@@ -138,6 +173,10 @@ class Family:
 
     # Training examples
 
+    def has_own_style(self, checkpoint: Checkpoint) -> bool:
+        """Whether it writes case and punctuation, so that labels without them are restyled."""
+        return False
+
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
         """A clip's label as ids. Raises UserError with the reason if the model cannot train on the clip."""
         raise NotImplementedError
@@ -162,6 +201,10 @@ class Family:
         """For --packing: the loader that labels those examples."""
         return loader
 
+    def teacher_logits(self, teacher: Any, batch: Batch, output: Output) -> Tensor:
+        """For --retain: the starting model's counterpart of `output.logits`."""
+        return teacher(batch).logits
+
     # Watching a run
 
     def record_training(self, checkpoint: Checkpoint, config: TrainConfig, seconds: np.ndarray) -> None:
@@ -178,12 +221,20 @@ class Family:
 
     def check_options(self, checkpoint: Checkpoint, options: DecodeOptions) -> None:
         """Refuse what this model cannot do, before any work is done."""
+        if not options.lm:
+            warn_no_effect(options.given("lm_weight", "lm_bonus"), "without --lm")
+        if not options.hotwords:
+            warn_no_effect(options.given("hotword_weight"), "without --hotwords")
+        scorers_for(checkpoint, options)
 
     def one_pass_seconds(self, checkpoint: Checkpoint, options: DecodeOptions) -> float:
         """A longer recording goes to `decode_long`."""
         return 60.0
 
     def default_batch_seconds(self, checkpoint: Checkpoint) -> float:
+        """For decoding."""
+        if checkpoint.device.type == "cuda":
+            return seconds_to_fill(free_memory(checkpoint.device), BYTES_A_SECOND, least=30, most=2000)
         return 60.0 if checkpoint.device.type == "cpu" else 240.0
 
     def decoding_cost(self, checkpoint: Checkpoint, seconds: float) -> float:

@@ -1,7 +1,7 @@
 """A checkpoint is all that a model folder holds: the model, its tokenizer and its settings."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import write_weights
 from minasr.core.types import SAMPLE_RATE, Batch, UserError
 from minasr.corpus import audio
+from minasr.corpus.orthography import Orthography
 from minasr.records import Clip
 from minasr.utils import FORMAT_VERSION
 
@@ -28,11 +29,18 @@ class Meta:
     step: int | None = None  # of the run that saved it
     normalizer: str | None = None  # that the run scored with
     trained_seconds: Sequence[float] | None = None  # an encoder-decoder's median and longest training example
+    letters: str | None = None  # the run's --letters and --keep-case, which later scores follow
+    keep_case: bool | None = None
+    label_style: str | None = None  # of the labels that it last learnt from, if it has a style: see `style_of`
     # Whisper's:
     label_language: str | None = None  # of the rows that name none
     padding: bool | None = None  # whether these weights expect the input to be padded to 30 s
     train_padding: bool | None = None  # whether the run pads; at step 0 this can differ from `padding`
     timestamps: bool | None = None  # whether it can still write timestamps
+
+    @property
+    def orthography(self) -> Orthography:
+        return Orthography(self.letters or "", bool(self.keep_case))
 
 
 @dataclass
@@ -45,6 +53,8 @@ class Checkpoint:
     meta: Meta
     family: "Family"
     random_weights: str = "none"  # or "head", or "all": the default recipe depends on it
+    detected_language: str | None = None  # of the corpus that it is about to train on
+    greedy_search: Callable[..., Any] | None = None  # from the fast path, to use in place of the family's own
 
     @property
     def device(self) -> torch.device:

@@ -1,19 +1,23 @@
 """The two ways to get a checkpoint: as it is stored, or ready to train on a corpus."""
 
 import os
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from minasr.config import TrainConfig
+from minasr.core.hf import GENERATION
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import WEIGHTS, Weights, read_weights, weight_files
 from minasr.core.types import UserError
 from minasr.corpus.corpus import Corpus
+from minasr.distributed import World
 from minasr.families.base import Family
-from minasr.families.checkpoint import Checkpoint
-from minasr.families.locating import PEFT, locate
+from minasr.families.checkpoint import Checkpoint, Meta
+from minasr.families.locating import NEMO_CURE, PEFT, locate
 from minasr.families.registry import families, family_named
 from minasr.utils import check_format, log, read_json
 
@@ -37,7 +41,7 @@ def load_trained(checkpoint: str | os.PathLike, language: str | None = None, mod
     return family.build(files, weights, language)
 
 
-def starting_checkpoint(config: TrainConfig, corpus: Corpus) -> Checkpoint:
+def starting_checkpoint(config: TrainConfig, corpus: Corpus, world: World | None = None) -> Checkpoint:
     """The model that a run starts from."""
     torch.manual_seed(config.seed)
     family, weights = family_named(config.model), None
@@ -46,7 +50,19 @@ def starting_checkpoint(config: TrainConfig, corpus: Corpus) -> Checkpoint:
         files = family.new_files(corpus, config)
     else:
         family, files, weights = _open(init, config.model, may_be_random=True)
-    checkpoint = family.start(files, weights, corpus, config)
+    if weights is not None and config.letters is None and config.keep_case is None:  # it goes on spelling as it did
+        earlier = files.record(Meta, META)
+        config = replace(config, letters=earlier.letters, keep_case=earlier.keep_case)
+    return adapted(family.start(files, weights, corpus, config), corpus, config, world or World())
+
+
+def adapted(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, world: World) -> Checkpoint:
+    """The same checkpoint on the run's device, with all that follows from the corpus settled."""
+    family, meta = checkpoint.family, checkpoint.meta
+    if config.letters is not None or config.keep_case is not None:
+        meta.letters, meta.keep_case = config.orthography.letters or None, config.keep_case
+    checkpoint.model.to(world.device)
+    checkpoint.detected_language = world.on_rank_zero(lambda: family.detect_language(checkpoint, corpus, config))
     family.adapt(checkpoint, corpus, config)
     return checkpoint
 
@@ -60,6 +76,8 @@ def families_for(checkpoint: str | os.PathLike, wanted: str | None = None) -> It
             f"{checkpoint} is a PEFT adapter for {base}, and not a whole model. "
             "Merge the two with PEFT's merge_and_unload(), and save the result with its processor."
         )
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{checkpoint} has no config.json. If it is a .nemo model: {NEMO_CURE}")
     model_type = read_json(folder / "config.json").get("model_type")
 
     def matching(name: str | None) -> Iterator[Family]:
@@ -83,6 +101,7 @@ def _open(
 ) -> tuple[Family, ModelFiles, Weights | None]:
     first, folder = next(families_for(checkpoint, wanted)), locate(checkpoint)
     files = ModelFiles.read(folder, os.fspath(checkpoint))
+    _add_processor_from_above(files, folder)
     step = check_format(files.json(META), folder / META).get("step")
     if step == 0 and folder.name == "best":
         last = folder.with_name("last")
@@ -98,3 +117,15 @@ def _open(
         return first, files, None
     weights = read_weights(folder)
     return next((family for family in families_for(checkpoint, wanted) if family.takes(weights)), first), files, weights
+
+
+def _add_processor_from_above(files: ModelFiles, folder: Path) -> None:
+    """Transformers' Trainer often saves the tokenizer once, in the folder that holds its checkpoint-N folders."""
+    if not (re.fullmatch(r"checkpoint-\d+", folder.absolute().name) or (folder / "trainer_state.json").exists()):
+        return
+    above = ModelFiles.read(folder.absolute().parent, str(folder.absolute().parent)).contents
+    has_tokenizer = {"vocab.json", "tokenizer.json"} & files.contents.keys()
+    names = {"preprocessor_config.json"} if has_tokenizer else above.keys() - {"config.json", GENERATION, META}
+    if missing := sorted((names & above.keys()) - files.contents.keys()):
+        log.info("%s lacks %s, so the folder above it gives that.", folder, ", ".join(missing))
+        files.contents |= {name: above[name] for name in missing}

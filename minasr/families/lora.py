@@ -32,16 +32,14 @@ class LoraLinear(nn.Module):
 
 def add_lora(model: nn.Module, rank: int, heads: Collection[str]) -> None:
     """Adapt the layers that are not frozen. The `heads`, which are small, are still trained in full."""
-    stacks = [module for module in model.modules() if isinstance(module, LayerStack)]
-    stacks = [
-        stack for stack in stacks if len(stack) and all(parameter.requires_grad for parameter in stack.parameters())
-    ]
-    if not stacks:
+    layers = [layer for module in model.modules() if isinstance(module, LayerStack) for layer in module]
+    layers = [layer for layer in layers if all(parameter.requires_grad for parameter in layer.parameters())]
+    if not layers:
         log.warning("--lora has nothing to adapt, since no layer is left unfrozen. Only the output layer is trained.")
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name.partition(".")[0] in heads)
-    for stack in stacks:
-        replace_modules(stack, lambda module: LoraLinear(module, rank) if isinstance(module, nn.Linear) else None)
+        parameter.requires_grad_(any(name == head or name.startswith(f"{head}.") for head in heads))
+    for layer in layers:
+        replace_modules(layer, lambda module: LoraLinear(module, rank) if isinstance(module, nn.Linear) else None)
 
 
 @torch.no_grad()
@@ -58,3 +56,8 @@ def merged(model: M) -> M:
     model = copy_sharing_weights(model)
     replace_modules(model, plain)
     return model
+
+
+def is_merged(model: nn.Module, name: str) -> bool:
+    """Whether the parameter of this name is one that a saved model holds only as part of a merged weight."""
+    return isinstance(model.get_submodule(".".join(name.split(".")[:-2])), LoraLinear)

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 # Each value of --model -> its families, as module:class inside families/. The first is the default.
 BUILT_IN = {
-    "ctc": ["wav2vec2.family:Wav2Vec2Family"],
+    "ctc": ["wav2vec2.family:Wav2Vec2Family", "w2v_bert.family:W2vBertFamily", "parakeet.ctc_family:ParakeetCTCFamily"],
+    "transducer": ["parakeet.family:TransducerFamily"],
     "s2t": ["speech2text:Speech2TextFamily"],
     "whisper": ["whisper.family:WhisperFamily"],
     "pretrain": ["wav2vec2.pretraining_family:PretrainingFamily"],

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,3 +31,17 @@ def replace_modules(model: nn.Module, replacement: Callable[[nn.Module], nn.Modu
             replace_modules(child, replacement)
         else:
             setattr(model, name, new)
+
+
+def weight_checksums(model: nn.Module) -> list[int]:
+    """One for each weight. Sums of integers are the same in any order, and so on any number of threads."""
+    return [int(weight.detach().view(torch.int32).sum(dtype=torch.int32)) for weight in model.parameters()]
+
+
+def copy_on_cpu(model: M) -> M:
+    """One that further training does not change. Weights that are frozen, and on the CPU already, are shared."""
+    copies: dict[int, object] = {id(hook): hook for module in model.modules() for hook in hooks_of(module)}
+    copies |= {id(buffer): buffer.cpu() for buffer in model.buffers()}
+    for each in model.parameters():
+        copies[id(each)] = nn.Parameter(each.detach().to("cpu", copy=each.requires_grad), each.requires_grad)
+    return copy.deepcopy(model, copies)

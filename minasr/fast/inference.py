@@ -10,7 +10,11 @@ from minasr.core import speech2text, wav2vec2, whisper
 from minasr.core.batching import fill_batches
 from minasr.core.layers import Attention, DecoderLayer, EncoderLayer
 from minasr.core.types import SAMPLE_RATE
+from minasr.families.parakeet import encoder as parakeet
+from minasr.families.parakeet import transducer
 from minasr.families.surgery import copy_sharing_weights
+from minasr.families.w2v_bert import model as w2v_bert
+from minasr.fast.conformer import PackedPredictionNetwork, faster_layer
 from minasr.fast.convolutions import FrozenPositionalConv
 from minasr.fast.front_end import TiledFrontEnd
 from minasr.fast.head import SMALLEST_VOCABULARY, HalfStoredHead, ShortlistHead
@@ -25,6 +29,7 @@ M = TypeVar("M", bound=nn.Module)
 QUERY_TILE = 512  # queries at a time, so that their scores stay in the cache
 # How much input an encoder takes at once, in its own unit: samples or feature frames.
 PIECE_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
+PIECE_SIZES |= {parakeet.Subsampling: 800, w2v_bert.W2vBert: 8 * SAMPLE_RATE}
 
 
 class PackedAttention(Attention):
@@ -122,6 +127,10 @@ def faster(module: nn.Module, precision: str) -> nn.Module:
         return FrozenPositionalConv(module)
     if type(module) is wav2vec2.FeatureEncoder:
         return TiledFrontEnd(module, precision)
+    if type(module) in (parakeet.Layer, w2v_bert.Layer):
+        return faster_layer(module, precision)
+    if type(module) is transducer.PredictionNetwork:
+        return PackedPredictionNetwork(module, _at_least_16_bits(precision))
 
     # Modules that keep their forward pass, and get faster parts.
     kind = type(module)
@@ -140,23 +149,26 @@ def faster(module: nn.Module, precision: str) -> nn.Module:
 
 
 def _with_faster_parts(module: nn.Module, precision: str) -> nn.Module:
-    for name, child in list(module.named_children()):
+    for name in [name for name, _ in module.named_children()]:  # names alone, so that each old part can be freed
         if name != "encoder_attn":  # cross-attention projects its queries and its keys at different times
-            setattr(module, name, faster(child, precision))
+            setattr(module, name, faster(module.get_submodule(name), precision))
     return module
 
 
-def for_inference(model: M, device: torch.device, precision: str, fast: bool = True, compiled: bool = False) -> M:
-    """`model` must be on `device`. It is left as it is."""
-    model = copy_sharing_weights(model)
-    if device.type != "cpu" and precision in ("bf16", "fp16"):
+def for_inference(
+    model: M, device: torch.device, precision: str, fast: bool = True, compiled: bool = False, in_place: bool = False
+) -> M:
+    """`model` is left as it is, but for its device. `in_place` takes it apart, which frees each weight as it goes."""
+    model = model if in_place else copy_sharing_weights(model)
+    if device.type != "cpu" and precision in ("bf16", "fp16"):  # first, so that float32 need not fit on the device
         _to_half(model, torch.bfloat16 if precision == "bf16" else torch.float16)
+    model.to(device)
     if compiled:
         compile_layers(model)
     elif device.type == "cpu" and (fast or precision != "fp32"):
         if precision != "fp32" and not is_known(model):
             warn_no_effect(["precision"], "on a model that the fast path does not know")
-        faster(model, precision)
+        model = faster(model, precision)  # type: ignore[assignment]
     return model.eval()
 
 

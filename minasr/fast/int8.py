@@ -69,6 +69,8 @@ class Int8Linear(nn.Module):
         self.packed, self.zeros = _pack(self.weight), torch.zeros(len(weight), dtype=torch.long)
         # For few rows, a kernel that leaves the activations as floats is the faster. It takes 16 inputs at a time.
         self.few_rows = (1_200_000 // weight.numel() if has_vnni() else 16) * (weight.shape[1] % 16 == 0)
+        if self.few_rows < 2:  # which is not worth a second copy
+            self.few_rows, self.weight = 0, torch.empty(0)
         self.short_scales = self.scales.bfloat16()
         self.bias = torch.zeros(len(weight)) if bias is None else bias.detach()
         self.activation = in_place(activation) if activation else lambda y: y

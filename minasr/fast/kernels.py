@@ -71,7 +71,7 @@ def in_place(activation: nn.Module) -> Callable[[Tensor], Tensor]:
 class PackedLinear(nn.Module):
     """A linear layer and its activation, for inference. Float32 in and out, whatever the precision inside.
 
-    `precision` is "fp32", "bf16", or "plain" for `F.linear`.
+    `precision` is "fp32", "bf16", "plain" for `F.linear`, or "shared" for float32 without a packed copy.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, precision: str, activation: nn.Module | None = None):
@@ -81,13 +81,13 @@ class PackedLinear(nn.Module):
         self.fused = is_plain_gelu(activation) and self.precision in ("fp32", "bf16") and has_avx512()
         self.activation = nn.Identity() if self.fused or activation is None else in_place(activation)
         weight, self.bias = weight.detach(), None if bias is None else bias.detach()
-        if self.precision == "plain":
-            self.weight = weight
+        if self.precision in ("plain", "shared"):
+            self.weight, self.dtype = weight, torch.float32
         else:
             self.dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
             self.weight = _packed(weight.to(self.dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.precision == "plain":
+        if self.precision == "plain" or (self.precision == "shared" and not mkl_is_slow()):
             return self.activation(F.linear(x, self.weight, self.bias))
         return self.activation(onednn_linear(x.to(self.dtype), self.weight, self.bias, self.fused).float())

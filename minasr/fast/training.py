@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from minasr.core import wav2vec2, whisper
 from minasr.core.layers import Attention, LayerStack
-from minasr.families.surgery import copy_sharing_weights
+from minasr.families.conformer import PointwiseConv
+from minasr.families.parakeet import encoder as parakeet
+from minasr.families.surgery import copy_sharing_weights, replace_modules
+from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast import inference
 from minasr.fast.convolutions import conv1d_channels_last
-from minasr.fast.int8 import cpu_supports
+from minasr.fast.int8 import Int8Linear, cpu_supports
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
 from minasr.fast.unpadded import UnpaddedAttention, without_padding
@@ -22,6 +25,7 @@ M = TypeVar("M", bound=nn.Module)
 
 SMALL_MATMUL = 3e7  # multiplications: too few to repay compiling a kernel for their shape
 NARROWEST_INT8 = 256  # narrower layers do too little arithmetic to repay rounding their inputs
+ENCODERS = (wav2vec2.FeatureEncoder, wav2vec2.Wav2Vec2, whisper.Encoder, parakeet.Encoder, w2v_bert.W2vBert)
 CACHED_SCORES = 1 << 19  # attention scores to compute at once: 2 MB, which stays in the cache
 
 
@@ -52,6 +56,20 @@ class OneDnnLinear(nn.Module):
         if len(rows) * self.weight.numel() < SMALL_MATMUL:
             return F.linear(x, self.weight, self.bias)
         return _OneDnnMatmul.apply(rows, self.weight, self.bias).view(*x.shape[:-1], -1)
+
+
+class Bf16Linear(nn.Module):
+    """Multiplies in bf16, as AMP does on a GPU. Its weights, their gradients and its output are float32."""
+
+    def __init__(self, plain: nn.Linear | PointwiseConv) -> None:
+        super().__init__()
+        self.weight, self.bias = plain.weight, plain.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).bfloat16()
+        padded = F.pad(rows, (0, 0, 0, -len(rows) % 32))  # since oneDNN compiles a kernel for each new shape
+        y = F.linear(padded, self.weight.flatten(1).bfloat16())[: len(rows)].float().view(*x.shape[:-1], -1)
+        return y if self.bias is None else y + self.bias
 
 
 class ChannelsLastConv(nn.Module):
@@ -109,16 +127,30 @@ def _only_runs_forwards(module: nn.Module) -> bool:
     """A frozen part at the start of the model, with nothing random in it."""
     frozen = not any(parameter.requires_grad for parameter in module.parameters())
     random = any(getattr(part, "p", 0) or getattr(part, "layerdrop", 0) for part in module.modules())
-    return type(module) in (wav2vec2.FeatureEncoder, whisper.Encoder) and frozen and not random and is_all_known(module)
+    return type(module) in ENCODERS and frozen and not random and is_all_known(module)
 
 
-def _frozen_precision(module: nn.Module) -> str:
-    """int8 makes a frozen Whisper encoder much faster, and the decoder learns as well from it."""
-    is_wide = isinstance(module, whisper.Encoder) and module.conv2.out_channels >= NARROWEST_INT8
-    if not (is_wide and cpu_supports("int8")):
+def frozen_precision(module: nn.Module) -> str:
+    """int8 makes a frozen encoder much faster, and what is above it learns as well."""
+    widths = [len(each.weight) for each in module.modules() if isinstance(each, nn.LayerNorm)]
+    is_wide = type(module) is not wav2vec2.FeatureEncoder and max(widths, default=0) >= NARROWEST_INT8
+    if not (is_wide and is_all_known(module) and cpu_supports("int8")):
         return "fp32"
     log.info("The frozen encoder runs in int8, which is faster. --precision fp32 keeps it in float32.")
     return "int8"
+
+
+def has_int8(model: nn.Module) -> bool:
+    return any(isinstance(module, Int8Linear) for module in model.modules())
+
+
+def has_bf16_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, Bf16Linear) for module in model.modules())
+
+
+def _wide_in_bf16(module: nn.Module) -> nn.Module | None:
+    is_wide = isinstance(module, nn.Linear | PointwiseConv) and min(module.weight.shape[:2]) >= NARROWEST_INT8
+    return Bf16Linear(module) if is_wide else None  # type: ignore[arg-type]
 
 
 def faster(module: nn.Module, exact: bool) -> nn.Module:
@@ -126,8 +158,10 @@ def faster(module: nn.Module, exact: bool) -> nn.Module:
     if not is_known(module):
         return module
     if _only_runs_forwards(module):
-        return inference.faster(module, "fp32" if exact else _frozen_precision(module))
+        return inference.faster(module, "fp32" if exact else frozen_precision(module))
     all_known = is_all_known(module)
+    if type(module) in (parakeet.Layer, w2v_bert.Layer) and all_known and not exact and cpu_supports("bf16"):
+        replace_modules(module, _wide_in_bf16)
     for name, child in list(module.named_children()):
         setattr(module, name, faster(child, exact))
 
@@ -145,7 +179,7 @@ def faster(module: nn.Module, exact: bool) -> nn.Module:
 
 
 def for_training(model: M, device: torch.device, precision: str, fast: bool, compiled: bool, exact: bool = True) -> M:
-    """Unless `exact`, a frozen part may compute in a lower precision."""
+    """Unless `exact`, a frozen part may compute in int8, and a Conformer's layers in bf16."""
     model = copy_sharing_weights(model)
     if compiled:
         compile_layers(model)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from minasr.corpus.normalizers import written_without_spaces
-from minasr.corpus.repetition import is_loop
+from minasr.corpus.repetition import is_runaway
 from minasr.prepare.passages import MISMATCH, Passage, Phrase
 from minasr.prepare.transcripts import WrittenWord, joined, key_of
 
@@ -45,7 +45,11 @@ def model_labelled(phrases: list[Phrase], min_confidence: float) -> list[Passage
             previous = word.text
     for passage in passages:
         has_wordless_speech = not all(phrase.words for phrase in passage.phrases)
-        if has_wordless_speech or confidence(passage) < min_confidence or is_loop(joined(passage.written)):
+        if (
+            has_wordless_speech
+            or confidence(passage) < min_confidence
+            or is_runaway(joined(passage.written), passage.speech_seconds)
+        ):
             passage.fault = UNSURE
     return passages
 

@@ -1,24 +1,37 @@
 """A transcript as people write it, in plain text or subtitles -> the words that are meant to be spoken."""
 
-import html
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-import pysubs2
 import regex
+from rapidfuzz import fuzz, process
 
+from minasr.core.languages import language_code
 from minasr.core.text import basic, is_punctuation
 from minasr.core.types import UserError
-from minasr.corpus.formats.textfile import numbered_lines
+from minasr.corpus.audio import AUDIO_SUFFIXES
+from minasr.corpus.formats import annotations
+from minasr.corpus.formats.beside import files_named_as, plain_name, transcript_of, with_point
+from minasr.corpus.formats.textfile import format_suffix, numbered_lines
 from minasr.corpus.normalizers import written_without_spaces
+from minasr.prepare.subtitle_files import cues_in, without_rolling
+from minasr.utils import log
 
-SUFFIXES = (".txt", ".srt", ".vtt")  # in order of preference
+SUBTITLES = (".srt", ".vtt")
+SUFFIXES = (*annotations.SUFFIXES, ".txt", *SUBTITLES)  # in order of preference
+_UNITS = (
+    "zero one two three four five six seven eight nine "
+    "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_SPOKEN = [*_UNITS.split(), *(tens + unit for tens in _TENS.split() for unit in ["", *_UNITS.split()[1:10]])]
 # [music], (APPLAUSE), <unk>, a time such as 00:12:31, and ♪. Other words in round brackets may well be spoken.
 _TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?\b|[♪♫]+"
 _ID = r"^[\w.-]*\d[\w.-]*[|\t]"  # as in "LJ001-0002|text", if most lines have one
+_TIME_FIRST = r"^\s*\(?\d\d?:\d\d\)?(?=\s)"  # as in "0:06 text", likewise
 # At the start of a line: a dialogue dash, ">>", or up to three capitalised words and a colon, such as "Speaker 2:".
 _SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>(?:\p{Lu}[\w.'’-]*)(?: [\p{Lu}\d][\w.'’-]*){0,2} ?:(?=\s|$))?"
 
@@ -28,6 +41,7 @@ class WrittenWord(NamedTuple):
     key: str  # what is compared with the recognised words
     spaced: bool = True  # whether a space comes before it
     ends_line: bool = False
+    line: int = 0  # which line of the transcript it is in, or which cue
 
     @property
     def ends_sentence(self) -> bool:
@@ -39,8 +53,10 @@ class WrittenWord(NamedTuple):
 
 
 def key_of(word: str) -> str:
-    """Without case, punctuation or Latin accents, which a CTC alphabet often lacks."""
+    """Without case, punctuation or Latin accents, which CTC alphabets often lack. A small number is spelled out."""
     decomposed = unicodedata.normalize("NFD", basic(word).replace(" ", ""))
+    if regex.fullmatch("[1-9]?[0-9]", decomposed):
+        return _SPOKEN[int(decomposed)]
     return regex.sub(r"[\u0300-\u036f]", "", decomposed)
 
 
@@ -54,9 +70,15 @@ def joined(words: Iterable[WrittenWord]) -> str:
 
 
 def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
-    """The words, and the tags and speakers' names that were taken out."""
-    lines = list(lines)
-    pattern = f"{_ID}|{_TAG}" if sum(bool(regex.match(_ID, line)) for line in lines) > len(lines) / 2 else _TAG
+    """The words, and the tags and speakers' names that were taken out. One of the `lines` may be a cue of several."""
+    numbered = [(number, part) for number, line in enumerate(lines) for part in line.split("\n")]
+    lines = [line for _, line in numbered]
+    usual = [
+        start for start in (_ID, _TIME_FIRST) if sum(bool(regex.match(start, line)) for line in lines) > len(lines) / 2
+    ]
+    pattern = "|".join(
+        [*usual, _TAG, r"^\s*\(?(?:\d\d?:)?\d\d?:\d\d\)?\s*$"]
+    )  # the last is a time on a line of its own
     tags = [tag for line in lines for tag in regex.findall(pattern, line)]
     lines = [regex.sub(pattern, " ", line) for line in lines]
     openings = [regex.match(_SPEAKER, line) for line in lines]
@@ -65,10 +87,11 @@ def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
     speakers = {name for name in set(names) if name.isupper() or names.count(name) > 1 or name[-2].isdigit()}
 
     words: list[WrittenWord] = []
-    for line, opening in zip(lines, openings, strict=True):
+    for (number, _), line, opening in zip(numbered, lines, openings, strict=True):
         assert opening is not None  # every part of the pattern is optional
         is_speech = opening["name"] and opening["name"] not in speakers
-        words += _words_in(line[opening.start("name") if is_speech else opening.end() :])
+        said = _words_in(line[opening.start("name") if is_speech else opening.end() :])
+        words += [word._replace(line=number) for word in said]
     return words, tags + [name for name in names if name in speakers]
 
 
@@ -83,48 +106,57 @@ def _words_in(line: str) -> list[WrittenWord]:
     return [*words[:-1], words[-1]._replace(ends_line=True)] if words else []
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Of a text file, or of the cues of a subtitle file. Their times are not used, since they are often late."""
-    lines = [line for _, line in numbered_lines(path, encoding)]
-    kind = path.suffix.lower().lstrip(".")
-    if kind not in ("srt", "vtt"):
+def read_lines(path: Path, encoding: str | None = None, tier: str | None = None) -> Iterator[str]:
+    """Of a text file; or one for each cue or interval. Subtitles' times are not used, since they are often late."""
+    if annotations.has_intervals(path, encoding):
+        yield from (interval.text for interval in annotations.read_intervals(path, tier, encoding))
+        return
+    lines = (line for _, line in numbered_lines(path, encoding))
+    if format_suffix(path) not in SUBTITLES:
         yield from lines
         return
-    # The library takes a number at the end of a cue for the next cue's, so each is given one.
-    numbered = "".join(f"{cue}\n\n{number}\n" for number, cue in enumerate(_cues(lines), 2))
-    subtitles = pysubs2.SSAFile.from_string(numbered, kind)
-    if not subtitles and any(line.strip() not in ("", "WEBVTT") for line in lines):
+    text = "\n".join(lines) + "\n"
+    if not (cues := cues_in(text)) and text.strip() not in ("", "WEBVTT"):
         raise UserError(f"{path} has no cues with times. Save it as SRT or WebVTT, or rename it to end in .txt.")
-    texts = [list(filter(str.strip, html.unescape(cue.plaintext).splitlines())) for cue in subtitles]
-    texts = [text for text in texts if text]
-    # Automatic captions roll: each cue begins with the last line of the one before.
-    repeats = [False, *(before[-1].strip() == text[0].strip() for before, text in pairwise(texts))]
-    rolling = sum(repeats) > max(len(texts) / 2, 2)
-    for text, repeat in zip(texts, repeats, strict=False):
-        yield from text[1:] if rolling and repeat else text
+    yield from filter(None, map("\n".join, without_rolling(cues)))
 
 
-def _cues(lines: list[str]) -> list[str]:
-    """Each cue's times and text, without its name or number, or WebVTT's notes and styles."""
-    blocks = [block.strip() for block in regex.split(r"\n\s*\n", "\n".join(lines))]
-    cues: list[str] = []
-    for block, following in pairwise([*blocks, ""]):
-        is_number = block.isdigit() and regex.match(r".*-->", following)
-        if "-->" in block:
-            cues.append(regex.sub(r"\A.*\n(?=.*-->)", "", block))
-        elif cues and not is_number and not regex.match(r"(NOTE|STYLE|REGION)\b", block):
-            cues[-1] += "\n" + block  # a stray blank line came before this text
-    return cues
-
-
-def transcript_beside(recording: Path, language: str | None = None) -> Path | None:
+def transcript_beside(recording: Path, language: str | None = None, suffix: str | None = None) -> Path | None:
     """For talk.mp4: talk.txt or talk.mp4.srt; or else talk.de.vtt, in the language asked for if there are several."""
-    pattern = regex.escape(recording.stem) + rf"({regex.escape(recording.suffix)}|\.[a-z]{{2,3}}(-\w+)?)?"
-    named = [path for path in sorted(recording.parent.iterdir()) if regex.fullmatch(pattern, path.stem)]
-    named = [path for suffix in SUFFIXES for path in named if path.suffix.lower() == suffix]
-    exact = [path for path in named if path.stem in (recording.stem, recording.name)]
-    in_language = [path for path in named if path.stem.split(".")[-1].split("-")[0] == language]
-    found = exact[:1] or in_language or named
-    if other := next((path for path in found if path.stem != found[0].stem), None):
-        raise UserError(f"{found[0]} and {other.name} could each be the transcript. Move one away, or give --language.")
-    return found[0] if found else None
+    if suffix:
+        return transcript_of(recording, (with_point(suffix),))
+    beside = files_named_as(recording)
+    named = [(file, tags) for ending in SUFFIXES for file, tags in beside if file.suffix.lower() == ending]
+    # talk.part2.srt is not this recording's if talk.part2.mp4 is there.
+    others = {tags for file, tags in beside if tags and file.suffix.lower() in AUDIO_SUFFIXES}
+    named = [(file, tags) for file, tags in named if not any(f"{tags}.".startswith(f"{other}.") for other in others)]
+    if exact := [file for file, tags in named if not tags]:
+        return exact[0]
+    tagged = [(file, tags) for file, tags in named if re.fullmatch(r"[a-z]{2,3}([-_]\w+)?", _language_of(tags))]
+    wanted = language and language_code(language)
+    found = [(file, tags) for file, tags in tagged if _language_of(tags) == wanted] or tagged
+    if not found:
+        return None
+    # Plain subtitles are nearer to the speech than those that describe sounds, or hold only the foreign parts.
+    file, tags = min(found, key=lambda pair: pair[1].count("."))
+    if other := next((other for other, own in found if _language_of(own) != _language_of(tags)), None):
+        raise UserError(f"{file} and {other.name} could each be the transcript. Move one away, or give --language.")
+    if wanted and _language_of(tags) != wanted:
+        log.warning("%s is the only transcript, and its name says that it is not in %s.", file, language)
+    return file
+
+
+def _language_of(tags: str) -> str:
+    """ "en_us", "english" and "en.sdh" all give "en"."""
+    return language_code(tags.partition(".")[0])
+
+
+def near_misses(recording: Path, unclaimed: list[Path]) -> list[Path]:
+    """Of the text files beside a recording that no recording has taken, those whose name is much like its own."""
+    stem, names = plain_name(recording.stem), [plain_name(file.stem) for file in unclaimed]
+    close = {at for _, _, at in process.extract(stem, names, scorer=fuzz.ratio, score_cutoff=80, limit=3)}
+    return [
+        file
+        for at, file in enumerate(unclaimed)
+        if at in close or names[at].startswith(stem) or stem.startswith(names[at])
+    ][:3]

@@ -8,8 +8,8 @@ from minasr.prepare.transcripts import WrittenWord, joined
 from minasr.records import Word
 
 
-def timed_words(passages: list[Passage]) -> list[Word]:
-    """A word that the model recognised takes its time. Those between two such share the time between them."""
+def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
+    """Each line's words. One that the model recognised takes its time, and those between two such share the rest."""
     words: list[Word] = []
     for passage in passages:
         now = max(words[-1].end if words else 0.0, passage.phrases[0].start if passage.phrases else 0.0)
@@ -44,15 +44,16 @@ def _in_order(words: list[Word]) -> list[Word]:
     return [Word(word.text, times[2 * at], times[2 * at + 1], word.confidence) for at, word in enumerate(words)]
 
 
-def _as_written(parts: list[Word], written: list[WrittenWord]) -> list[Word]:
+def _as_written(parts: list[Word], written: list[WrittenWord]) -> dict[int, list[Word]]:
     """Join the graphemes of a script without spaces again, into what stands between the transcript's spaces."""
-    words: list[Word] = []
+    lines: dict[int, list[Word]] = {}
     for part, own in zip(parts, written, strict=True):
+        words = lines.setdefault(own.line, [])
         if words and not own.spaced:
             before = words.pop()
             part = Word(before.text + part.text, before.start, part.end, min(before.confidence, part.confidence))
         words.append(part)
-    return words
+    return lines
 
 
 def faults(passages: list[Passage]) -> Iterator[tuple[str, float | None, float | None, str]]:

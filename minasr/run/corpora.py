@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
-from minasr.corpus.checks import Unusable, measure, shared_audio
+from minasr.corpus.checks import Unusable, measure, shared_audio, warn_of_model_labels
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.formats.columns import ReadOptions
+from minasr.corpus.formats.rows import are_rows
 from minasr.corpus.formats.sources import as_list, open_corpus, own_validation_split
 from minasr.corpus.loader import check_duration
 from minasr.corpus.split import hold_out, into_regions
+from minasr.distributed import World
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.registry import family_named
 from minasr.records import Clip
@@ -36,7 +38,24 @@ class Data:
     fingerprint: str
     checker: "Checker"
     rows_read: int
+    test: "TestSet | None"
     shared_clips: int = 0  # validation clips that are also trained on
+    teacher: "ModelLabels | None" = None
+    label_style: str | None = None  # of the labels as they are trained on, if the model has a style of its own
+
+
+class TestSet(NamedTuple):
+    clips: Corpus
+    skipped: int  # more that were listed, and cannot be read
+
+
+@dataclass
+class ModelLabels:
+    """The account of the training rows that a teacher has labelled."""
+
+    corpus: int  # their `Clip.corpus`
+    labelled_valid: bool  # whether the validation clips are among them too
+    facts: dict[str, Any]  # for the summary
 
 
 def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None = None) -> str | None:
@@ -52,22 +71,36 @@ def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None 
 class Checker:
     """Reads corpora, and keeps the account of the rows that it leaves out."""
 
-    def __init__(self, config: TrainConfig, listing: Path | None, decode: str = "brief") -> None:
-        self.config, self.listing, self.decode = config, listing, decode
+    def __init__(
+        self, config: TrainConfig, listing: Path | None, decode: str = "brief", world: World | None = None
+    ) -> None:
+        self.config, self.listing, self.decode, self.world = config, listing, decode, world or World()
         family = family_named(config.model)
         self.needs_text = family.needs_text
         self.crop_seconds = None if family.needs_text else config.max_seconds or family.max_seconds
-        self.unusable, self.digests = Unusable(), dict[tuple, bytes]()
+        self.unusable, self.digests = Unusable(), dict[tuple, bytes]()  # only the first rank has digests
         self.rows_read = self.unusable_before = 0  # of the corpus that was read last, and of those before it
 
     def read(self, sources: Any, use: str) -> Corpus:
-        """The rows whose audio can be used."""
-        corpus = open_corpus(sources, use, self.config.read_options(self.needs_text))
-        self.rows_read, self.unusable_before = len(corpus), len(self.unusable.rows)
-        needs_text = use == "train" and self.needs_text and not self.config.keep_empty
-        problems, digests = measure(corpus, self.decode, needs_text)
-        self.digests |= digests
-        return self.unusable.remove_from(corpus, problems)
+        """The rows whose audio can be used. The first rank scans them for all."""
+        self.unusable_before, scanned = len(self.unusable.rows), list[Corpus]()
+
+        def scan() -> tuple[int, list[dict[str, Any]]]:
+            corpus, found = open_corpus(sources, use, self.config.read_options(self.needs_text)), Unusable()
+            needs_text = use == "train" and self.needs_text and not self.config.keep_empty
+            problems, digests = measure(corpus, self.decode, needs_text)
+            self.digests |= digests
+            scanned.append(found.remove_from(corpus, problems))
+            return len(corpus), found.rows
+
+        is_shared = self.world.size > 1 and not (
+            sources.is_in_memory if isinstance(sources, Corpus) else are_rows(sources)
+        )
+        self.rows_read, unusable = self.world.on_rank_zero(scan) if is_shared else scan()
+        self.unusable.rows += unusable
+        if not is_shared:
+            return scanned[0]
+        return Corpus.from_bytes(self.world.broadcast_bytes(scanned[0].to_bytes() if scanned else b""))
 
     def within_limits(self, corpus: Corpus) -> Corpus:
         """What the user asked to leave out is not counted as unusable."""
@@ -106,15 +139,16 @@ def validation_sources(config: TrainConfig) -> list[str]:
     return found
 
 
-def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None) -> Data:
+def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None, world: World | None = None) -> Data:
     """The clips whose audio can be used. `rows` may hold "train" and "valid" rows, in place of the config's."""
-    checker, valid = Checker(config, listing), None
+    checker, valid = Checker(config, listing, world=world), None
     if listing:
         listing.unlink(missing_ok=True)  # an earlier attempt's rows may have been mended
     valid_sources = rows["valid"] if "valid" in rows else validation_sources(config) or None
     if valid_sources is not None:
         valid = checker.read(valid_sources, "valid")
         checker.enforce_limit("validation", len(valid))
+        warn_of_model_labels(valid)
         if not checker.needs_text:
             valid = checker.within_limits(valid)
         elif blank := sum(not clip.text for clip in valid):
@@ -130,16 +164,33 @@ def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None
         log.info("With no --valid, holding out %d of %s for validation: %s.", len(valid), total, how)
 
     fingerprint = f"training: {train.fingerprint()}, validation: {valid.fingerprint()}"
-    noises = _read_noises(config) if config.noise else None
+    noises = _read_noises(config, checker.digests) if config.noise else None
     if noises is not None:
         fingerprint += f", noise: {noises.fingerprint()}"
     if config.retain:
         fingerprint += f", retained: {open_corpus(config.retain, 'train', config.read_options()).fingerprint()}"
     valid_names = [] if "valid" in rows else as_list(valid_sources or config.train)
     loss_clips = valid.sample(LOSS_CLIPS) if checker.needs_text else valid
-    return Data(
-        train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, valid_rows_read + checker.rows_read
-    )
+    test = read_test_set(config, checker)  # now, since a wrong path should not wait until the run's end to be noticed
+    rows_read = valid_rows_read + checker.rows_read
+    data = Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, rows_read, test)
+    if noises is not None:
+        name_held_out_audio("--noise", noises, data, checker.digests)
+    return data
+
+
+def name_held_out_audio(name: str, clips: Corpus, data: Data, digests: dict[Any, bytes]) -> int:
+    """Warn if audio that is trained on is also scored. Returns how many of the validation clips it holds."""
+    counts = []
+    for use, held_out in (("validation", data.valid), *([("test", data.test.clips)] if data.test else [])):
+        shared = shared_audio(clips, held_out, digests)
+        counts.append(len(shared))
+        if shared:
+            log.warning(
+                "%s holds %d of the %s, so the scores will look better than they are. The first is %s.",
+                *(name, len(shared), plural(len(held_out), f"{use} clip"), shared[0].where),
+            )
+    return counts[0]
 
 
 def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
@@ -151,14 +202,10 @@ def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
         raise UserError("No training row has a transcript. Check the text column.")
     if config.weights:
         _check_each_corpus_has_rows(config, train)
-    if shared := shared_audio(train, data.valid, checker.digests):
-        log.warning(
-            "The training set holds %d of the %s, so the scores will look better than they are. The first is %s.",
-            *(len(shared), plural(len(data.valid), "validation clip"), shared[0].where),
-        )
+    shared = checker.world.on_rank_zero(lambda: name_held_out_audio("The training set", train, data, checker.digests))
     # Validation decodes every clip, but only those with a usable label have a loss.
     has_loss = np.array([not label_problem(checkpoint, clip, config.max_seconds) for clip in data.loss_clips])
-    return replace(data, train=train, loss_clips=data.loss_clips.select(has_loss), shared_clips=len(shared))
+    return replace(data, train=train, loss_clips=data.loss_clips.select(has_loss), shared_clips=shared)
 
 
 def _check_each_corpus_has_rows(config: TrainConfig, train: Corpus) -> None:
@@ -170,18 +217,23 @@ def _check_each_corpus_has_rows(config: TrainConfig, train: Corpus) -> None:
             )
 
 
-def _read_noises(config: TrainConfig) -> Corpus:
+def _read_noises(config: TrainConfig, digests: dict[Any, bytes]) -> Corpus:
     noises, unusable = open_corpus(config.noise, "train", ReadOptions(needs_text=False)), Unusable()
-    usable = unusable.remove_from(noises, measure(noises, "brief")[0])
+    problems, own_digests = measure(noises, "brief", needs_sound=True)
+    digests |= own_digests
+    usable = unusable.remove_from(noises, problems)
     unusable.enforce_limit(0, len(noises), config.max_unusable, "noise", None)
     return usable
 
 
-def read_test_corpus(config: TrainConfig) -> tuple[Corpus, int]:
-    """The clips, and how many more were listed and cannot be read."""
-    checker = Checker(config, None)
+def read_test_set(config: TrainConfig, others: Checker) -> TestSet | None:
+    """Its unusable rows have an account of their own. Its digests join those of the `others`."""
+    if not config.test:
+        return None
+    checker = Checker(config, None, world=others.world)
     corpus = checker.read(config.test, "test")
     checker.enforce_limit("test", len(corpus), final=False)
     if not any(clip.text for clip in corpus):
         raise UserError("No row of --test has a transcript, so it cannot be scored. Check its text column.")
-    return corpus, len(checker.unusable.rows)
+    others.digests |= checker.digests
+    return TestSet(corpus, len(checker.unusable.rows))

@@ -65,6 +65,7 @@ def replace_folder(target: Path, fill: Callable[[Path], object]) -> None:
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
+    shutil.rmtree(_beside(target, "new"), ignore_errors=True)  # from a command that was killed, and is now outdated
     rename(partial, _beside(target, "new"))
     finish_swap(target)
 

@@ -16,13 +16,13 @@ def trained_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 @contextmanager
-def interpolated(model: nn.Module, start: dict[str, Tensor], share: float) -> Iterator[None]:
-    """Inside this, the model has `share` of the `start` weights. Afterwards it is exactly as before."""
+def interpolated(model: nn.Module, start: dict[str, Tensor], share: float) -> Iterator[dict[str, Tensor]]:
+    """Inside this, the model has `share` of the `start` weights. Afterwards it has its own again, which this gives."""
     trained = trained_weights(model) if start else {}
     for name, weight in start.items():
         model.get_parameter(name).data.copy_(trained[name].lerp(weight, share))
     try:
-        yield
+        yield trained
     finally:
         for name, weight in trained.items():
             model.get_parameter(name).data.copy_(weight)

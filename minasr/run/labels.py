@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,19 +10,25 @@ from pathlib import Path
 
 import numpy as np
 
+from minasr import devices
 from minasr.config import TrainConfig
 from minasr.corpus import audio
-from minasr.corpus.checks import identity
 from minasr.corpus.corpus import Corpus
-from minasr.corpus.restyle import foreign_style, restyle, restyle_together
+from minasr.corpus.label_survey import looks_english
+from minasr.corpus.restyle import foreign_style, restyle, restyle_together, style_of
+from minasr.corpus.sampler import one_clip_each
 from minasr.distributed import World
+from minasr.families.base import UNKNOWN_LANGUAGE
 from minasr.families.checkpoint import Checkpoint
-from minasr.records import DecodeOptions, Recording
+from minasr.records import Clip, DecodeOptions, Recording
 from minasr.run.corpora import Data
 from minasr.run.folder import writing_to
-from minasr.scoring.evaluation import score_corpus
+from minasr.run.frozen_layers import FrozenLayers
+from minasr.run.journal import Part, discard, work_through
 from minasr.transcribe.recognizer import Recognizer
-from minasr.utils import FORMAT_VERSION, human_time, json_lines, log, write_atomically
+from minasr.utils import FORMAT_VERSION, digest, human_time, json_lines, log, write_atomically
+
+WINDOWS_IN_A_PART = 200  # of the work; without packing, a window is one clip
 
 
 def stored_labels(path: Path, key: str, count: int) -> list[str] | None:
@@ -34,57 +40,110 @@ def stored_labels(path: Path, key: str, count: int) -> list[str] | None:
     return None
 
 
-def restyled(data: Data, checkpoint: Checkpoint, config: TrainConfig, world: World, path: Path) -> Data:
+def restyled(
+    data: Data,
+    checkpoint: Checkpoint,
+    config: TrainConfig,
+    world: World,
+    path: Path,
+    frozen: FrozenLayers | None,
+    error_rate: Callable[[], float],
+) -> Data:
     """The data with new labels, if it needs them. References for scoring stay as the corpus has them."""
-    style = foreign_style([clip.text for clip in data.train.sample(2000) if clip.text])
-    if not (style and config.restyle and checkpoint.family.has_own_style):
+    if not checkpoint.family.has_own_style(checkpoint):
         return data
-    log.info("The labels are %s, which is not how this model writes and would make it worse.", style)
     clips = [*data.train, *data.loss_clips]
-    key = f"{config.init}, {config.language}, {config.task}, {data.fingerprint}, {len(data.train)} usable"
-    key += ", packed" if config.packing else ""
-    labels = world.on_rank_zero(lambda: stored_labels(path, key, len(clips)))
-    if labels is None:
-        length = human_time(data.train.seconds.sum())
-        log.info("Restyling them takes one pass of decoding over %s of audio; --no-restyle turns it off.", length)
-        asr, options = Recognizer(checkpoint, world.device, fast=config.fast), DecodeOptions(language=config.language)
-        corpus, began = Corpus(clips), time.perf_counter()
-        if config.packing:
-            labels = _restyle_in_windows(corpus, asr, world)
-        else:
-            decoded = score_corpus(asr, corpus, options, "none", 1.0, world, warn=False)
-            transcripts = {identity(row.clip): row.hypothesis for row in decoded.rows}
-            labels = [restyle(clip.text, transcripts.get(identity(clip), "")) for clip in clips]
-        log.info("Restyling took %s. The labels are kept in %s.", human_time(time.perf_counter() - began), path)
-        rows = [{"audio": clip.audio, "text": label} for clip, label in zip(clips, labels, strict=True)]
-        if world.rank == 0:
-            with writing_to(path.parent):
-                write_atomically(path, json_lines([{"format": FORMAT_VERSION, "key": key}, *rows]))
-    log.info("For example: %r -> %r", clips[0].text[:100], labels[0][:100])
-    relabelled = [clip._replace(text=label) for clip, label in zip(clips, labels, strict=True)]
-    return replace(data, train=Corpus(relabelled[: len(data.train)]), loss_clips=Corpus(relabelled[len(data.train) :]))
+    foreign = _in_foreign_style(clips, data) if config.restyle and not checkpoint.meta.orthography else []
+    if foreign:
+        key = f"{config.init}, {config.language}, {config.task}, {data.fingerprint}, {len(data.train)} usable"
+        key += ", packed" if config.packing else ""
+        labels = world.on_rank_zero(lambda: stored_labels(path, key, len(clips)))
+        if labels is None:
+            labels, journal = [clip.text for clip in clips], path.with_name(".restyling")
+            chosen = Corpus(clips[index] for index in foreign)
+            if (
+                checkpoint.meta.label_language == "en"
+                or looks_english(labels[:2000])
+                or error_rate() < UNKNOWN_LANGUAGE
+            ):
+                model = frozen.within(checkpoint, always_rough=True) if frozen else checkpoint
+                new_labels = _from_transcripts(chosen, model, config, world, journal, key)
+            else:
+                log.info("The model barely knows this language, so its case and punctuation are not copied.")
+                new_labels = [restyle(clip.text, "") if clip.text.isupper() else clip.text for clip in chosen]
+            for index, label in zip(foreign, new_labels, strict=True):
+                labels[index] = label
+            world.on_rank_zero(lambda: _store(path, key, clips, labels, journal))
+        if labels[foreign[0]] != clips[foreign[0]].text:
+            log.info("For example: %r -> %r", clips[foreign[0]].text[:100], labels[foreign[0]][:100])
+        clips = [clip._replace(text=label) for clip, label in zip(clips, labels, strict=True)]
+        data = replace(data, train=Corpus(clips[: len(data.train)]), loss_clips=Corpus(clips[len(data.train) :]))
+    return replace(data, label_style=style_of([clip.text for clip in data.train.sample(2000) if clip.text]))
 
 
-def _restyle_in_windows(clips: Corpus, asr: Recognizer, world: World) -> list[str]:
-    """Decoding a window of several clips takes little longer than decoding one of them."""
-    windows = asr.family.packer(asr.checkpoint, clips)(np.arange(len(clips)), None).clips
-    mine = [windows[number].tolist() for number in range(world.rank, len(windows), world.size)]
+def _in_foreign_style(clips: list[Clip], data: Data) -> list[int]:
+    """The indices of the clips to restyle. People's labels and a teacher's are judged apart."""
+
+    def is_teachers(clip: Clip) -> bool:
+        return data.teacher is not None and clip.corpus == data.teacher.corpus
+
+    sample, foreign = list(data.train.sample(2000)), []
+    for by_teacher, whose in ((False, "The labels"), (True, "The teacher's labels")):
+        if style := foreign_style([clip.text for clip in sample if clip.text and is_teachers(clip) == by_teacher]):
+            log.info("%s are %s, which is not how this model writes and would make it worse.", whose, style)
+            foreign += [index for index, clip in enumerate(clips) if is_teachers(clip) == by_teacher]
+    return foreign
+
+
+def _store(path: Path, key: str, clips: list[Clip], labels: list[str], journal: Path) -> None:
+    rows = [{"audio": clip.audio, "text": label} for clip, label in zip(clips, labels, strict=True)]
+    with writing_to(path.parent):
+        write_atomically(path, json_lines([{"format": FORMAT_VERSION, "key": key}, *rows]))
+    discard(journal)
+
+
+def _from_transcripts(
+    clips: Corpus, checkpoint: Checkpoint, config: TrainConfig, world: World, journal: Path, key: str
+) -> list[str]:
+    length, began = human_time(clips.seconds.sum()), time.perf_counter()
+    log.info("Restyling them takes one pass of decoding over %s of audio; --no-restyle turns it off.", length)
+    precision = "fp32" if world.device.type == "cpu" else devices.training_precision(config.precision, world.device)
+    asr = Recognizer(checkpoint, world.device, precision, config.fast)
+    # Decoding a window of several clips takes little longer than decoding one of them.
+    plan = (
+        asr.family.packer(checkpoint, clips)(np.arange(len(clips)), None)
+        if config.packing
+        else one_clip_each(clips.seconds)
+    )
+    windows = [window.tolist() for window in plan.clips]
 
     def stream(window: list[int]) -> Iterator[np.ndarray]:
         for index in window:
             with suppress(audio.AudioError):  # training names the clip when it meets it
                 yield from audio.stream(clips[index])
 
-    recordings = [
-        Recording(
-            partial(stream, window),
-            clips.seconds[window].sum(),
-            asr.family.label_language(asr.checkpoint, clips[window[0]]),
-        )
-        for window in mine
-    ]
-    labelled: list[tuple[int, str]] = []
-    for number, transcript in asr.decode(recordings, DecodeOptions(), "Restyling"):
-        texts = [clips[index].text for index in mine[number]]
-        labelled += zip(mine[number], restyle_together(texts, transcript.text), strict=True)
-    return [label for _, label in sorted(pair for share in world.gather(labelled) for pair in share)]
+    def restyle_some(some: list[list[int]]) -> list[tuple[int, str]]:
+        languages = [asr.family.label_language(checkpoint, clips[window[0]]) for window in some]
+        recordings = [
+            Recording(partial(stream, window), clips.seconds[window].sum(), language)
+            for window, language in zip(some, languages, strict=True)
+        ]
+        labelled: list[tuple[int, str]] = []
+        for number, transcript in asr.decode(recordings, DecodeOptions(), None):
+            texts = [clips[index].text for index in some[number]]
+            labels = (
+                restyle_together(texts, transcript.text) if config.packing else [restyle(texts[0], transcript.text)]
+            )
+            labelled += zip(some[number], labels, strict=True)
+        return labelled
+
+    parts = []
+    for first in range(0, len(windows), WINDOWS_IN_A_PART):
+        some = windows[first : first + WINDOWS_IN_A_PART]
+        seconds = sum(clips.seconds[window].sum() for window in some)
+        parts.append(Part(digest((key, some)), seconds, partial(restyle_some, some)))
+    labels = dict(pair for result in work_through(parts, journal, world, "Restyling") for pair in result)
+    log.info(
+        "Restyling took %s. The labels are kept in the run's labels.jsonl.", human_time(time.perf_counter() - began)
+    )
+    return [labels[index] for index in range(len(clips))]

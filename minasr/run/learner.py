@@ -1,8 +1,8 @@
 """The model as a run trains it: frozen, adapted and made faster, with its optimiser."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,15 @@ from minasr.core.hf import saved_weights
 from minasr.core.layers import LayerStack
 from minasr.core.loop import make_optimizer, make_scaler
 from minasr.core.types import Batch, Output, UserError
+from minasr.distributed import World
 from minasr.families import lora
 from minasr.families.checkpoint import Checkpoint
+from minasr.families.frozen import freeze_below, split
 from minasr.fast.training import for_training
 from minasr.run.folder import TENSORS
+from minasr.run.frozen_layers import FrozenLayers
 from minasr.run.interpolation import interpolated, trained_weights
+from minasr.run.parallel import Engine
 
 Loss = Callable[[Any, Batch], Output]  # a model and a batch -> an Output whose `loss_sum` is to be minimised
 
@@ -42,63 +46,127 @@ class WithLoss(nn.Module):
 @dataclass
 class Learner:
     checkpoint: Checkpoint
-    model: nn.Module  # takes a batch to its loss. It shares the parameters of the checkpoint's model.
+    model: nn.Module  # takes a batch to its loss, on one rank. It shares the parameters of the checkpoint's model.
+    engine: Engine  # the same for the loop, on all the ranks
     precision: str
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
     start_weights: dict[str, Tensor]  # of the trained parameters; empty without --start-share
     training_only: Sequence[str]  # attributes that the caller added to the model, for which its folder has no place
 
-    def as_saved(self, config: TrainConfig) -> AbstractContextManager:
-        """Inside this, the model has the weights that are validated and saved."""
-        return interpolated(self.checkpoint.model, self.start_weights, config.start_share or 0.0)
+    @contextmanager
+    def as_saved(self, config: TrainConfig) -> Iterator[dict[str, Tensor]]:
+        """Inside this, the model has the weights that are validated and saved. It gives those that they stand for."""
+        with self.engine.whole_model():
+            start = {name: self.engine.whole(weight).cpu() for name, weight in self.start_weights.items()}
+            with interpolated(self.checkpoint.model, start, config.start_share or 0.0) as before_mixing:
+                yield before_mixing
 
-    def save_state(self, folder: Path, snapshot: Checkpoint) -> None:
-        """Write what resuming needs besides the snapshot's model folder."""
-        model, saved = self.checkpoint.model, saved_weights(snapshot.model, self.training_only)
+    def state_to_save(self, before_mixing: dict[str, Tensor], copy: bool) -> dict[str, Any]:
+        """What resuming needs besides the model folder. Every rank must ask, and only the first gets the tensors."""
+
+        def on_cpu(tensor: Tensor) -> Tensor:
+            whole = self.engine.whole(tensor)
+            return torch.empty(0) if self.engine.world.rank else whole.to("cpu", copy=copy)
+
+        model, optimizer = self.checkpoint.model, self.optimizer.state_dict()
+        optimizer["state"] = {
+            index: {name: on_cpu(tensor) for name, tensor in state.items()}
+            for index, state in optimizer["state"].items()
+        }
         # What Transformers has no place for, such as LoRA's matrices and an auxiliary CTC head.
+        saved = saved_weights(model, self.training_only)
         unsaved = dict(model.named_parameters()) | dict(model.named_buffers())
-        extras = {name: weight.data for name, weight in unsaved.items() if name not in saved}
-        extras |= trained_weights(model) if self.start_weights else {}  # and the weights before mixing
-        state = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict(), "extras": extras}
-        torch.save(state | {"start": self.start_weights}, folder / TENSORS)
-
-    def restore_state(self, folder: Path) -> None:
-        try:
-            tensors = torch.load(folder / TENSORS, "cpu", weights_only=True)
-            self.optimizer.load_state_dict(tensors["optimizer"])
-        except Exception as error:  # a damaged file fails in many ways
-            raise UserError(
-                f"{folder / TENSORS} is missing or damaged ({type(error).__name__}). Restore it, or use "
-                f"--init {folder} with a new --out."
-            ) from None
-        self.checkpoint.model.load_state_dict(tensors["extras"], strict=False)
-        self.start_weights = tensors.get("start", {})
-        if tensors["scaler"]:
-            self.scaler.load_state_dict(tensors["scaler"])
+        extras = {
+            name: on_cpu(each.data)
+            for name, each in unsaved.items()
+            if name not in saved or lora.is_merged(model, name)
+        }
+        start = {name: on_cpu(weight) for name, weight in self.start_weights.items()}
+        return {
+            "optimizer": optimizer,
+            "scaler": self.scaler.state_dict(),
+            "extras": extras | before_mixing,
+            "start": start,
+        }
 
 
 def make_learner(
-    config: TrainConfig, checkpoint: Checkpoint, device: torch.device, loss: Loss | None, training_only: Sequence[str]
+    config: TrainConfig,
+    checkpoint: Checkpoint,
+    world: World,
+    training_only: Sequence[str],
+    saved: Path | None,
+    loss: Loss | None,
+    frozen: FrozenLayers | None,
+    make_engine: Callable[[nn.Module], Engine],
 ) -> Learner:
+    """`saved` is the folder to resume from."""
     torch.manual_seed(config.seed)
     _regularise(checkpoint.model, config)
     checkpoint.family.configure(checkpoint, config)
     _freeze(checkpoint, config, spared=training_only)
     if config.lora:
         lora.add_lora(checkpoint.model, config.lora, (*checkpoint.family.heads, *training_only))
+    plain, precision = checkpoint.model.to(world.device), devices.training_precision(config.precision, world.device)
+    if not (trained := {name: each for name, each in plain.named_parameters() if each.requires_grad}):
+        raise UserError("--freeze and --train-layers leave nothing to train. Leave one of them out.")
 
-    model, precision = checkpoint.model.to(device), devices.training_precision(config.precision, device)
-    fast_model = for_training(model, device, precision, config.fast, config.compile, exact=config.precision != "auto")
-    return Learner(
-        checkpoint,
-        (WithLoss(fast_model, loss) if loss else fast_model).train(),
-        precision,
-        make_optimizer(model, config.weight_decay or 0.0),
-        make_scaler(device, precision),
-        start_weights=trained_weights(model) if config.start_share else {},
-        training_only=training_only,
-    )
+    state = _read_state(saved) if saved else {}
+    plain.load_state_dict(state.get("extras", {}), strict=False)
+    world.broadcast(plain.parameters())
+    start = state.get("start", {}) if saved or not config.start_share else trained_weights(plain)
+
+    model = plain
+    if frozen:
+        model = frozen.within(checkpoint).model
+    elif config.train_layers is not None:
+        model, _ = split(checkpoint, config.train_layers)
+    is_sharded, exact = config.shard and world.size > 1, config.precision != "auto"
+    model = for_training(model, world.device, precision, config.fast and not is_sharded, config.compile, exact)
+    model = (WithLoss(model, loss) if loss else model).train()
+    engine = make_engine(model)
+    if is_sharded:  # the engine has taken that model's weights apart, so validation needs another
+        model = WithLoss(plain, loss) if loss else plain
+
+    parameters = {name: engine.trained_in_place_of(each) for name, each in trained.items()}
+    optimizer = make_optimizer(nn.ParameterList(parameters.values()), config.weight_decay or 0.0)
+    scaler = make_scaler(world.device, precision)
+    if saved:
+        _restore(optimizer, scaler, state, engine, saved)
+    start = {name: engine.own_part(weight, parameters[name]) for name, weight in start.items()}
+    return Learner(checkpoint, model, engine, precision, optimizer, scaler, start, training_only)
+
+
+@contextmanager
+def _reading_state(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged file fails in many ways
+        if devices.is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"{folder / TENSORS} is missing or damaged ({type(error).__name__}). Restore it, or use "
+            f"--init {folder} with a new --out."
+        ) from None
+
+
+def _read_state(folder: Path) -> dict[str, Any]:
+    with _reading_state(folder):
+        return dict(torch.load(folder / TENSORS, "cpu", weights_only=True))
+
+
+def _restore(
+    optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, state: dict[str, Any], engine: Engine, folder: Path
+) -> None:
+    """The stored state is whole, so it suits any number of ranks."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    with _reading_state(folder):
+        for index, own in state["optimizer"]["state"].items():
+            own |= {name: engine.own_part(tensor, parameters[index]) for name, tensor in own.items()}
+        optimizer.load_state_dict(state["optimizer"])
+    if state["scaler"]:
+        scaler.load_state_dict(state["scaler"])
 
 
 def _regularise(model: Any, config: TrainConfig) -> None:
@@ -113,10 +181,13 @@ def _regularise(model: Any, config: TrainConfig) -> None:
 
 
 def _freeze(checkpoint: Checkpoint, config: TrainConfig, spared: Sequence[str]) -> None:
+    model, family = checkpoint.model, checkpoint.family
+    if config.train_layers is not None:
+        freeze_below(model, family.anatomy(model), config.train_layers)
     if config.freeze in (None, "none"):
         return
-    if not (pattern := checkpoint.family.freezable.get(config.freeze or "")):
+    if not (pattern := family.freezable.get(config.freeze or "")):
         raise UserError(f"--freeze {config.freeze} does not apply to this model. Leave it out.")
-    for name, parameter in checkpoint.model.named_parameters():
+    for name, parameter in model.named_parameters():
         if re.match(pattern, name) and name.partition(".")[0] not in spared:
             parameter.requires_grad_(False)

@@ -9,13 +9,14 @@ from itertools import chain
 import numpy as np
 
 from minasr.config import TrainConfig
-from minasr.core.types import UserError
+from minasr.core.types import Batch, UserError
 from minasr.corpus import audio, augmentation
 from minasr.corpus.checks import Unusable, identity
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.loader import Loader, Random
 from minasr.corpus.mixing import draw_epoch
-from minasr.corpus.sampler import EpochPlan, Sampler, one_clip_each
+from minasr.corpus.sampler import EpochPlan, Position, Sampler, StepPlan, in_turn, one_clip_each
+from minasr.corpus.shards import shard_blocks, shuffle_buffers
 from minasr.corpus.split import into_regions, random_crop
 from minasr.distributed import World
 from minasr.families.checkpoint import Checkpoint
@@ -35,6 +36,12 @@ class Feed:
     loader: Loader
     valid_loader: Loader  # of the clips that the validation loss is measured on
     found_unusable: Unusable  # what the loaders have met since the last step
+
+    def any_batch(self) -> Batch:
+        """Of one short example."""
+        examples = self.sampler.examples(0)
+        plans = (StepPlan(0, [[examples.clips[row]]], Position()) for row in np.argsort(examples.costs, kind="stable"))
+        return next(batch for plan in plans for batch in self.loader.load_step(plan).batches)
 
 
 def make_feed(config: TrainConfig, checkpoint: Checkpoint, data: Data, world: World) -> Feed:
@@ -76,13 +83,19 @@ def make_sampler(config: TrainConfig, checkpoint: Checkpoint, clips: Corpus, wor
     room = min(augmentation.SPEEDS) if config.speed_perturb else 1.0  # so that a window may be slowed down
     windows = checkpoint.family.packer(checkpoint, clips, room) if config.packing else None
 
-    @lru_cache(maxsize=2)
-    def examples(epoch: int) -> EpochPlan:
-        random = np.random.default_rng([config.seed, epoch, 0, 1])  # unlike the seeds of the plan and of the clips
-        indices = draw(random)
+    blocks = shard_blocks(clips) if config.in_order else None
+
+    def examples_of(indices: np.ndarray, random: Random) -> EpochPlan:
         if windows:
             return windows(indices, random)
         return one_clip_each(checkpoint.family.cost(checkpoint, clips.seconds[indices % len(clips)]), indices)
+
+    @lru_cache(maxsize=2)
+    def examples(epoch: int) -> EpochPlan:
+        random = np.random.default_rng([config.seed, epoch, 0, 1])  # unlike the seeds of the plan and of the clips
+        if blocks is None:
+            return examples_of(draw(random), random)
+        return in_turn([examples_of(buffer, random) for buffer in shuffle_buffers(draw(random), blocks, random)])
 
     return Sampler(examples, config.batch_seconds, config.seed, config.accumulate, world)
 

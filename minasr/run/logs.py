@@ -1,15 +1,20 @@
 """What is written about a run as it goes: a plot, TensorBoard, and the model card in best/."""
 
+import copy
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from minasr.config import TrainConfig
 from minasr.core.types import cause_of
+from minasr.run.corpora import ModelLabels
 from minasr.run.job import Job
 from minasr.run.state import Report
 from minasr.utils import log, plural, require, write_atomically
@@ -33,12 +38,7 @@ def report_logger(job: Job) -> Iterator[Reporter]:
                 if isinstance(value, float):
                     board.add_scalar(f"{'train' if report.kind == 'step' else 'valid'}/{name}", value, report.step)
         if job.world.rank == 0 and report.kind in ("validation", "end"):
-            try:
-                write_atomically(job.folder.best / "README.md", model_card(job))
-                if report.step and (report.kind == "validation" or not (job.folder.path / "curves.png").exists()):
-                    plot_curves(job)
-            except Exception as error:  # neither is worth a run
-                log.warning("The model card or the plot could not be written: %s", cause_of(error))
+            job.writer.submit(partial(_write_card_and_plot, replace(job, state=copy.deepcopy(job.state)), report))
         return report
 
     try:
@@ -46,6 +46,15 @@ def report_logger(job: Job) -> Iterator[Reporter]:
     finally:
         if board:
             board.close()
+
+
+def _write_card_and_plot(job: Job, report: Report) -> None:
+    try:
+        write_atomically(job.folder.best / "README.md", model_card(job))
+        if report.step and (report.kind == "validation" or not (job.folder.path / "curves.png").exists()):
+            plot_curves(job)
+    except Exception as error:  # neither is worth a run
+        log.warning("The model card or the plot could not be written: %s", cause_of(error))
 
 
 def plot_curves(job: Job) -> None:
@@ -62,7 +71,7 @@ def plot_curves(job: Job) -> None:
         )
     losses.plot(validated, np.array([line["loss"] for line in history], float), "o-", label="validation")
     losses.set(xlabel="step", title="Loss")
-    for name in ("wer", "cer") if "wer" in history[0] else ("accuracy",):
+    for name in (name for name in ("wer", "cer", "accuracy", "agreement") if name in history[0]):
         scores.plot(validated, 100 * np.array([line.get(name) for line in history], float), "o-", label=name.upper())
     scores.set(xlabel="step", ylabel="%", title="Validation", ylim=(0, min(scores.get_ylim()[1], 120)))
     for axes in (losses, scores):
@@ -78,11 +87,15 @@ def model_card(job: Job) -> str:
     if job.checkpoint.family.needs_text:
         header["pipeline_tag"] = "automatic-speech-recognition"
     origin = "random weights" if config.init == "scratch" else "a local checkpoint"
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", config.init or "") and not Path(config.init or "").exists():
+    if _is_hub_name(config.init or ""):
         header["base_model"] = origin = config.init or ""
     if re.fullmatch("[a-z]{2,3}", config.language or ""):
         header["language"] = config.language or ""
-    names = [name for name in ("wer", "cer", "accuracy", "loss") if None not in (first.get(name), best.get(name))]
+    names = [
+        name
+        for name in ("wer", "cer", "accuracy", "agreement", "loss")
+        if None not in (first.get(name), best.get(name))
+    ]
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in header.items()),
@@ -95,7 +108,9 @@ def model_card(job: Job) -> str:
         "| | at the start | this model |\n| --- | --- | --- |",
         *(f"| {name} | {first[name]:.4f} | {best[name]:.4f} |" for name in names),
     ]
-    if job.data.shared_clips:
+    if job.data.teacher:
+        lines.append(f"\n{_about_model_labels(job.data.teacher, config, bool(best['step']))}")
+    if job.data.shared_clips and (best["step"] or not job.data.teacher):
         lines.append(
             f"\nThe training set held {job.data.shared_clips} of those clips, so the figures flatter the model."
         )
@@ -103,3 +118,18 @@ def model_card(job: Job) -> str:
         f"\n{note}" for note in job.checkpoint.family.model_card_notes(job.checkpoint, config, bool(best["step"]))
     ]
     return "\n".join(lines) + "\n"
+
+
+def _is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
+
+
+def _about_model_labels(labels: ModelLabels, config: TrainConfig, helped: bool) -> str:
+    teacher = "an earlier round of itself" if not config.teacher else "a local checkpoint"
+    teacher = str(config.teacher) if _is_hub_name(config.teacher or "") else teacher
+    text = f"Of those clips, {labels.facts['rows']:,} are model-labelled, by {teacher}."
+    if labels.corpus:
+        text += " The start in this table is a first round of training on the other clips alone."
+    if labels.labelled_valid:
+        text += " So are the validation clips: `agreement` is with that teacher, and no WER has been measured."
+    return text if helped else f"{text} Training on them did not help, so this is the model from before it."

@@ -3,9 +3,10 @@
 import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,12 +18,14 @@ from torch import nn
 from minasr import devices
 from minasr.core.batching import Groups, fill_batches
 from minasr.core.layers import LayerStack
-from minasr.core.loop import autocast
+from minasr.core.loop import autocast, zero_gradients
 from minasr.core.types import UserError
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.sampler import EpochPlan, Position, StepPlan
+from minasr.fast.training import has_bf16_layers, has_int8
 from minasr.records import TrainingError
 from minasr.run.job import Job
+from minasr.run.retain import GeneralBatch
 from minasr.utils import log
 
 TEMPORARIES = 2.0  # a CPU's peak is taken as this many times the activations that the backward pass keeps
@@ -37,20 +40,63 @@ def available_memory() -> float:
     return free
 
 
-def _try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, backward: bool = True) -> None:
-    plan = StepPlan(0, [[examples.clips[row] for row in rows]], Position())
+def _try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, general: bool = False) -> None:
+    """`general` takes the batch as one of --retain's. With several ranks, all must try the same."""
+    engine, plan = job.learner.engine, StepPlan(0, [[examples.clips[row] for row in rows]], Position())
+    model = engine if job.config.shard else engine.model  # only sharded weights need the other ranks
     for batch in job.feed.loader.load_step(plan).batches:
+        model.train()
         with autocast(job.world.device, job.learner.precision):
-            loss = job.learner.model(batch.to(job.world.device)).loss_sum
-        if backward and loss.requires_grad:
-            loss.backward()
-        float(loss.detach())  # waits for a GPU
+            output = model((GeneralBatch(*batch) if general else batch).to(job.world.device))
+        if output.loss_sum.requires_grad:
+            output.loss_sum.backward()
+        float(output.loss_sum.detach())  # waits for a GPU
 
 
-def _try_on_gpu(job: Job, examples: EpochPlan, rows: np.ndarray, reserved: int) -> None:
-    placeholder = torch.empty(reserved, dtype=torch.uint8, device=job.world.device)
-    _try_batch(job, examples, rows)
-    del placeholder
+def _fits_on_gpu(job: Job, examples: EpochPlan, seconds: float) -> bool:
+    """Try batches of this size as a step meets them: beside the gradients, AdamW's moments and any teacher."""
+    try:
+        zero_gradients(job.learner.optimizer)
+        moments = torch.empty(moments_to_come(job.learner.optimizer), dtype=torch.uint8, device=job.world.device)
+        for rows in heaviest_batches(examples, seconds):
+            for general in (False, True) if job.retention else (False,):
+                _try_batch(job, examples, rows, general=general)
+        del moments
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+def moments_to_come(optimizer: torch.optim.Optimizer) -> int:
+    """The bytes that AdamW's first step will add. A resumed run has them already."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return sum(2 * _own_bytes(parameter) for parameter in parameters if parameter not in optimizer.state)
+
+
+def _own_bytes(parameter: Any) -> int:
+    return (parameter.to_local() if hasattr(parameter, "to_local") else parameter).nbytes
+
+
+def heaviest_batches(examples: EpochPlan, seconds: float) -> list[np.ndarray]:
+    """The rows of two batches: as many of the longest example as fit, and the fullest that shorter ones can make."""
+    clip_counts = np.diff(examples.clips.bounds)[:, 0]  # Whisper's windows all cost the same, but not their labels
+    order = np.lexsort((clip_counts, examples.costs))[::-1]
+    costs, counts = examples.costs[order], np.arange(1, len(order) + 1)
+    rows = np.minimum(np.maximum(seconds // costs, 1), counts[::-1]).astype(int)  # with each example as the longest
+    fullest = int((rows * costs * (costs <= seconds)).argmax())
+    return [order[first : first + rows[first]] for first in sorted({0, fullest})]
+
+
+def largest_that_fits(fits: Callable[[float], bool], wanted: float, longest: float) -> float | None:
+    """The seconds of audio to take at once: infinity if all that is `wanted` fits, and None if one clip does not."""
+    seconds = wanted
+    while not fits(seconds):
+        if seconds <= longest:
+            return None
+        seconds = max(seconds / 2, longest)
+    return math.inf if seconds == wanted else seconds
 
 
 @contextmanager
@@ -68,15 +114,19 @@ def _every_layer(model: nn.Module) -> Iterator[None]:
 
 def _activation_bytes(job: Job, examples: EpochPlan, row: int) -> int:
     """What one example's backward pass would keep. It is counted and thrown away, so this cannot run out."""
-    weights = {parameter.untyped_storage().data_ptr() for parameter in job.learner.model.parameters()}
     sizes = []
 
-    def count(tensor: torch.Tensor) -> None:
-        if tensor.untyped_storage().data_ptr() not in weights:
-            sizes.append(tensor.nbytes)
+    def count(tensor: torch.Tensor) -> torch.Tensor | None:
+        sizes.append(0 if tensor.untyped_storage().data_ptr() in weights else tensor.nbytes)
+        # A transducer goes backwards through its small float64 lattice within its forward pass.
+        return tensor.detach() if tensor.dtype in (torch.float64, torch.long, torch.bool) else None
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda nothing: nothing):
-        _try_batch(job, examples, np.array([row]), backward=False)
+    with job.learner.engine.whole_model(), torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept):
+        weights = {parameter.untyped_storage().data_ptr() for parameter in job.checkpoint.model.parameters()}
+        plan = StepPlan(0, [[examples.clips[row]]], Position())
+        for batch in job.feed.loader.load_step(plan).batches:
+            with autocast(job.world.device, job.learner.precision):
+                job.learner.model(batch)
     return sum(sizes)
 
 
@@ -88,33 +138,26 @@ def _bytes_of(model: nn.Module) -> tuple[int, int]:
 
 def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
     """The padded seconds that can go through the model at once: infinity if a whole micro-batch can."""
-    clip_counts = np.diff(examples.clips.bounds)[:, 0]  # Whisper's windows all cost the same, but not their labels
-    longest, budget = int(np.lexsort((clip_counts, examples.costs))[-1]), job.feed.sampler.batch_seconds
+    longest = int(heaviest_batches(examples, 0)[0][0])
     max_cost = float(examples.costs[longest])
-    heaviest = max(min(budget, len(examples.costs) * max_cost), max_cost)  # the largest cost that a batch can have
-    weights, trained = _bytes_of(job.checkpoint.model)
-
-    if job.world.device.type == "cpu":
-        # Ranks on one machine share its memory. Gradients, AdamW's two moments and validation's copy are still to come.
-        room = available_memory() / job.world.local_size - 3 * trained - weights
-        fit = room * max_cost / max(TEMPORARIES * _activation_bytes(job, examples, longest), 1)
-        if fit >= max_cost / TEMPORARIES:  # an estimate should refuse only what cannot possibly fit
-            return math.inf if fit >= heaviest else max(fit, max_cost)
+    heaviest = max(min(job.feed.sampler.batch_seconds, len(examples.costs) * max_cost), max_cost)
+    if job.world.device.type != "cpu":
+        fit = largest_that_fits(partial(_fits_on_gpu, job, examples), heaviest, max_cost)
     else:
-        rows = all_rows = math.ceil(heaviest / max_cost)
-        while rows:
-            try:
-                _try_on_gpu(job, examples, np.full(rows, longest), reserved=2 * trained)
-                return math.inf if rows == all_rows else rows * max_cost
-            except RuntimeError as error:
-                if not devices.is_out_of_memory(error):
-                    raise
-                rows //= 2
-    longest_clip = job.feed.loader.clips[examples.clips[longest][0] % len(job.feed.loader.clips)]
-    raise UserError(
-        f"Even the longest clip alone does not fit in memory: {longest_clip.where}. "
-        "Use --checkpointing, --lora 16, a lower --max-seconds, or a smaller model."
-    )
+        # Ranks on one machine share its memory. Gradients, AdamW's two moments and validation's copy are still to come.
+        weights, trained = _bytes_of(job.checkpoint.model)
+        to_come = trained + moments_to_come(job.learner.optimizer) + (trained if job.frozen else weights)
+        room = available_memory() / job.world.local_size - to_come
+        estimate = room * max_cost / max(TEMPORARIES * _activation_bytes(job, examples, longest), 1)
+        fit = math.inf if estimate >= heaviest else max(estimate, max_cost)
+        fit = None if estimate < max_cost / TEMPORARIES else fit  # an estimate should refuse only what cannot fit
+    if fit is None:
+        longest_clip = job.feed.loader.clips[examples.clips[longest][0] % len(job.feed.loader.clips)]
+        raise UserError(
+            f"Even the longest clip alone does not fit in memory: {longest_clip.where}. "
+            "Use --checkpointing, --lora 16, --train-layers, a lower --max-seconds, or a smaller model."
+        )
+    return fit
 
 
 def seconds_per_step(job: Job, examples: EpochPlan, batches: Groups) -> float:
@@ -124,7 +167,8 @@ def seconds_per_step(job: Job, examples: EpochPlan, batches: Groups) -> float:
     for _ in range(2):
         began = time.perf_counter()
         _try_batch(job, examples, parts[0])
-        if (took := time.perf_counter() - began) > 1.5:  # too slow to notice a first run's one-off work
+        took = max(job.world.gather(time.perf_counter() - began))
+        if took > 1.5 and not job.frozen:  # too slow to notice a first run's one-off work
             break
     return 1.2 * took * len(parts) * job.config.accumulate  # a fifth more, for the optimiser
 
@@ -144,7 +188,8 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "init": config.init,
         "device": devices.describe(job.world.device),
-        "precision": job.learner.precision,
+        "precision": "bf16" if has_bf16_layers(job.learner.model) else job.learner.precision,
+        "frozen_precision": job.frozen.precision if job.frozen else "int8" if has_int8(job.learner.model) else None,
         "ranks": job.world.size,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "trained_parameters": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
@@ -162,7 +207,7 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
     if not steps_left or job.state.out_of_patience(config.patience):
         return facts
 
-    with _every_layer(job.learner.model):
+    with _every_layer(job.learner.engine), _every_layer(job.learner.model):
         fit = config.split_seconds or seconds_that_fit(job, examples)
     if stored and not config.split_seconds and stored["settings"]["device"] == config.device:
         fit = min(fit, stored["split_seconds"] or math.inf)  # the same split gives the same random numbers
@@ -189,6 +234,8 @@ def advice_if_out_of_memory(job: Job) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
+        if advice := devices.advice_for_mps(error):
+            raise TrainingError(advice) from error
         if not devices.is_out_of_memory(error):
             raise
         half = min(job.feed.sampler.split_seconds, job.feed.sampler.batch_seconds) / 2

@@ -15,8 +15,9 @@ from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import read_weights
 from minasr.core.types import UserError
 from minasr.corpus.corpus import Corpus
+from minasr.distributed import World
 from minasr.families.checkpoint import Checkpoint, Meta
-from minasr.families.loading import load_trained, starting_checkpoint
+from minasr.families.loading import adapted, load_trained, starting_checkpoint
 from minasr.families.surgery import copy_sharing_weights
 from minasr.utils import log, quiet
 
@@ -24,8 +25,8 @@ from minasr.utils import log, quiet
 class FromInit:
     training_only: Sequence[str] = ()
 
-    def start(self, config: TrainConfig, corpus: Corpus) -> Checkpoint:
-        return starting_checkpoint(config, corpus)
+    def start(self, config: TrainConfig, corpus: Corpus, world: World) -> Checkpoint:
+        return starting_checkpoint(config, corpus, world)
 
     def start_again(self, config: TrainConfig, corpus: Corpus) -> Checkpoint:
         """The starting model once more, to compare with or to learn from."""
@@ -60,9 +61,8 @@ class FromCaller(FromInit):
         self.training_only = _training_only_parts(self.checkpoint)
         self.untouched = copy.deepcopy(given.model) if config.test or config.retain else None
 
-    def start(self, config: TrainConfig, corpus: Corpus) -> Checkpoint:
-        self.checkpoint.family.adapt(self.checkpoint, corpus, config)
-        return self.checkpoint
+    def start(self, config: TrainConfig, corpus: Corpus, world: World) -> Checkpoint:
+        return adapted(self.checkpoint, corpus, config, world)
 
     def start_again(self, config: TrainConfig, corpus: Corpus) -> Checkpoint:
         checkpoint = replace(self.checkpoint, model=copy.deepcopy(self.untouched), meta=replace(self.checkpoint.meta))
@@ -72,7 +72,7 @@ class FromCaller(FromInit):
 
     def resume(self, folder: Path, config: TrainConfig, corpus: Corpus) -> Checkpoint:
         with quiet():
-            return self._with_weights(self.start(config, corpus), folder)
+            return self._with_weights(self.start(config, corpus, World()), folder)
 
     def best(self, folder: Path, config: TrainConfig, corpus: Corpus) -> Checkpoint:
         checkpoint = self._with_weights(self.start_again(config, corpus), folder)

@@ -8,9 +8,10 @@ from minasr.config import CORPORA, FIELDS, PATH_LISTS, TrainConfig
 from minasr.core.types import UserError
 from minasr.distributed import World
 from minasr.families.registry import family_named, plugin_flags
+from minasr.records import flag
 from minasr.run.checksums import changed_since
 from minasr.run.corpora import Data
-from minasr.utils import flag, log, plural, shell_command
+from minasr.utils import log, plural, shell_command
 
 
 def continued_config(config: TrainConfig, identity: dict[str, Any], stored: dict[str, Any]) -> TrainConfig:
@@ -22,7 +23,7 @@ def continued_config(config: TrainConfig, identity: dict[str, Any], stored: dict
                 f"minasr.train({argument}=...). Resume it in the same way, or choose another --out."
             )
     given, before = asdict(config), {name: each.default for name, each in FIELDS.items()} | stored["settings"]
-    for name in ("precut", "packing") if "packing" in family_named(config.model).options else ("precut",):
+    for name in ("precut", "in_order", *({"packing"} & {*family_named(config.model).options})):
         before[name] = stored["settings"].get(name, False)  # a run stored without a setting goes on with it off
     if config.epochs is not None or config.max_steps is not None:  # one limit replaces the other
         limits = {"epochs": config.epochs, "max_steps": config.max_steps}

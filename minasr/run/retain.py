@@ -4,14 +4,15 @@ Each step also takes a batch of the general speech, on which the model is pulled
 Li and Hoiem, 2016, "Learning without Forgetting". A held-out part of that speech is scored before and after.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from minasr.config import TrainConfig
 from minasr.core.masking import valid_mask
@@ -25,7 +26,7 @@ from minasr.corpus.split import hold_out
 from minasr.distributed import World
 from minasr.families.checkpoint import Checkpoint
 from minasr.fast.inference import for_inference
-from minasr.run.corpora import Checker, Data, label_problem
+from minasr.run.corpora import Checker, Data, label_problem, name_held_out_audio
 from minasr.run.loaders import make_loader, make_sampler
 from minasr.run.origin import FromInit
 from minasr.utils import log, plural
@@ -41,10 +42,12 @@ class GeneralBatch(Batch):
 class Distilling(nn.Module):
     """A model whose loss, on a `GeneralBatch`, is its divergence from the teacher."""
 
-    def __init__(self, student: nn.Module, teacher: nn.Module) -> None:
+    def __init__(self, student: nn.Module, teacher_logits: Callable[[Batch, Output], Tensor]) -> None:
         super().__init__()
-        self.student = student
-        self.teacher = lambda batch: teacher(batch)  # not a submodule, so that it stays in eval mode
+        self.student, self.teacher_logits = (
+            student,
+            teacher_logits,
+        )  # the teacher is no submodule, and stays in eval mode
 
     def forward(self, batch: Batch) -> Output:
         # With dropout off, the pull is zero at the start and has no noise.
@@ -53,7 +56,7 @@ class Distilling(nn.Module):
         if not is_general:
             return output
         with torch.no_grad():
-            wanted = self.teacher(batch).logits.float().log_softmax(dim=-1)  # (B, T, V)
+            wanted = self.teacher_logits(batch, output).float().log_softmax(dim=-1)  # (B, T, V)
         found = output.logits.float().log_softmax(dim=-1)
         divergence = F.kl_div(found, wanted, reduction="none", log_target=True).sum(dim=-1)  # (B, T)
         loss_sum = KL_WEIGHT * (divergence * valid_mask(output.lengths, divergence)).sum()
@@ -69,7 +72,7 @@ class Retention:
 
     def wrap(self, model: nn.Module, world: World) -> nn.Module:
         teacher = for_inference(self.teacher.model.to(world.device), world.device, "fp32", self.config.fast)
-        return Distilling(model, teacher)
+        return Distilling(model, partial(self.teacher.family.teacher_logits, teacher))
 
     def added_to(self, steps: Iterator[Step], steps_done: int, world: World, split_seconds: float) -> Iterator[Step]:
         """The same steps, each with as much general speech again. Its position follows from the step's number."""
@@ -88,11 +91,12 @@ def open_retention(config: TrainConfig, origin: FromInit, data: Data, world: Wor
             "--retain keeps what a model can do, and this run starts with a new output layer. Leave it out."
         )
     config = replace(config, weights=None, noise=None, speed_perturb=False, keep_empty=False, max_seconds=None)
-    checker = Checker(config, folder / "unusable-retain.jsonl" if world.rank == 0 else None)
+    config = replace(config, in_order=False)
+    checker = Checker(config, folder / "unusable-retain.jsonl" if world.rank == 0 else None, world=world)
     clips = checker.read(config.retain, "train")
     checker.enforce_limit("--retain", len(clips))
     rehearsed, scored, _ = hold_out(teacher.family.with_languages(teacher, clips), None, config.seed)
-    if teacher.family.has_own_style:  # both models read the same label, so it need only be near their style
+    if teacher.family.has_own_style(teacher):  # both models read the same label, so it need only be near their style
         rehearsed = Corpus(clip._replace(text=restyle(clip.text, "")) for clip in rehearsed)
 
     # A long clip would take more memory than the run's own batches do.
@@ -102,8 +106,10 @@ def open_retention(config: TrainConfig, origin: FromInit, data: Data, world: Wor
         raise UserError(
             f"--retain has no clip of up to {longest:g} s that this model can train on. Give another corpus."
         )
+    digests = data.checker.digests | checker.digests
     if shared := shared_audio(usable, data.valid, {}):
         raise UserError(f"--retain holds validation audio, such as {shared[0].where}. Give other speech.")
+    name_held_out_audio("--retain", usable, data, digests)
     scored = scored.sample(SCORED_CLIPS)
     log.info(
         "Of --retain, %s are rehearsed and %s held out for scoring. %d more are too long or do not fit the model.",

@@ -22,19 +22,18 @@ MAX_SKIPS, SKIP_WINDOW = 5, 20  # this many bad steps among the last so many end
 def steps_and_validations(job: Job, report: Reporter) -> Iterator[Report]:
     config, state, learner = job.config, job.state, job.learner
     assert config.eval_every is not None and config.lr is not None
-    model, steps = learner.model, job.feed.loader.steps(job.feed.sampler.steps(Position(state.epoch, state.position)))
+    steps = job.feed.loader.steps(job.feed.sampler.steps(Position(state.epoch, state.position)))
     if job.retention:
-        model = job.retention.wrap(model, job.world)
         steps = job.retention.added_to(steps, state.step, job.world, job.feed.sampler.split_seconds)
     current: list[Step] = []  # the step that the loop has taken last, which knows its clips and its position
 
     def batches() -> Iterator[list[Batch]]:
-        for step in steps:
+        for number, step in enumerate(steps, state.step + 1):
             current[:] = [step]
-            yield step.batches
+            yield learner.engine.begin_step(step.batches, _layerdrop_seed(job, number))
 
     updates = train_loop(
-        model,
+        learner.engine,
         batches(),
         learner.optimizer,
         learner.scaler,
@@ -47,6 +46,7 @@ def steps_and_validations(job: Job, report: Reporter) -> Iterator[Report]:
         seed=config.seed,
         rank=job.world.rank,
         all_reduce=job.world.all_reduce,
+        norm_of=learner.engine.norm_of,
     )
     saved_at = time.monotonic()
     with stop_requests() as stop:
@@ -81,6 +81,15 @@ def steps_and_validations(job: Job, report: Reporter) -> Iterator[Report]:
             if any(save_votes):
                 job.save()
                 saved_at = time.monotonic()
+        job.writer.wait()
+
+
+def _layerdrop_seed(job: Job, step: int) -> int | None:
+    """The loop's own seed for the first rank. None where a step is one batch, or the run was stored without this."""
+    sampler = job.feed.sampler
+    in_parts = sampler.batches_per_step > 1 or sampler.split_seconds < sampler.batch_seconds
+    is_shared = in_parts and (job.state.shares_layerdrop or job.config.shard)
+    return hash((job.config.seed, step, 0)) % 2**32 if is_shared else None
 
 
 def _record_step(job: Job, step: Step, result: StepResult) -> dict[str, Any]:
@@ -125,10 +134,12 @@ def _record_unusable(job: Job, rows: list[dict[str, Any]]) -> None:
     job.world.on_rank_zero(lambda: unusable.write(listing))
     if len(unusable.rows) > job.config.max_unusable * job.data.rows_read:
         job.save()
+        job.writer.wait()
         unusable.enforce_limit(0, job.data.rows_read, job.config.max_unusable, "listed", listing)
 
 
 def _save_and_leave(job: Job, stop: StopRequest) -> NoReturn:
     job.save()
+    job.writer.wait()
     log.warning("Saved at step %d. Run the same command to go on.", job.state.step)
     stop.leave()

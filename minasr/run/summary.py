@@ -9,7 +9,6 @@ from minasr.corpus.corpus import Corpus
 from minasr.families.checkpoint import Checkpoint
 from minasr.records import DecodeOptions
 from minasr.run.checksums import checksums_of
-from minasr.run.corpora import read_test_corpus
 from minasr.run.job import Job
 from minasr.run.state import RunState
 from minasr.scoring.evaluation import score_corpus
@@ -31,17 +30,18 @@ def summarise(job: Job, resumed: bool) -> dict[str, Any]:
         "stopped_early": state.step < job.total_steps,
         "skipped_steps": len(state.skipped_steps),
         "unusable_clips": len(job.data.checker.unusable.rows),
-        "shared_clips": job.data.shared_clips,
+        "shared_clips": job.data.shared_clips if state.step or not job.data.teacher else 0,
         "test": None,
         "retain": None,
     }
     earlier: dict[str, Any] = {}  # a finished run that is run again need not decode again
     with suppress(UserError):  # there is no summary yet, or it is damaged
         earlier = job.world.on_rank_zero(lambda: read_json(job.folder.path / "summary.json")) if resumed else {}
-    if job.config.test:
-        summary["test"] = _before_and_after(
-            job, earlier.get("test"), *read_test_corpus(job.config), job.config.normalizer
-        )
+    if job.data.test:
+        summary["test"] = _before_and_after(job, earlier.get("test"), *job.data.test, job.config.normalizer)
+    if teacher := job.data.teacher:
+        summary["unlabelled"] = teacher.facts | {"helped": bool(state.best["step"])}
+        summary["likely_cause"] = None if state.best["step"] else why_labels_did_not_help(teacher.facts, state)
     if job.retention:
         clips = job.retention.scored
         normalizer = job.retention.teacher.family.default_normalizer(
@@ -77,6 +77,18 @@ def likely_cause(state: RunState) -> str:
     )
 
 
+def why_labels_did_not_help(facts: dict[str, Any], state: RunState) -> str:
+    if not facts["rows"]:
+        return "The teacher gave no label that could be trained on. Check that it knows this language."
+    teacher, student = facts["teacher_wer"], state.history[0].get("capped_wer")
+    if teacher is not None and student is not None and teacher > student - 0.02:
+        return (
+            f"The teacher is no better than its student: on validation their WERs are {teacher:.1%} and {student:.1%}. "
+            "Name a stronger --teacher, or give it a language model with --lm."
+        )
+    return likely_cause(state)
+
+
 def _before_and_after(
     job: Job, earlier: dict[str, Any] | None, corpus: Corpus, skipped: int, normalizer: str | None
 ) -> dict[str, Any]:
@@ -88,11 +100,13 @@ def _before_and_after(
         return earlier
 
     def score(checkpoint: Checkpoint) -> dict[str, Any]:
-        asr = Recognizer(checkpoint, job.world.device, fast=config.fast)
+        asr = Recognizer(checkpoint, job.world.device, fast=config.fast, in_place=True)
         options = DecodeOptions(language=config.language)
         return score_corpus(asr, corpus, options, normalizer, config.max_unusable, job.world, warn=False).as_dict()
 
     best = score(job.origin.best(job.folder.best, config, job.data.vocabulary_source))
+    if not job.state.best["step"]:  # best/ is the starting model
+        return key | {"start": best, "best": best}
     try:
         start = job.origin.start_again(config, job.data.vocabulary_source)
     except UserError as error:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from minasr.config import TrainConfig
 from minasr.core.batching import fill_batches
 from minasr.core.loop import autocast
 from minasr.corpus.normalizers import written_without_spaces
@@ -15,6 +16,8 @@ from minasr.corpus.sampler import Position, StepPlan, one_clip_each
 from minasr.records import DecodeOptions
 from minasr.run.corpora import Data
 from minasr.run.job import Job
+from minasr.run.state import RunState
+from minasr.scoring.error_rates import capped_count
 from minasr.scoring.evaluation import score_corpus
 from minasr.scoring.result import Evaluation, totalled
 from minasr.transcribe.recognizer import Recognizer
@@ -28,11 +31,14 @@ EXAMPLES = 3
 BLANK_PATIENCE = 500  # steps after warm-up; a new CTC head is blank for a few hundred
 
 
-def main_metric(data: Data) -> str:
-    """What makes a checkpoint the best."""
+def first_state(data: Data, config: TrainConfig) -> RunState:
+    """It says what makes a checkpoint the best."""
     if not data.checker.needs_text:
-        return "loss"
-    return "cer" if written_without_spaces("".join(clip.text for clip in data.valid.sample(200))) else "wer"
+        return RunState(metric="loss", shares_layerdrop=True)
+    if data.teacher and data.teacher.labelled_valid:
+        return RunState(metric="agreement", shares_layerdrop=True)
+    usual = "cer" if written_without_spaces("".join(clip.text for clip in data.valid.sample(200))) else "wer"
+    return RunState(metric=config.metric or usual, shares_layerdrop=True, doubts_small_gaps=not config.metric)
 
 
 def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
@@ -42,12 +48,21 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
     result = None
     if job.checkpoint.family.needs_text:
         # Exactly what `minasr.load` would make of the saved model, so that the two give the same WER.
-        asr = Recognizer(job.snapshot(), job.world.device, fast=config.fast)
+        snapshot = job.snapshot(job.checkpoint.model)
+        precision = "fp32" if job.world.device.type == "cpu" else config.valid_precision
+        asr = Recognizer(
+            job.frozen.within(snapshot) if job.frozen else snapshot, job.world.device, precision, config.fast
+        )
         options = DecodeOptions(language=config.language)
         result = score_corpus(
             asr, job.data.valid, options, config.normalizer, config.max_unusable, job.world, interrupted, warn=False
         )
-        line |= {name: getattr(result, name) for name in LOGGED}
+        del asr, snapshot  # which may hold packed copies of the weights
+        if state.metric == "agreement":  # the references are a model's, so this is no error rate
+            rate = getattr(result, f"capped_{result.main_metric}")
+            line |= {"agreement": 1 - rate, "normalizer": result.normalizer, "utterances": result.utterances}
+        else:
+            line |= {name: getattr(result, name) for name in LOGGED}
         if len({row.clip.corpus for row in result.rows}) > 1:
             line["corpora"] = _by_corpus(job, result)
     line |= held_out_loss(job)
@@ -60,6 +75,8 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
     state.history.append(line)
     state.loss_sum = state.loss_count = 0.0
     if result:
+        if state.doubts_small_gaps:
+            state.choose([[capped_count(row.words), capped_count(row.characters)] for row in result.rows])
         _keep_examples(job, result)
         _warn_if_blank(job, result)
     return line
@@ -81,9 +98,9 @@ def held_out_loss(job: Job) -> dict[str, float]:
     """The loss and the model's other figures. For an encoder-decoder, the loss is teacher-forced."""
     clips = job.data.loss_clips
     if job.config.packing and len(clips):
-        examples, costs = job.checkpoint.family.packer(job.checkpoint, clips)(np.arange(len(clips)), None)
+        examples, costs, _ = job.checkpoint.family.packer(job.checkpoint, clips)(np.arange(len(clips)), None)
     else:
-        examples, costs = one_clip_each(job.checkpoint.family.cost(job.checkpoint, clips.seconds))
+        examples, costs, _ = one_clip_each(job.checkpoint.family.cost(job.checkpoint, clips.seconds))
     batches = fill_batches(
         np.argsort(costs), costs, min(job.feed.sampler.batch_seconds, job.feed.sampler.split_seconds)
     )

@@ -5,7 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import regex
+
 from minasr.core.types import UserError
+from minasr.corpus.normalizers import characters_of
 from minasr.records import Clip
 from minasr.scoring import error_rates, intervals
 from minasr.scoring.error_rates import Scored
@@ -54,8 +57,16 @@ def by_column(rows: Sequence[Scored], column: str) -> list[dict[str, Any]]:
     return sorted(results, key=lambda result: -result["wer"])
 
 
-def confusions(rows: Sequence[Scored], count: int) -> list[dict[str, Any]]:
-    """The commonest errors. A deletion has no hypothesis, and an insertion no reference."""
-    pairs = (pair for row in rows if row.words.count for pair in error_rates.aligned_words(*row.normalized))
+def confusions(rows: Sequence[Scored], count: int, unit: str | None = None) -> list[dict[str, Any]]:
+    """The commonest errors in words or characters. A deletion has no hypothesis, and an insertion no reference."""
+
+    def aligned(row: Scored) -> list[tuple[str, str]]:
+        if unit != "characters":
+            return error_rates.aligned_words(*row.normalized)
+        # A letter goes with its marks, so that a wrong tone shows on its vowel.
+        spelt = (" ".join(regex.findall(r"\X", characters_of(text).replace(" ", "␣"))) for text in row.normalized)
+        return error_rates.aligned_words(*spelt)
+
+    pairs = (pair for row in rows if row.words.count for pair in aligned(row))
     commonest = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(count)
     return [{"reference": said, "hypothesis": written, "count": times} for (said, written), times in commonest]

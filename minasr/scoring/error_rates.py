@@ -9,14 +9,18 @@ from rapidfuzz.distance import Levenshtein
 
 from minasr.core.wer import Errors, count_errors, total
 from minasr.corpus.normalizers import characters_of, get_normalizer
+from minasr.corpus.orthography import Orthography
 from minasr.corpus.repetition import is_loop
 from minasr.records import Clip
 
 
+def capped_count(errors: Errors) -> int:
+    return min(errors.count, max(errors.length, 1))
+
+
 def capped_rate(clips: Sequence[Errors]) -> float:
     """The error rate if no clip can be more than wholly wrong. One loop can add hundreds of errors otherwise."""
-    errors = sum(min(clip.count, max(clip.length, 1)) for clip in clips)
-    return errors / max(total(clips).length, 1)
+    return sum(map(capped_count, clips)) / max(total(clips).length, 1)
 
 
 @dataclass
@@ -35,8 +39,14 @@ class Scored:
         return is_loop(self.hypothesis, self.clip.text)
 
 
-def score_clip(clip: Clip, hypothesis: str, normalizer: str, alternatives: Sequence[Any] = ()) -> Scored:
-    normalize = get_normalizer(normalizer)
+def score_clip(
+    clip: Clip,
+    hypothesis: str,
+    normalizer: str,
+    alternatives: Sequence[Any] = (),
+    orthography: Orthography | None = None,
+) -> Scored:
+    normalize = orthography.normalize if orthography and normalizer == "basic" else get_normalizer(normalizer)
     expected, written = normalize(clip.text), normalize(hypothesis)
     words = count_errors(expected.split(), written.split())
     characters = count_errors(characters_of(expected), characters_of(written))

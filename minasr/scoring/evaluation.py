@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -10,15 +11,16 @@ import numpy as np
 
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.corpus import audio
-from minasr.corpus.checks import Unusable, measure
+from minasr.corpus.checks import Unusable, measure, warn_of_model_labels
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import Sources, open_corpus
 from minasr.corpus.normalizers import get_normalizer
+from minasr.corpus.orthography import Orthography
 from minasr.distributed import World
 from minasr.records import Clip, DecodeOptions, Recording
 from minasr.scoring.error_rates import score_clip
-from minasr.scoring.result import Evaluation, totalled
+from minasr.scoring.result import Evaluation, totalled, warn_of_idle_orthography
 from minasr.transcribe.recognizer import Recognizer
 from minasr.utils import log, plural
 
@@ -33,11 +35,25 @@ def evaluate(
     text_column: str | None = None,
     encoding: str | None = None,
     precut: bool | None = None,
+    text_suffix: str | None = None,
+    tier: str | None = None,
+    letters: str | None = None,
+    keep_case: bool | None = None,
     **options: Any,
 ) -> Evaluation:
     """Decode every clip of a corpus, or of rows in memory, and count the errors. `options` are `transcribe`'s."""
-    corpus = open_corpus(data, "test", ReadOptions(audio_column, text_column, encoding, precut))
-    return score_corpus(asr, corpus, asr.options(**options), normalizer, max_unusable)
+    corpus = open_corpus(data, "test", ReadOptions(audio_column, text_column, encoding, precut, text_suffix, tier))
+    orthography = orthography_for(asr, normalizer, letters, keep_case)
+    return score_corpus(asr, corpus, asr.options(**options), normalizer, max_unusable, orthography=orthography)
+
+
+def orthography_for(
+    asr: Recognizer, normalizer: str | None, letters: str | None, keep_case: bool | None
+) -> Orthography:
+    """What is given, or else what the checkpoint remembers."""
+    warn_of_idle_orthography(normalizer, Orthography(letters or "", bool(keep_case)))
+    own = asr.checkpoint.meta.orthography
+    return Orthography(own.letters if letters is None else letters, own.keep_case if keep_case is None else keep_case)
 
 
 def score_corpus(
@@ -49,10 +65,12 @@ def score_corpus(
     world: World | None = None,
     interrupted: Callable[[], bool] = lambda: False,
     warn: bool = True,
+    orthography: Orthography | None = None,
 ) -> Evaluation:
     """Under torchrun each rank decodes its share, and every rank returns the whole result."""
     world = world or World(asr.device)
-    normalizer = normalizer or asr.checkpoint.meta.normalizer
+    orthography = asr.checkpoint.meta.orthography if orthography is None else orthography
+    normalizer = normalizer or ("basic" if orthography else asr.checkpoint.meta.normalizer)
     get_normalizer(normalizer or "none")  # refuses a wrong name before the work is done
     began, unusable = time.perf_counter(), Unusable()
     problems, _ = measure(corpus, decode="none")
@@ -81,10 +99,10 @@ def score_corpus(
     languages = [each.language for each in results]
     normalizer = normalizer or asr.family.default_normalizer(asr.checkpoint, languages, options.task)
     rows = [
-        score_clip(clips[each.clip]._replace(seconds=each.seconds), each.text, normalizer, each.runners_up)
+        score_clip(clips[each.clip]._replace(seconds=each.seconds), each.text, normalizer, each.runners_up, orthography)
         for each in results
     ]
-    return totalled(rows, normalizer, len(unusable.rows), decode_seconds)
+    return replace(totalled(rows, normalizer, len(unusable.rows), decode_seconds), orthography=orthography)
 
 
 class _Outcome(NamedTuple):
@@ -129,6 +147,7 @@ def _warn_of_oddities(clips: list[Clip], results: list[_Outcome]) -> None:
     if flagged := [result for result in results if result.warnings]:
         where, warning = clips[flagged[0].clip].where, flagged[0].warnings[0]
         log.warning("Decoding flagged %s. The first is %s: %s.", plural(len(flagged), "transcript"), where, warning)
+    warn_of_model_labels(clips)
     if blank := [clip for clip in clips if not clip.text]:
         count = plural(len(blank), "clip")
         log.warning(

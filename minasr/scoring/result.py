@@ -1,15 +1,17 @@
 """A corpus's error rates, with what is needed to explain them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from minasr.core.types import UserError
 from minasr.corpus.normalizers import written_without_spaces
+from minasr.corpus.orthography import Orthography
 from minasr.records import Clip
 from minasr.scoring import error_rates, intervals
 from minasr.scoring.error_rates import Scored, score_clip
+from minasr.utils import warn_no_effect
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Evaluation:
     wer_without_loops: float | None  # of the other clips; None if they hold no words
     cer_without_loops: float | None
     rows: list[Scored] = field(repr=False)
+    orthography: Orthography = Orthography()  # which the basic normaliser follows
 
     @property
     def references(self) -> list[str]:
@@ -56,17 +59,26 @@ class Evaluation:
         """ "cer" for languages written without spaces, where a word means little. Otherwise "wer"."""
         return "cer" if written_without_spaces("".join(self.references[:200])) else "wer"
 
-    def rescored(self, normalizer: str) -> "Evaluation":
+    def rescored(self, normalizer: str, orthography: Orthography | None = None) -> "Evaluation":
         """The same transcripts under another normaliser, with no decoding."""
-        rows = [score_clip(row.clip, row.hypothesis, normalizer, row.alternatives) for row in self.rows]
-        return totalled(rows, normalizer, self.skipped, self.decode_seconds)
+        orthography = self.orthography if orthography is None else orthography
+        rows = [score_clip(row.clip, row.hypothesis, normalizer, row.alternatives, orthography) for row in self.rows]
+        return replace(totalled(rows, normalizer, self.skipped, self.decode_seconds), orthography=orthography)
 
     def as_dict(self) -> dict[str, Any]:
-        names = [name for name in self.__dataclass_fields__ if name != "rows"]
-        return {name: getattr(self, name) for name in (*names, "wer_interval", "cer_interval", "main_metric")}
+        names = [name for name in self.__dataclass_fields__ if name not in ("rows", "orthography")]
+        figures = {name: getattr(self, name) for name in (*names, "wer_interval", "cer_interval", "main_metric")}
+        return figures | (asdict(self.orthography) if self.orthography else {})
 
 
-def score(references: Sequence[str], hypotheses: Sequence[str], normalizer: str = "basic") -> Evaluation:
+def score(
+    references: Sequence[str],
+    hypotheses: Sequence[str],
+    normalizer: str = "basic",
+    *,
+    letters: str = "",
+    keep_case: bool = False,
+) -> Evaluation:
     """The error rates of any system's transcripts, given as two lists of text in the same order."""
     if isinstance(references, str) and isinstance(hypotheses, str):
         references, hypotheses = [references], [hypotheses]
@@ -74,8 +86,19 @@ def score(references: Sequence[str], hypotheses: Sequence[str], normalizer: str 
         raise UserError("score needs a list of references, and a list with one hypothesis for each.")
     if not all(isinstance(text, str) for text in (*references, *hypotheses)):
         raise UserError('Every reference and hypothesis must be text. Write "" for an empty one.')
-    pairs = zip(references, hypotheses, strict=True)
-    return totalled([score_clip(Clip("", text), hypothesis, normalizer) for text, hypothesis in pairs], normalizer)
+    pairs = zip((Clip("", text) for text in references), hypotheses, strict=True)
+    return score_pairs(pairs, normalizer, Orthography(letters, keep_case))
+
+
+def score_pairs(pairs: Iterable[tuple[Clip, str]], normalizer: str, orthography: Orthography) -> Evaluation:
+    warn_of_idle_orthography(normalizer, orthography)
+    rows = [score_clip(clip, hypothesis, normalizer, (), orthography) for clip, hypothesis in pairs]
+    return replace(totalled(rows, normalizer), orthography=orthography)
+
+
+def warn_of_idle_orthography(normalizer: str | None, orthography: Orthography) -> None:
+    if normalizer not in (None, "basic"):
+        warn_no_effect([name for name, value in asdict(orthography).items() if value], f"on {normalizer} scores")
 
 
 def totalled(rows: list[Scored], normalizer: str, skipped: int = 0, decode_seconds: float = 0.0) -> Evaluation:

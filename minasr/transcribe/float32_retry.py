@@ -5,28 +5,22 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import nn
 
 from minasr.core.types import UserError
 from minasr.corpus.repetition import is_loop
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.loading import load_trained
+from minasr.families.surgery import weight_checksums
 from minasr.fast.inference import for_inference
 from minasr.records import Decoded, DecodeOptions
 from minasr.utils import log
 
 
-def _checksums(model: nn.Module) -> list[int]:
-    """One for each weight. Sums of integers are the same in any order, and so on any number of threads."""
-    return [int(weight.detach().view(torch.int32).sum(dtype=torch.int32)) for weight in model.parameters()]
-
-
 class Float32Retry:
     """The float32 weights are read again at the first loop, so that they take no memory until then."""
 
-    def __init__(self, rounded: Checkpoint, plain: nn.Module) -> None:
-        self.rounded, self.checksums = rounded, _checksums(plain)
+    def __init__(self, rounded: Checkpoint, checksums: list[int]) -> None:
+        self.rounded, self.checksums = rounded, checksums
         folder = Path(rounded.files.source).expanduser()
         self.source = folder.absolute() if folder.exists() else rounded.files.source
 
@@ -34,7 +28,7 @@ class Float32Retry:
     def exact(self) -> Checkpoint | None:
         try:
             model = load_trained(self.source).model
-            if _checksums(model) != self.checksums:  # as when a run saves a new best/
+            if weight_checksums(model) != self.checksums:  # as when a run saves a new best/
                 raise UserError(f"{self.source} has changed since it was loaded.")
         except UserError as error:
             log.warning("Transcripts that loop in int8 stay as they are: %s", error)

@@ -1,11 +1,12 @@
 """`minasr.load`, and the recogniser that it returns: recordings of any length in, transcripts out."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from minasr import devices
@@ -14,17 +15,22 @@ from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.corpus.segmentation import Piece, Reader
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.loading import load_trained
+from minasr.families.surgery import weight_checksums
+from minasr.fast.graphs import fixed_shape_search
 from minasr.fast.inference import for_inference
 from minasr.prepare.passages import Phrase, passages_of, phrases_of
 from minasr.prepare.transcripts import written_words
-from minasr.prepare.word_alignment import faults, timed_words
+from minasr.prepare.word_alignment import faults, timed_lines
 from minasr.records import Decoded, DecodeOptions, Progress, Recording, Word
 from minasr.transcribe import vad
 from minasr.transcribe.float32_retry import Float32Retry
 from minasr.transcribe.recordings import as_recording, audio_files
-from minasr.transcribe.speech_only import decode_speech_only
+from minasr.transcribe.speech_only import SpeechOnly, decode_speech_only, longest_gap
 from minasr.transcribe.transcript import Transcript
 from minasr.utils import log, prefetch, progress_bar, warn_no_effect
+
+LONG_GAP = 3.0  # seconds without speech, which are cut out even of a short clip
+SORTED_TOGETHER = 400  # recordings: so many are sorted by length, and a shard is still read roughly in order
 
 
 def load(
@@ -41,7 +47,7 @@ def load(
     precision = devices.inference_precision(precision, chosen)
     if compile and chosen.type == "cpu" and precision != "fp32":
         raise UserError("On a CPU, --compile works only in float32. Leave out one of the two flags.")
-    return Recognizer(load_trained(checkpoint, language=language), chosen, precision, fast, compile)
+    return Recognizer(load_trained(checkpoint, language=language), chosen, precision, fast, compile, in_place=True)
 
 
 class Recognizer:
@@ -54,6 +60,7 @@ class Recognizer:
         precision: str = "fp32",
         fast: bool = True,
         compile: bool = False,
+        in_place: bool = False,
     ) -> None:
         if not checkpoint.family.needs_text:
             raise UserError(
@@ -61,11 +68,18 @@ class Recognizer:
                 "Give it one by fine-tuning: train --model ctc --init ..."
             )
         self.device, self.precision, self.fast, self.compile = device, precision, fast, compile
-        model = for_inference(checkpoint.model.to(device), device, precision, fast, compile)
-        self.checkpoint = replace(checkpoint, model=model)
         self.family = checkpoint.family
-        can_loop_by_rounding = precision == "int8" and self.family.can_loop
-        self._retry = Float32Retry(self.checkpoint, checkpoint.model) if can_loop_by_rounding else None
+        checksums = weight_checksums(checkpoint.model) if precision == "int8" and self.family.can_loop else None
+        try:
+            model = for_inference(checkpoint.model, device, precision, fast, compile, in_place)
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            cure = "--precision fp16, which halves it, or " if precision in ("fp32", "tf32") else ""
+            raise UserError(f"{checkpoint.files.source} does not fit on {device}. Use {cure}--device cpu.") from None
+        search = fixed_shape_search(model) if compile and device.type != "cpu" else None
+        self.checkpoint = replace(checkpoint, model=model, greedy_search=search)
+        self._retry = Float32Retry(self.checkpoint, checksums) if checksums else None
         self._other_adapter: Recognizer | None = None
 
     def transcribe(
@@ -108,14 +122,29 @@ class Recognizer:
     ) -> list[Word]:
         """When each word of a known transcript is said. Logs a warning wherever the speech and the text disagree."""
         recording = as_recording(audio, sample_rate, channel, track)
-        phrases, _ = self.phrases(recording, self.options(language=language, vad=vad))
-        if vad and not phrases:  # the transcript says that there is speech, such as a song or one tightly cut word
-            phrases, _ = self.phrases(recording, self.options(language=language, vad=False))
-        passages = passages_of(phrases, written_words(text.splitlines())[0])
-        for reason, start, end, words in faults(passages):
+        lines = self.align_lines(recording, text.splitlines(), self.options(language=language, vad=vad))
+        return [word for words in lines.values() for word in words]
+
+    def align_lines(
+        self, recording: Recording, lines: Iterable[str], options: DecodeOptions, explain: bool = True
+    ) -> dict[int, list[Word]]:
+        """The same, by the number of each line that has words."""
+        phrases, _ = self.phrases(recording, options)
+        if options.vad and not phrases:  # the transcript says that there is speech, such as a song or one cut word
+            phrases, _ = self.phrases(recording, replace(options, vad=False))
+        words, tags = written_words(lines)
+        passages = passages_of(phrases, words)
+        if tags and explain:
+            listed = ", ".join(map(repr, dict.fromkeys(tag.strip() for tag in tags)))
+            log.warning(
+                "Leaving out %s, as not spoken: %s",
+                f"{len(tags):,} tags or names" if len(tags) > 1 else "a tag or a name",
+                listed[:1000],
+            )
+        for reason, start, end, text in faults(passages) if explain else ():
             times = "" if start is None else f", from {start:.1f} to {end:.1f} s"
-            log.warning("%s%s: %r", reason.capitalize(), times, words[:200])
-        return timed_words(passages)
+            log.warning("%s%s%s", reason.capitalize(), times, f": {text[:200]!r}" if text else ".")
+        return timed_lines(passages)
 
     def phrases(self, recording: Recording, options: DecodeOptions) -> tuple[list[Phrase], str | None]:
         """The recognised words from pause to pause, and their language."""
@@ -134,7 +163,7 @@ class Recognizer:
         if unknown := given.keys() - DecodeOptions.__dataclass_fields__.keys():
             raise TypeError(f"unknown option {min(unknown)!r}; docs/api.md lists them")
         if isinstance(given.get("hotwords"), str):
-            given["hotwords"] = [word.strip() for word in given["hotwords"].split(",")]
+            given["hotwords"] = [word.strip() for word in given["hotwords"].split(",") if word.strip()]
         if "lm" in given:
             given["lm"] = os.fspath(given["lm"])
         if given.get("lm") or given.get("hotwords"):
@@ -145,7 +174,7 @@ class Recognizer:
         return options
 
     def decode(
-        self, recordings: Sequence[Recording], options: DecodeOptions, label: str
+        self, recordings: Sequence[Recording], options: DecodeOptions, label: str | None
     ) -> Iterator[tuple[int, Decoded]]:
         """(index, transcript) for every recording, in the order they finish. A bad file sets `error`."""
         checkpoint = self._for_language(options.language).checkpoint
@@ -171,6 +200,8 @@ class Recognizer:
                     yield finished
                 return
             except (RuntimeError, MemoryError) as error:
+                if advice := devices.advice_for_mps(error):
+                    raise UserError(advice) from None
                 if not devices.is_out_of_memory(error):
                     raise
                 options = self._with_half_the_batch(options)
@@ -189,9 +220,10 @@ class Recognizer:
         limit = int(self.family.one_pass_seconds(checkpoint, options) * SAMPLE_RATE)
         long: dict[int, Recording] = {}
         without_text: dict[int, Decoded] = {}  # those that cannot be read, or hold no speech
+        shortened: dict[int, SpeechOnly] = {}
 
         def short_recordings() -> Iterator[Piece]:
-            for index in sorted(recordings, key=lambda index: -recordings[index].seconds):
+            for index in sorted(recordings, key=lambda index: (index // SORTED_TOGETHER, -recordings[index].seconds)):
                 try:
                     wave = Reader(recordings[index].stream()).read(0, limit + 1)
                 except UserError as error:
@@ -199,8 +231,13 @@ class Recognizer:
                     continue
                 if len(wave) > limit:
                     long[index] = recordings[index]
-                elif options.guards and options.vad and not vad.has_speech(wave):
+                elif not (options.guards and options.vad):
+                    yield Piece(index, wave)
+                elif not (speech := vad.speech_in_clip(wave)):
                     without_text[index] = Decoded("", language=recordings[index].language or options.language)
+                elif self.family.has_rough_times and longest_gap(speech, len(wave) / SAMPLE_RATE) > LONG_GAP:
+                    shortened[index] = SpeechOnly(partial(iter, [wave]), speech)
+                    yield Piece(index, np.concatenate(list(shortened[index].stream())))
                 else:
                     yield Piece(index, wave)
 
@@ -210,7 +247,8 @@ class Recognizer:
             transcripts = self.family.decode_batch(checkpoint, waves, languages, options)
             if self._retry and not options.guards:  # with guards on, temperature fallback has dealt with any loop
                 transcripts = self._retry.retry_loops(transcripts, waves, languages, options)
-            yield from zip(indices, transcripts, strict=True)
+            for index, transcript in zip(indices, transcripts, strict=True):
+                yield index, shortened.pop(index).with_source_times(transcript) if index in shortened else transcript
             progress(sum(map(len, waves)) / SAMPLE_RATE)
         yield from without_text.items()
         decode_long = partial(self.family.decode_long, checkpoint, options=options, progress=progress)
@@ -231,5 +269,9 @@ class Recognizer:
     def _next_result(self, results: Iterator[tuple[int, Decoded]]) -> tuple[int, Decoded] | None:
         """These settings hold while decoding, and not while the caller runs."""
         precision = "fp32" if self.device.type == "cpu" else self.precision  # a CPU's is built into its packed layers
-        with torch.inference_mode(), autocast(self.device, precision), devices.cuda_settings(tf32=precision == "tf32"):
+        with (
+            torch.inference_mode(),
+            autocast(self.device, precision),
+            devices.cuda_settings(self.device, precision == "tf32"),
+        ):
             return next(results, None)

@@ -17,7 +17,10 @@ from minasr.records import Recording
 def audio_files(paths: Iterable[str | os.PathLike]) -> list[Path]:
     """The files named, with each folder replaced by the recordings below it."""
     files = []
-    for path in map(Path, paths):
+    for name in paths:
+        if not os.fspath(name):  # as from a shell variable that is not set. It would mean the current folder.
+            raise UserError("A path is empty. Name a recording or a folder.")
+        path = Path(name)
         if not path.is_dir():
             files.append(path)
         elif found := [file for file in walk(path) if file.suffix.lower() in audio.AUDIO_SUFFIXES]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.corpus.segmentation import Reader
-from minasr.records import AudioStream, Decoded, Recording, Spans, TimedWarning, Word
+from minasr.records import AudioStream, Decoded, Recording, Spans, Word
 from minasr.transcribe import vad
 
 Results = Iterator[tuple[int, Decoded]]
@@ -52,8 +52,19 @@ class SpeechOnly:
 
     def with_source_times(self, result: Decoded) -> Decoded:
         words = [Word(word.text, *self.source_times(word.start, word.end), word.confidence) for word in result.words]
-        warnings = [TimedWarning(self.source_times(time, time + 1)[0], text) for time, text in result.warnings]
+        warnings = [
+            each
+            if isinstance(each, str)
+            else each._replace(seconds=self.source_times(each.seconds, each.seconds + 1)[0])
+            for each in result.warnings
+        ]
         return replace(result, words=words, warnings=warnings)
+
+
+def longest_gap(speech: Spans, seconds: float) -> float:
+    """The longest stretch without speech, at either end too."""
+    edges = [0.0, *(time for span in speech for time in span), seconds]
+    return max(end - start for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
 def decode_speech_only(recordings: dict[int, Recording], decode: Callable[[dict[int, Recording]], Results]) -> Results:

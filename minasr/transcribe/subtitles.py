@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 import regex
@@ -11,8 +11,20 @@ from minasr.corpus.normalizers import join_texts, written_without_spaces
 from minasr.records import Segment, Word
 
 LINE_WIDTH, MAX_SECONDS = 42, 7.0  # the defaults; a cue has up to two lines
-MIN_SECONDS = 1.0
+MAX_CPS = 17.0  # characters a second, which most adults can read
+MIN_SECONDS, GAP = 1.0, 0.08  # a cue's shortest time, and the time between two, which shows that the text has changed
+LEAD_IN = 0.2  # seconds by which a cue that is still too fast may come before its speech
+MOST_WORDS = 120  # in a cue, however wide the lines
 LONG_PAUSE = 1.5  # no cue stays on screen across one
+
+
+# Articles, prepositions and conjunctions belong with the word after them. Any word of one or two letters counts too.
+_FUNCTION_WORDS = """
+the and but for nor with from into onto upon than that his her its our your their this very was were are had has have
+der die das den dem des ein eine einen einem einer und oder aber mit von für auf aus bei nach zum zur
+les une aux dans pour par sur avec que qui los las del una con por para dos uma com gli della che per het een van met
+"""
+FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
 
 
 def width_of(text: str) -> int:
@@ -26,7 +38,13 @@ def _break_cost(text: str) -> float:
     """How much it hurts reading to break after this text."""
     if regex.search(r"[\p{Sentence_Terminal}…]\p{P}*$", text) and not regex.search(r"\b\p{Lu}\p{Ll}?s?\.$", text):
         return 0.0  # but not after "Mr." or an initial
-    return 1.0 if regex.search(r"[\p{Terminal_Punctuation}—–]\p{P}*$", text) else 3.0
+    if regex.search(r"[\p{Terminal_Punctuation}—–]\p{P}*$", text):
+        return 1.0
+    word = text.rpartition(" ")[2].lower()
+    is_function_word = word in FUNCTION_WORDS or regex.fullmatch(
+        r"[\p{Cased}\p{Arabic}\p{Hebrew}]{1,2}|m[rs]s?\.|dr\.", word
+    )
+    return 8.0 if is_function_word else 3.0
 
 
 def lines_of(text: str, width: int) -> list[str] | None:
@@ -36,7 +54,12 @@ def lines_of(text: str, width: int) -> list[str] | None:
     if width_of(text) > 2 * width + 1:
         return None
     # Never before a mark or inside a cluster, nor after a Thai vowel that is written before its consonant.
-    between = r"\X(?<![เ-ไ])(?!\p{P})" if written_without_spaces(text) else " "
+    # Nor inside a Latin word or a number, or after a mark that opens something.
+    between = (
+        r"\X(?<![เ-ไ\p{Ps}\p{Pi}])(?![\p{Po}\p{Pe}\p{Pf}\p{Pd}ー])(?!(?<=[\p{Latin}0-9])[\p{Latin}0-9])"
+        if written_without_spaces(text)
+        else " "
+    )
     splits = [(text[: found.end()].strip(), text[found.end() :].strip()) for found in regex.finditer(between, text)]
     fitting = [split for split in splits if all(0 < width_of(line) <= width for line in split)]
     best = min(
@@ -61,16 +84,23 @@ def cues(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MA
         (0.0, 0)
     ]  # for the first n words: the lowest cost, and where their last cue starts
     for end in range(1, len(words) + 1):
-        options, inside = [], 0.0
-        for start in range(end - 1, -1, -1):
-            text = join_texts(word.text for word in words[start:end])
+        options, inside, text = [], 0.0, ""
+        for start in range(end - 1, max(end - 1 - MOST_WORDS, -1), -1):
+            text = join_texts([words[start].text, text])
+            lines = lines_of(text, width)
             if start < end - 1:
                 too_long = words[end - 1].end - words[start].start > max_seconds
-                if too_long or pauses[start] > LONG_PAUSE or not lines_of(text, width):
+                if too_long or pauses[start] > LONG_PAUSE or not lines:
                     break
                 inside += 2.5 * (break_costs[start] == 0) + max(pauses[start] - 0.5, 0)  # a better place, passed over
             stranded = 4 * max(1 - width_of(text) / (0.4 * width), 0)
-            options.append((best[start][0] + 1 + break_costs[end - 1] + inside + stranded, start))
+            inside_line = _break_cost(lines[0]) / 4 if lines and len(lines) > 1 else 0.0
+            # A fast stretch is better joined to words that have a pause after them.
+            room = min(words[end - 1].end + pauses[end - 1] - GAP - words[start].start, max_seconds)
+            too_fast = min(max(len(text) / max(room, 0.1) - MAX_CPS - 1, 0), 4)
+            options.append(
+                (best[start][0] + 1 + break_costs[end - 1] + inside + stranded + inside_line + too_fast, start)
+            )
         best.append(min(options))
 
     found, end = [], len(words)
@@ -94,18 +124,51 @@ def _whole_clusters(words: Sequence[Word]) -> list[Word]:
     return whole
 
 
-def timed_lines(words: Sequence[Word], width: int, max_seconds: float) -> list[tuple[float, float, list[str]]]:
-    """(start, end, lines). A brief cue lingers so that it can be read, but cues never overlap."""
-    found, timed, previous_end = cues(words, width, max_seconds), [], 0.0
+def cues_of_lines(lines: Iterable[Sequence[Word]], width: int, max_seconds: float) -> list[Segment]:
+    """A script whose lines fit the screen keeps them as its cues. Any other is one text."""
+    lines = list(lines)
+    whole = [Segment(join_texts(word.text for word in line), line[0].start, line[-1].end) for line in lines]
+    fits = [lines_of(each.text, width) is not None for each in whole]
+    if len(lines) < 2 or sum(fits) < len(lines) / 2:
+        return cues([word for line in lines for word in line], width, max_seconds)
+    return [
+        cue
+        for line, one, fit in zip(lines, whole, fits, strict=True)
+        for cue in ([one] if fit else cues(line, width, max_seconds))
+    ]
+
+
+def on_screen(
+    found: Sequence[Segment], width: int, max_seconds: float, max_cps: float
+) -> list[tuple[float, float, list[str]]]:
+    """(start, end, lines). A cue is held into the pause after it until it can be read, but cues never overlap."""
+    timed, previous_end = [], -GAP
     for cue, following in zip(found, [*found[1:], None], strict=False):
-        start = max(cue.start, previous_end)
-        end = min(max(cue.end, start + MIN_SECONDS), start + max_seconds)
-        previous_end = max(min(end, following.start) if following else end, start + 0.01)
+        needed = min(max(len(cue.text) / max_cps, MIN_SECONDS), max_seconds)
+        start = max(cue.start, previous_end, 0.0)
+        end = max(cue.end, start + needed)
+        if following:
+            end = min(end, max(following.start - GAP, (start + following.start) / 2))
+        if len(cue.text) / max_cps > end - start:
+            start = min(start, max(end - needed, start - LEAD_IN, previous_end + GAP, 0.0))
+        previous_end = max(min(end, start + max_seconds), start + 0.01)
         timed.append((start, previous_end, lines_of(cue.text, width) or [cue.text]))
     return timed
 
 
-def _clock(seconds: float, decimal_mark: str) -> str:
+def _directed(lines: list[str]) -> str:
+    """Players lay a line out from the left unless told otherwise, which puts a right-to-left one's full stop first."""
+    directions = [unicodedata.bidirectional(each) for each in "".join(lines) if each.isalpha()]
+    if 2 * sum(each in ("R", "AL") for each in directions) <= len(directions):
+        return "\n".join(lines)
+
+    def mark(edge: str) -> str:
+        return "" if unicodedata.bidirectional(edge) in ("R", "AL", "NSM") else "\N{RIGHT-TO-LEFT MARK}"
+
+    return "\n".join(mark(line[0]) + line + mark(line[-1]) for line in lines)
+
+
+def clock(seconds: float, decimal_mark: str) -> str:
     whole, milliseconds = divmod(round(seconds * 1000), 1000)
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
 
@@ -114,15 +177,15 @@ def _clock(seconds: float, decimal_mark: str) -> str:
 _NO_MARKUP = str.maketrans("<>{}\\", "‹›｛｝＼")
 
 
-def srt(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MAX_SECONDS) -> str:
+def srt(found: Sequence[Segment], width: int, max_seconds: float, max_cps: float) -> str:
     return "".join(
-        f"{number}\n{_clock(start, ',')} --> {_clock(end, ',')}\n" + "\n".join(lines).translate(_NO_MARKUP) + "\n\n"
-        for number, (start, end, lines) in enumerate(timed_lines(words, width, max_seconds), 1)
+        f"{number}\n{clock(start, ',')} --> {clock(end, ',')}\n" + _directed(lines).translate(_NO_MARKUP) + "\n\n"
+        for number, (start, end, lines) in enumerate(on_screen(found, width, max_seconds, max_cps), 1)
     )
 
 
-def vtt(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MAX_SECONDS) -> str:
+def vtt(found: Sequence[Segment], width: int, max_seconds: float, max_cps: float) -> str:
     return "WEBVTT\n\n" + "".join(
-        f"{_clock(start, '.')} --> {_clock(end, '.')}\n" + escape("\n".join(lines), quote=False) + "\n\n"
-        for start, end, lines in timed_lines(words, width, max_seconds)
+        f"{clock(start, '.')} --> {clock(end, '.')}\n" + escape(_directed(lines), quote=False) + "\n\n"
+        for start, end, lines in on_screen(found, width, max_seconds, max_cps)
     )

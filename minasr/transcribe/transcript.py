@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from minasr.core.types import UserError
-from minasr.records import Decoded, Segment, Word
+from minasr.records import Decoded, Segment
 from minasr.transcribe import subtitles
+from minasr.transcribe.subtitles import LINE_WIDTH, MAX_CPS, MAX_SECONDS
 
 
 @dataclass
@@ -14,13 +15,13 @@ class Transcript(Decoded):
     def __post_init__(self) -> None:
         self.segments = self.segments or subtitles.cues(self.words)
 
-    def srt(self, line_width: int = subtitles.LINE_WIDTH, cue_seconds: float = subtitles.MAX_SECONDS) -> str:
-        return subtitles.srt(self._timed_words(), line_width, cue_seconds)
+    def srt(self, line_width: int = LINE_WIDTH, cue_seconds: float = MAX_SECONDS, max_cps: float = MAX_CPS) -> str:
+        return subtitles.srt(self._cues(line_width, cue_seconds), line_width, cue_seconds, max_cps)
 
-    def vtt(self, line_width: int = subtitles.LINE_WIDTH, cue_seconds: float = subtitles.MAX_SECONDS) -> str:
-        return subtitles.vtt(self._timed_words(), line_width, cue_seconds)
+    def vtt(self, line_width: int = LINE_WIDTH, cue_seconds: float = MAX_SECONDS, max_cps: float = MAX_CPS) -> str:
+        return subtitles.vtt(self._cues(line_width, cue_seconds), line_width, cue_seconds, max_cps)
 
-    def _timed_words(self) -> list[Word]:
+    def _cues(self, line_width: int, cue_seconds: float) -> list[Segment]:
         if self.text and not self.words:
             raise UserError("Subtitles need word times. Transcribe with words=True.")
-        return self.words
+        return subtitles.cues(self.words, line_width, cue_seconds)

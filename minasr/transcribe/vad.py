@@ -84,9 +84,10 @@ def speech_runs(probs: np.ndarray) -> Spans:
     return [(first * FRAME_SECONDS, last * FRAME_SECONDS) for group in sure for first, last in group]
 
 
-def has_speech(wave: np.ndarray) -> bool:
-    padded = np.pad(wave, 8 * FRAME)  # a tightly cut word needs silence around it
-    return bool(find_speech(lambda: iter([padded])))
+def speech_in_clip(wave: np.ndarray) -> Spans:
+    padding = 8 * FRAME_SECONDS  # a tightly cut word needs silence around it
+    found = find_speech(lambda: iter([np.pad(wave, 8 * FRAME)]))
+    return [(max(start - padding, 0.0), max(end - padding, 0.0)) for start, end in found]
 
 
 def find_speech(stream: AudioStream) -> Spans:

@@ -10,14 +10,30 @@ from typing import Any
 from minasr.config import CORPORA, TrainConfig, kind_of, known_setting
 from minasr.core.types import UserError
 from minasr.families.registry import family_named
+from minasr.records import flag
 from minasr.run.folder import copy_model, finish_swap, writing_to
 from minasr.run.settings import resolve_config
 from minasr.run.train import train
-from minasr.utils import FORMAT_VERSION, check_format, flag, log, read_json, write_json
+from minasr.utils import FORMAT_VERSION, check_format, log, read_json, write_json
 
 MARKER = "search.json"
 # Trials must start from the same weights and be scored on the same clips, so these cannot vary.
-FIXED = (*CORPORA, "model", "init", "size", "seed", "valid_share", "out", "normalizer", "vocab_size", "retain")
+FIXED = (
+    *CORPORA,
+    "model",
+    "init",
+    "size",
+    "seed",
+    "valid_share",
+    "out",
+    "normalizer",
+    "vocab_size",
+    "retain",
+    "letters",
+    "keep_case",
+    "metric",
+    "keep_layers",
+)
 RUNGS = 10  # trials are compared at each tenth of their length, whatever their number of steps
 
 
@@ -128,6 +144,7 @@ def remove_models(folder: Path) -> None:
 
 def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, float]]:
     """Train, keeping `trial` up to date, and yield (rung, capped value) at each validation. Closing it prunes."""
+    beat_the_start = False
     try:
         with closing(train(TrainConfig(**settings))) as reports:
             for report in reports:
@@ -140,7 +157,9 @@ def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, flo
                 if report.step == 0:
                     trial.start_value, trial.capped_start_value = value, capped
                 elif value is not None and not metrics.get("fault"):
-                    if trial.value is None or (capped, value) < (trial.capped_value, trial.value):
+                    is_lowest = trial.value is None or (capped, value) < (trial.capped_value, trial.value)
+                    beat_the_start |= bool(metrics.get("chosen"))
+                    if metrics["chosen"] if beat_the_start else is_lowest:  # the figures are those of its best/
                         trial.value, trial.capped_value, trial.looped = value, capped, metrics.get("looped", 0)
                     if report.step < report.total_steps:
                         yield round(RUNGS * report.step / report.total_steps), capped

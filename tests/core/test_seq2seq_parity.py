@@ -116,13 +116,11 @@ def test_greedy_and_beam_tokens(folders, name, beam, penalty):
     ("options", "context"),
     [
         ({"prompt": "do re mi"}, "do re mi"),
-        ({"hotwords": ["fa", "la ti"]}, "fa, la ti"),
-        ({"prompt": "do", "hotwords": "fa"}, "do fa"),
         ({"task": "translate"}, None),
     ],
-    ids=["prompt", "hotwords", "both", "translation"],
+    ids=["prompt", "translation"],
 )
-def test_whispers_prompt_hotwords_and_translation(folders, options, context):
+def test_whispers_prompt_and_translation(folders, options, context):
     _, theirs, processor = both(folders["whisper-448"])
     extra = {"prompt_ids": processor.get_prompt_ids(context, return_tensors="pt")} if context else {}
     task = options.get("task", "transcribe")
@@ -142,7 +140,7 @@ def test_language_detection(folders):
 
 @torch.inference_mode()
 def test_timestamp_decoding_of_a_long_recording(folders):
-    checkpoint, theirs, processor = both(folders["whisper"])
+    checkpoint, theirs, processor = both(folders["whisper-deep"])
     wave = np.concatenate([noise(400_000, 1), 0.01 * noise(300_011, 2), sung("do re mi " * 30)])
     inputs = processor.feature_extractor(
         wave, sampling_rate=16000, truncation=False, padding="longest", return_tensors="pt", return_attention_mask=True

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr.corpus.repetition import is_loop
-from minasr.families.seq2seq.coverage import Part, covering, skipped_speech
+from minasr.families.coverage import Part, covering, skipped_speech
 from minasr.families.whisper.sequential import closed_segments
 from minasr.records import Decoded, Word
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from minasr.core.ctc_decoding import prefix_beam_search
 from minasr.core.ctc_tokenizer import CharacterTokenizer
 from minasr.core.types import UserError
-from minasr.families.ctc.shallow_fusion import scorers_for
+from minasr.families.fusion.scorers import scorers_for
 from minasr.records import DecodeOptions
 
 from helpers import sung

@@ -38,7 +38,7 @@ def test_attention_words_are_ordered_and_spell_the_text(folders, name):
 
 
 @pytest.mark.parametrize("beam", [1, 3])
-@pytest.mark.parametrize("name", ["s2t", "whisper"])
+@pytest.mark.parametrize("name", ["s2t", "whisper-deep"])
 @torch.inference_mode()
 def test_the_steps_of_a_search_equal_teacher_forcing(folders, name, beam):
     """Rows move as beams fork and clips finish, and word times must follow each clip's own."""

@@ -1,9 +1,12 @@
 """Readers that need the `datasets` extra: Parquet, `save_to_disk` folders, and hub datasets by name.
 
-Sound that is stored inside a table stays there, and is fetched a row at a time.
+Sound that is stored inside a table stays there, and is fetched when it is wanted.
 """
 
 import io
+import os
+import threading
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +18,9 @@ from minasr.core.types import UserError, cause_of
 from minasr.corpus.formats.columns import ReadOptions, audio_folders, find_columns, row_to_clip
 from minasr.records import Clip
 from minasr.utils import read_json, require
+
+BLOCK_ROWS, BLOCKS_IN_MEMORY = 100, 6  # a shuffle buffer has four blocks, and loading runs a little ahead
+_one_reader = threading.Lock()
 
 
 def _arrow_table(path: str) -> Any:
@@ -29,6 +35,8 @@ def _parquet(path: str) -> Any:
 def read_table_file(path: Path, options: ReadOptions) -> Iterator[Clip]:
     folders, location, number = audio_folders(path), str(path.absolute()), 0
     try:
+        if path.suffix == ".gz":
+            raise UserError(f"{path} is compressed whole, so no clip in it can be reached. Run gunzip on it.")
         parquet = path.suffix.lower() == ".parquet"
         for batch in _parquet(location).iter_batches(64) if parquet else _arrow_table(location).to_batches(64):
             column = find_columns(tuple(batch.schema.names), options)["audio"]
@@ -43,7 +51,7 @@ def read_table_file(path: Path, options: ReadOptions) -> Iterator[Clip]:
                 )
                 yield clip._replace(embedded=(column, number - 1)) if inside else clip
     except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read as a table: {error}.") from None
+        raise UserError(f"{path} cannot be read as a table: {error}. If it is cut off, copy it again.") from None
 
 
 def read_saved_dataset(folder: Path, options: ReadOptions) -> Iterator[Clip]:
@@ -73,9 +81,27 @@ def read_hub_dataset(
         yield from read_table_file(Path(entry["filename"]), options)
 
 
-@lru_cache(maxsize=2)
-def _row_group(path: str, column: str, group: int) -> Any:
-    return _parquet(path).read_row_group(group, [column])[column]
+@lru_cache(maxsize=4096)
+def _block_starts(path: str, version: int) -> tuple[list[int], list[int]]:
+    """Each block's first row and first row group, and then the counts of both."""
+    metadata, rows, groups, row = _parquet(path).metadata, [0], [0], 0
+    for group in range(1, metadata.num_row_groups + 1):
+        row += metadata.row_group(group - 1).num_rows
+        if row - rows[-1] >= BLOCK_ROWS or group == metadata.num_row_groups:
+            rows.append(row)
+            groups.append(group)
+    return rows, groups
+
+
+def block_of(path: str, row: int) -> int:
+    """Parquet is read a row group at a time. A block is one of those, or several small ones."""
+    return bisect(_block_starts(path, os.stat(path).st_mtime_ns)[0], row) - 1
+
+
+@lru_cache(maxsize=BLOCKS_IN_MEMORY)
+def _block(path: str, version: int, column: str, number: int) -> Any:
+    _, groups = _block_starts(path, version)
+    return _parquet(path).read_row_groups(range(*groups[number : number + 2]), [column], use_threads=False)[column]
 
 
 _mapped_table = lru_cache(maxsize=256)(_arrow_table)
@@ -84,10 +110,10 @@ _mapped_table = lru_cache(maxsize=256)(_arrow_table)
 def embedded_audio(path: str, column: str, row: int) -> bytes:
     """One row's sound, as the bytes of an audio file."""
     if path.lower().endswith(".parquet"):
-        metadata, group = _parquet(path).metadata, 0
-        while row >= (rows := metadata.row_group(group).num_rows):
-            row, group = row - rows, group + 1
-        sound = _row_group(path, column, group)[row].as_py()
+        version, number = os.stat(path).st_mtime_ns, block_of(path, row)
+        with _one_reader:  # or every thread that wants a new block would read it
+            block = _block(path, version, column, number)
+        sound = block[row - _block_starts(path, version)[0][number]].as_py()
     else:
         sound = _mapped_table(path)[column][row].as_py()
     if isinstance(sound, bytes):

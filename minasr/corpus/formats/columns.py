@@ -1,5 +1,6 @@
 """From a table's rows to clips: which column means what, and how to read a path or a time."""
 
+import json
 import os
 import re
 import unicodedata
@@ -27,6 +28,8 @@ SYNONYMS = {
 }
 _ROLES = {name: role for role, names in SYNONYMS.items() for name in (role, *names.split())}
 CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
+NO_AUDIO = "no audio"  # in place of the path, for a row that is only scored and has no id either
+FORMULA = r"'*[=+\-@]"  # a spreadsheet would run a cell that starts so, unless an apostrophe comes before it
 ID_NAMES = ("id", "key", "utt", "uttid", "utteranceid")
 
 
@@ -36,9 +39,11 @@ class ReadOptions:
     text_column: str | None = None
     encoding: str | None = None
     precut: bool | None = None  # whether rows' times refer to recordings that their clips were cut from
+    text_suffix: str | None = None  # of transcripts beside recordings
+    tier: str | None = None  # of ELAN and TextGrid files
     needs_text: bool = True
-    needs_audio: bool = True  # if not, an id may stand in its place
-    text_names: tuple[str, ...] = ()  # names that outrank the usual ones for the text
+    needs_audio: bool = True  # if not, an id may stand in its place, or nothing
+    text_names: tuple[str, ...] = ()  # for `score`, which picks among all the text columns itself: more names of those
 
 
 @lru_cache(maxsize=1024)
@@ -65,10 +70,10 @@ def find_columns(names: tuple[str, ...], options: ReadOptions) -> dict[str, str]
         matches = [name for name in names if role_of(name, options) == role]
         for preferred in (options.text_names, [role], _ROLES):
             matches = [name for name in matches if simplified(name) in preferred] or matches
-        needed = role == "audio" or (role == "text" and options.needs_text)
+        needed = (role == "audio" and options.needs_audio) or (role == "text" and options.needs_text)
         if needed and not matches:
             raise ValueError(f"no {role} column among {list(names)}. Add one, or name it with --{role}-column")
-        if needed and len(matches) > 1:
+        if needed and len(matches) > 1 and not options.text_names:
             raise ValueError(f"{matches} could each be the {role}. Rename one, or pick with --{role}-column")
         if matches:
             columns[role] = matches[0]
@@ -111,8 +116,9 @@ def resolve_audio(name: str, folders: Sequence[str]) -> str:
     if os.path.exists(plain):
         return os.path.normpath(plain) if ".." not in name else os.path.realpath(plain)
     name = os.path.expanduser(name.strip().replace("\\", "/"))
+    name = re.sub(r"^/data/(upload/\d+/|local-files/\?d=)", "", name)  # Label Studio's addresses
     forms = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
-    for suffix, folder, form in product(("", ".wav", ".flac", ".mp3"), folders, forms):
+    for suffix, folder, form in product(("", ".wav", ".flac", ".mp3", ".sph"), folders, forms):
         if os.path.exists(path := os.path.join(folder, form + suffix)):
             return os.path.realpath(path)
     return os.path.join(folders[0], name)
@@ -120,7 +126,10 @@ def resolve_audio(name: str, folders: Sequence[str]) -> str:
 
 def audio_folders(table: Path) -> list[str]:
     """Where a table's relative paths start: beside it, or in a subfolder as in Common Voice and LJSpeech."""
-    choices = (table.absolute().parent / name for name in ("", "clips", "wavs", "audios", "audio", "wav"))
+    split = table.name.partition(".")[0]  # FLEURS has a folder for each
+    choices = (
+        table.absolute().parent / name for name in ("", "clips", "wavs", "audios", "audio", "wav", f"audio/{split}")
+    )
     return [str(path) for path in choices if path.is_dir()]
 
 
@@ -141,17 +150,30 @@ def chosen_channels(row: Mapping[str, Any]) -> list[int]:
     return _numbers_in(row, "channel", "channelselector")
 
 
+def _only_entry(text: str) -> Any:
+    """A table's cell may hold a list as JSON. One text in it is the text."""
+    try:
+        listed = json.loads(text)
+    except ValueError:
+        return text
+    return listed[0] if len(listed) == 1 and isinstance(listed[0], str) else listed
+
+
 def row_to_clip(row: dict[str, Any], source: str, line: int, folders: Sequence[str], options: ReadOptions) -> Clip:
     try:
         columns = find_columns(tuple(row), options)
         cells = {role: row[name] for role, name in columns.items()}
-        audio, text = cells["audio"], cells.get("text") if options.needs_text else ""
+        audio, text = cells.get("audio", NO_AUDIO), cells.get("text") if options.needs_text else ""
         if isinstance(audio, dict):
             audio = audio.get("path")
-        if isinstance(audio, int) and not options.needs_audio:
+        if isinstance(audio, int | float) and not options.needs_audio:
             audio = str(audio)
         if not isinstance(audio, str) or not audio.strip() or "\0" in audio:
             raise ValueError("the audio path is empty or is not text. Fill it in, or remove the row")
+        if isinstance(text, str) and re.fullmatch(r'(?s)\s*\[\s*(".*"|{.*})\s*]\s*', text):
+            text = _only_entry(text)
+        if isinstance(text, list) and len(text) > 1:
+            raise ValueError("the text is a list. Give each text a row of its own; from Label Studio, export as JSON")
         if isinstance(text, bool | list | dict):
             raise ValueError(f"the text is {text!r}. Write it as a string, in quotes")
         seconds, start, end = (parse_seconds(cells.get(role)) for role in ("duration", "start", "end"))
@@ -166,13 +188,18 @@ def row_to_clip(row: dict[str, Any], source: str, line: int, folders: Sequence[s
     except ValueError as error:
         raise UserError(f"{source}, line {line}: {error}.") from None
     others = None
-    if len(row) > len(columns):
-        others = {name: _cell(value) or "" for name, value in row.items() if name not in columns.values()}
+    used = [name for role, name in columns.items() if role != "text" or not options.text_names]
+    if len(row) > len(used):
+        others = {name: _cell(value) or "" for name, value in row.items() if name not in used}
+    if others and "confidence" in others and isinstance(text, str):  # as `transcribe --format csv` writes it
+        text = re.sub(f"^'(?={FORMULA})", "", text)
     speaker, language = _cell(cells.get("speaker")), _cell(cells.get("language"))
-    path, span = resolve_audio(audio, folders), (seconds or None, start or 0.0, end)
+    path, span = audio if audio == NO_AUDIO else resolve_audio(audio, folders), (seconds or None, start or 0.0, end)
     clip = Clip(path, _cell(text) or "", *span, speaker, language, source, line, None, others)
     if not others:
         return clip
+    if isinstance(place := row.get("embedded"), list):  # a run's model-labelled rows can point into a shard
+        clip = clip._replace(embedded=tuple(place))
     return clip._replace(channels=chosen_channels(others), track=next(iter(_numbers_in(others, "track")), None))
 
 

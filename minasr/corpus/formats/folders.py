@@ -1,15 +1,21 @@
 """Readers for corpora that are folders: Kaldi, LibriSpeech, and audio with or without `.txt` files beside it."""
 
 import os
+import re
+from collections import Counter
 from collections.abc import Container, Iterator
 from pathlib import Path
 
 from minasr.core.types import UserError
 from minasr.corpus.audio import AUDIO_SUFFIXES
-from minasr.corpus.formats.columns import ReadOptions, parse_seconds, resolve_audio
+from minasr.corpus.formats import annotations
+from minasr.corpus.formats.beside import files_named_as, transcript_of, with_point
+from minasr.corpus.formats.columns import ReadOptions, chosen_channels, parse_seconds, resolve_audio
 from minasr.corpus.formats.textfile import numbered_lines
 from minasr.records import Clip
 from minasr.utils import log, plural
+
+TIME_ALONE = r"\s*[\[(]?(\d\d?:)?\d\d?:\d\d([.,]\d+)?[\])]?\s*"  # a line of a transcript that was copied from a player
 
 
 def walk(folder: Path, skip: Container[str] = ()) -> list[Path]:
@@ -34,13 +40,17 @@ def walk(folder: Path, skip: Container[str] = ()) -> list[Path]:
     return list(found.values())
 
 
-def transcript_of(audio: Path) -> Path | None:
-    beside = (audio.with_suffix(".txt"), audio.with_suffix(".TXT"), audio.with_name(audio.name + ".txt"))
-    return next(filter(Path.is_file, beside), None)
+def transcript_suffixes(options: ReadOptions) -> tuple[str, ...]:
+    """In order of preference. A file with times outranks plain text."""
+    return (with_point(options.text_suffix),) if options.text_suffix else (".eaf", ".TextGrid", ".txt")
 
 
 def read_transcript(path: Path, options: ReadOptions) -> str:
-    return " ".join(" ".join(line for _, line in numbered_lines(path, options.encoding)).split())
+    lines = [line for _, line in numbered_lines(path, options.encoding) if line.strip()]
+    spoken = [line for line in lines if not re.fullmatch(TIME_ALONE, line)]
+    if len(lines) > len(spoken) > 0:  # a time with nothing else is what somebody says
+        log.info("%s: leaving out %s with only a time.", path, plural(len(lines) - len(spoken), "line"))
+    return " ".join(" ".join(spoken or lines).split())
 
 
 def _keyed_lines(path: Path, options: ReadOptions) -> dict[str, tuple[int, str]]:
@@ -82,11 +92,15 @@ def read_kaldi(folder: Path, options: ReadOptions) -> Iterator[Clip]:
     # Kaldi's paths start from the recipe's folder, which is usually two above data/train.
     roots = [str(root) for root in (folder.absolute(), Path.cwd(), *folder.absolute().parents[:2])]
     for name, (line, entry) in utterances.items():
-        recording, start, end = name, 0.0, None
+        recording, start, end, channels = name, 0.0, None, []
         try:
             if segments:
-                recording, first, last = entry.split()[:3]
-                start, end = parse_seconds(first) or 0.0, None if last == "-1" else parse_seconds(last)
+                recording, first, last, *channel = entry.split()
+                start, end = (
+                    parse_seconds(first) or 0.0,
+                    None if re.fullmatch(r"-1(\.0*)?", last) else parse_seconds(last),
+                )
+                channels = chosen_channels({"channel": channel[0]}) if channel else []
             if recording not in recordings or (end is not None and end <= start):
                 raise ValueError
         except ValueError:
@@ -95,18 +109,41 @@ def read_kaldi(folder: Path, options: ReadOptions) -> Iterator[Clip]:
             ) from None
         audio, text = resolve_audio(recordings[recording][1], roots), texts.get(name, (0, ""))[1]
         speaker = speakers[name][1] if name in speakers else None
-        yield Clip(audio, text, end and end - start, start, end, speaker, source=str(listing), line=line)
+        yield Clip(
+            audio, text, end and end - start, start, end, speaker, source=str(listing), line=line, channels=channels
+        )
 
 
 def read_audio_files(folder: Path, options: ReadOptions) -> Iterator[Clip]:
     """Every recording below a folder. One without a transcript gets empty text, and the check names it."""
-    transcribed = False
-    for audio in (path for path in walk(folder) if path.suffix.lower() in AUDIO_SUFFIXES):
-        transcript = transcript_of(audio) if options.needs_text else None
-        transcribed |= transcript is not None
-        yield Clip(str(audio), read_transcript(transcript, options) if transcript else "")
-    if options.needs_text and not transcribed:
+    files, suffixes, used = walk(folder), transcript_suffixes(options), set()
+    recordings = [path for path in files if path.suffix.lower() in AUDIO_SUFFIXES]
+    found = {audio: transcript_of(audio, suffixes) if options.needs_text else None for audio in recordings}
+    # An ELAN file may link to a recording of another name, and a video may have its sound beside it.
+    is_wanted = options.needs_text and not options.text_suffix
+    annotated = dict.fromkeys(path for path in files if is_wanted and path.suffix.lower() in annotations.SUFFIXES)
+    for path in annotated:
+        if path.suffix.lower() == ".textgrid" and transcript_of(path, (".eaf",)):
+            log.info("Reading the ELAN file beside %s, and not that.", path)
+            continue
+        for clip in annotations.read_annotated(path, options):
+            used.add(clip.audio)
+            yield clip
+    for audio, transcript in found.items():
+        if transcript in annotated or os.path.abspath(audio) in used:
+            continue
+        if transcript and annotations.has_intervals(transcript, options.encoding):
+            yield from annotations.read_annotated(transcript, options, audio)
+        else:
+            yield Clip(str(audio), read_transcript(transcript, options) if transcript else "")
+    if options.needs_text and not annotated and not any(found.values()):
+        others = Counter(file.suffix for audio in recordings[:200] for file, _ in files_named_as(audio))
+        endings = [
+            ending for ending, _ in others.most_common() if ending.lower() not in (*AUDIO_SUFFIXES, ".srt", ".vtt")
+        ]
+        cure = f"Add a table with audio and text columns, or a {suffixes[-1]} file beside each recording."
+        cure = f"If the {endings[0]} files are those, use --text-suffix {endings[0]}." if endings else cure
         raise UserError(
-            f"{folder} has no transcripts. Add a table with audio and text columns, or a .txt file beside each "
-            "recording. For long recordings, subtitles, or no text at all, run `minasr prepare` first."
+            f"{folder} has no transcripts. {cure} "
+            "For long recordings, subtitles, or no text at all, run `minasr prepare` first."
         )

@@ -1,9 +1,11 @@
 """From what the user typed to a corpus: recognise the format, and find the split."""
 
+import gzip
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
@@ -12,21 +14,28 @@ from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.corpus.audio import AUDIO_SUFFIXES
 from minasr.corpus.corpus import Corpus
-from minasr.corpus.formats import arrow, folders, tables
+from minasr.corpus.formats import annotations, arrow, folders, tables, webdataset
+from minasr.corpus.formats.beside import transcript_of
 from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.precut import with_right_times
 from minasr.corpus.formats.rows import are_rows, read_rows
+from minasr.corpus.formats.textfile import NotTextError, format_suffix, numbered_lines
 from minasr.records import Clip
-from minasr.utils import log, quiet
+from minasr.utils import is_stream, log, plural, quiet
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
 
-FILE_READERS = {
+FILE_READERS: dict[str, Callable[[Path, ReadOptions], Iterable[Clip]]] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), tables.read_json_lines),
     **dict.fromkeys((".csv", ".tsv", ".tab"), tables.read_delimited),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), tables.read_workbook),
     **dict.fromkeys((".parquet", ".arrow"), arrow.read_table_file),
+    **dict.fromkeys(annotations.SUFFIXES, annotations.read_annotated),
+    ".stm": annotations.read_stm,
+    ".tar": webdataset.read_tar,
 }
+READ = "JSON Lines, a JSON array, CSV, TSV, a workbook, Parquet, a WebDataset .tar, ELAN, TextGrid, STM or a folder"
+UNSCORED = "ignore_time_segment_in_scoring"  # NIST's text for a stretch that has no reference
 VALID_SPLITS = ("valid", "validation", "dev", "val")
 # The splits that each use of a corpus takes, in order of preference, when none is named.
 DEFAULT_SPLITS = {"train": ("train", "validated"), "valid": VALID_SPLITS, "test": ("test", *VALID_SPLITS)}
@@ -57,24 +66,38 @@ def parse_source(source: str) -> tuple[str, str | None]:
 
 def absolute_source(source: str) -> str:
     location, split = parse_source(source)
-    return (os.path.abspath(location) if os.path.exists(location) else location) + (f":{split}" if split else "")
+    is_local = os.path.exists(location) or os.path.exists(webdataset.expand_braces(location)[0])
+    return (os.path.abspath(location) if is_local else location) + (f":{split}" if split else "")
 
 
 def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpus:
     """One corpus from one or more sources, or from rows in memory. `use` is "train", "valid" or "test"."""
     if isinstance(sources, Sized) and not len(sources):
         raise UserError(f"The {use} data is empty. Give a corpus, or rows.")
+    if isinstance(sources, Corpus):
+        return sources
     if are_rows(sources):
         name = f"the {use} data"
-        return Corpus(with_right_times(read_rows(sources, name, options), name, options.precut))
+        return Corpus(with_right_times(_scored_only(read_rows(sources, name, options), name), name, options.precut))
 
     def clips(number: int, source: str) -> Iterator[Clip]:
-        rows = with_right_times(iter(_read_source(source, use, options)), source, options.precut)
+        rows = with_right_times(_scored_only(_read_source(source, use, options), source), source, options.precut)
         if (first := next(rows, None)) is None:
             raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
         return (clip._replace(corpus=number) if number else clip for clip in chain([first], rows))
 
     return Corpus(chain.from_iterable(starmap(clips, enumerate(as_list(sources)))))
+
+
+def _scored_only(clips: Iterable[Clip], source: str) -> Iterator[Clip]:
+    gaps = 0
+    for clip in clips:
+        if clip.text.lower() == UNSCORED:
+            gaps += 1
+        else:
+            yield clip
+    if gaps:
+        log.warning("Leaving out %s of %s whose text is %s.", plural(gaps, "row"), source, UNSCORED)
 
 
 def own_validation_split(source: str) -> str | None:
@@ -84,6 +107,8 @@ def own_validation_split(source: str) -> str | None:
 
 
 def _read_source(source: str, use: str, options: ReadOptions) -> Iterable[Clip]:
+    if not source:  # as from a shell variable that is not set. It would mean the current folder.
+        raise UserError("A path is empty. Name a corpus.")
     location, split = parse_source(source)
 
     def choose(names: list[str]) -> str:
@@ -98,6 +123,8 @@ def _read_source(source: str, use: str, options: ReadOptions) -> Iterable[Clip]:
         raise UserError(f"{location} {problem}. It has: {', '.join(names)}. Name one, as in {location}:{names[0]}")
 
     path = Path(location)
+    if not path.exists() and (shards := webdataset.expand_braces(location)) != [location]:
+        return chain.from_iterable(_read_source(shard, use, options) for shard in shards)
     if location.startswith("hf:") or (not path.exists() and _looks_like_hub_name(location)):
         name, subset = parse_source(location.removeprefix("hf:"))
         return arrow.read_hub_dataset(name, subset, choose, options)
@@ -114,25 +141,30 @@ def _read_source(source: str, use: str, options: ReadOptions) -> Iterable[Clip]:
 
 def _looks_like_hub_name(location: str) -> bool:
     shaped = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", location)
-    local = Path(location).suffix.lower() in FILE_READERS or os.path.isdir(location.partition("/")[0])
+    local = format_suffix(Path(location)) in FILE_READERS or os.path.isdir(location.partition("/")[0])
     return bool(shaped) and not local
 
 
 def _has_telling_name(table: Path) -> bool:
-    return bool(_SPLIT_NAME.fullmatch(table.stem)) or table.stem == "metadata"
+    return bool(_SPLIT_NAME.fullmatch(_stem(table))) or _stem(table) == "metadata"
+
+
+def _stem(table: Path) -> str:
+    return Path(table.name.removesuffix(".gz")).stem
 
 
 def _is_manifest(path: Path) -> bool:
     """Folders also hold lists of speakers and settings. A manifest has a telling name, or names recordings."""
-    reader = FILE_READERS.get(path.suffix.lower())
+    reader = FILE_READERS.get(format_suffix(path))
     if not reader or path.name.startswith((".", "~$")) or path.name == "unusable.jsonl" or not path.is_file():
         return False
-    if reader is tables.read_workbook:  # often a copy of a table beside it
+    if reader in (tables.read_workbook, annotations.read_annotated, annotations.read_stm):  # often a copy; one of many
         return False
-    if reader is arrow.read_table_file or _has_telling_name(path):
+    if reader in (arrow.read_table_file, webdataset.read_tar) or _has_telling_name(path):
         return True
-    with open(path, "rb") as file:
+    with suppress(EOFError, gzip.BadGzipFile), (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
         return bool(tables.AUDIO_NAME.search(file.read(1 << 16).replace(b"\0", b"").decode("latin-1")))
+    return True  # so that reading it says what is wrong
 
 
 def _tables_in(folder: Path) -> list[Path]:
@@ -148,7 +180,8 @@ def find_splits(folder: Path, asked: bool = False) -> dict[str, list[Path]]:
         return {}
     splits = defaultdict(list)
     for table in _tables_in(folder):
-        splits[re.sub(r"-\d+-of-\d+.*", "", table.stem)].append(table)
+        numbering = r"[-_.]?\d+$" if table.suffix in (".tar", ".parquet") else "$"
+        splits[re.sub(rf"-\d+-of-\d+.*|{numbering}", "", _stem(table))].append(table)
     for name, paths in splits.items():
         if len({path.suffix for path in paths}) > 1:
             raise UserError(f"{folder} has {name} as {' and '.join(path.name for path in paths)}. Name the file.")
@@ -169,20 +202,20 @@ def find_splits(folder: Path, asked: bool = False) -> dict[str, list[Path]]:
 
 
 def _read_path(path: Path, options: ReadOptions) -> Iterable[Clip]:
-    if path.is_file():
+    if path.is_file() or is_stream(path):
         if path.suffix.lower() in AUDIO_SUFFIXES:
             if options.needs_text:
                 raise UserError(
                     f"{path} is a recording, not a corpus. List it in a table, or run `minasr prepare` on it."
                 )
             return [Clip(str(path.absolute()))]
-        return FILE_READERS.get(path.suffix.lower(), tables.read_delimited)(path, options)
+        return _read_file(path, options)
     if (path / "wav.scp").exists():
         log.info("Reading %s as a Kaldi data folder.", path)
         return folders.read_kaldi(path, options)
     if (path / "state.json").exists():
         return arrow.read_saved_dataset(path, options)
-    found = _tables_in(path)
+    found = [] if options.text_suffix or options.tier else _tables_in(path)
     found = [table for table in found if table.stem == "metadata"][:1] or found
     if not found:
         with quiet():
@@ -190,10 +223,14 @@ def _read_path(path: Path, options: ReadOptions) -> Iterable[Clip]:
         if any(name.endswith(".trans.txt") for name in names):
             log.info("Reading %s as LibriSpeech's layout.", path)
             return folders.read_librispeech(path, options)
-        if options.needs_text and not any(name.endswith(".txt") for name in names):
+        if options.needs_text and any(name.endswith(".stm") for name in names):
+            log.info("Reading the STM files in %s.", path)
+            listings = (file for file in folders.walk(path) if file.suffix.lower() == ".stm")
+            return chain.from_iterable(annotations.read_stm(listing, options) for listing in listings)
+        if options.needs_text and not any(name.endswith((".txt", *annotations.SUFFIXES)) for name in names):
             found = sorted(path.glob("[!~.]*.xlsx"))[:1]
     if not found:
-        transcripts = ", and the .txt files beside them" if options.needs_text else ""
+        transcripts = f", and the {options.text_suffix or 'transcript'} files beside them" if options.needs_text else ""
         log.info("Reading the recordings in %s%s.", path, transcripts)
         return folders.read_audio_files(path, options)
     log.info("Reading %s%s.", found[0], f" and {len(found) - 1} more" if len(found) > 1 else "")
@@ -202,10 +239,29 @@ def _read_path(path: Path, options: ReadOptions) -> Iterable[Clip]:
     return chain.from_iterable(_read_path(table, options) for table in found)
 
 
+def _read_file(path: Path, options: ReadOptions) -> Iterator[Clip]:
+    """Its ending says what it is. With an unknown one, it is JSON if it begins so, and else a delimited table."""
+    try:
+        reader = FILE_READERS.get(format_suffix(path))
+        if reader is webdataset.read_tar and path.suffix == ".gz" or path.suffix == ".tgz":
+            raise UserError(
+                f"{path} is a compressed archive, in which no clip can be reached. Run gunzip on it, or unpack it."
+            )
+        if reader is None:
+            first = next((line for _, line in numbered_lines(path, options.encoding) if line.strip()), "")
+            reader = (
+                tables.read_json_lines if re.match(r'\s*(\[\s*)?({\s*"|$)', first or "-") else tables.read_delimited
+            )
+            reader = annotations.read_annotated if annotations.has_intervals(path, options.encoding) else reader
+        yield from reader(path, options)
+    except NotTextError as error:
+        raise UserError(f"{path} seems to be {error.kind}. A corpus is {READ}: see docs/data.md.") from None
+
+
 def _refuse_rival_transcripts(table: Path, options: ReadOptions) -> None:
     """A table that happens to lie in a folder, such as a saved output of `transcribe`, may not be its corpus."""
     for clip in islice(_read_path(table, options), 200):
-        rival = None if clip.embedded or clip.end else folders.transcript_of(Path(clip.audio))
+        rival = None if clip.embedded or clip.end else transcript_of(Path(clip.audio), (".txt",))
         if rival and basic(folders.read_transcript(rival, options)) != basic(clip.text):
             raise UserError(
                 f"{table} and {rival} give different transcripts. To use the table, name it in place of the folder. "

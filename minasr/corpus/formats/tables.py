@@ -1,6 +1,7 @@
 """Readers for manifests: JSON Lines, CSV or TSV (Common Voice's and Hugging Face's among them), and workbooks."""
 
 import csv
+import io
 import json
 import os
 import re
@@ -19,7 +20,8 @@ from minasr.corpus.formats.columns import (
     role_of,
     rows_to_clips,
 )
-from minasr.corpus.formats.textfile import MAX_LINE, numbered_lines
+from minasr.corpus.formats.exports import flattened
+from minasr.corpus.formats.textfile import MAX_LINE, file_bytes, numbered_lines
 from minasr.records import Clip
 from minasr.utils import log, plural
 
@@ -50,23 +52,36 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _json_rows(path: Path, options: ReadOptions) -> Rows:
+    """JSON Lines; or one JSON array, whose rows are then counted in place of lines."""
     # Numbers are kept as written, so that a transcript of 1.50 does not become 1.5.
     decode = json.JSONDecoder(object_pairs_hook=_no_repeats, parse_float=str, strict=False).decode
-    for number, line in numbered_lines(path, options.encoding):
-        if not line.strip():
-            continue
-        try:
-            row = decode(line)
+    lines = ((number, line) for number, line in numbered_lines(path, options.encoding) if line.strip())
+    number, first = next(lines, (0, ""))
+    try:
+        if first.lstrip().startswith("["):
+            rows = enumerate(decode("\n".join([first, *(line for _, line in lines)])), 1)
+        else:
+            rows = (((number := at), decode(line)) for at, line in chain([(number, first)] if first else [], lines))  # type: ignore[assignment]
+        for number, row in rows:
             if not isinstance(row, dict):
                 raise ValueError("not an object")
-            if "\\ud" in line.lower():
-                json.dumps(row, ensure_ascii=False).encode()  # refuses half of a surrogate pair
-        except (ValueError, RecursionError) as error:
-            raise UserError(
-                f"{path}, line {number}: not valid JSON Lines ({getattr(error, 'msg', error)}). "
-                'Each line should look like {"audio": "a.wav", "text": "hello"}'
-            ) from None
-        yield number, row
+            _refuse_half_characters(row, options)
+            try:
+                yield from ((number, flat) for flat in flattened(row))
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}: {error}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(
+            f"{path}, line {number}: not valid JSON Lines ({getattr(error, 'msg', error)}). "
+            'Each line should look like {"audio": "a.wav", "text": "hello"}'
+        ) from None
+
+
+def _refuse_half_characters(row: dict[str, Any], options: ReadOptions) -> None:
+    """JSON can spell half of a surrogate pair. In a path, some of those stand for bytes that are not UTF-8."""
+    for name, cell in row.items():
+        if isinstance(cell, str) and not cell.isascii():
+            cell.encode(errors="surrogateescape" if role_of(name, options) == "audio" else "strict")
 
 
 def _delimited_rows(path: Path, options: ReadOptions) -> Rows:
@@ -116,7 +131,7 @@ def _workbook_rows(path: Path, options: ReadOptions) -> Rows:
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
-        workbook = CalamineWorkbook.from_path(path)
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(file_bytes(path)))
         sheets = [workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names]
     except (OSError, CalamineError) as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV UTF-8.") from None
@@ -153,14 +168,29 @@ def _find_header(top: list[tuple[int, str, list[str]]], path: Path, options: Rea
 
 
 def _made_up_header(top: list[tuple[int, str, list[str]]], path: Path) -> tuple[str, list[str]] | None:
-    """The delimiter and column names, if the first cell is a recording. The text is the last column with words."""
-    for number, delimiter, first in top:
-        if number == 1 and len(first) > 1 and os.path.isfile(resolve_audio(first[0].strip('"'), audio_folders(path))):
-            rows = [cells for _, own, cells in top if own == delimiter and len(cells) == len(first)]
-            letters = [sum(map(str.isalpha, "".join(column))) for column in zip(*rows, strict=True)]
-            text = max(at for at in range(1, len(first)) if letters[at] >= 0.8 * max(letters[1:]))
-            log.info("%s has no header, so column 1 is taken as the audio, and column %d as the text.", path, text + 1)
-            return delimiter, [{0: "audio", text: "text"}.get(at, f"column {at + 1}") for at in range(len(first))]
+    """The delimiter and column names, if a cell of the first row is a recording. The text is the last with words."""
+    folders = audio_folders(path)
+    for _, delimiter, first in (split for split in top if split[0] == 1 and len(split[2]) > 1):
+        names = [cell.strip('"') for cell in first[:-1]]
+        found = (
+            at for at, name in enumerate(names) if 0 < len(name) < 256 and os.path.isfile(resolve_audio(name, folders))
+        )
+        if (audio := next(found, None)) is None:
+            continue
+        rows = [cells for _, own, cells in top if own == delimiter and len(cells) == len(first)]
+        columns = [" ".join(column) for column in zip(*rows, strict=True)]
+        # FLEURS has a column in which the words are spelt out, l i k e | t h i s.
+        letters = {
+            at: sum(map(str.isalpha, column)) * (" | " not in column) for at, column in enumerate(columns) if at > audio
+        }
+        text = max(at for at, count in letters.items() if count >= 0.8 * max(letters.values()))
+        log.info(
+            "%s has no header, so column %d is taken as the audio, and column %d as the text.",
+            path,
+            audio + 1,
+            text + 1,
+        )
+        return delimiter, [{audio: "audio", text: "text"}.get(at, f"column {at + 1}") for at in range(len(first))]
     return None
 
 

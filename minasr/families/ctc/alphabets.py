@@ -1,5 +1,6 @@
 """Fit a CTC model's alphabet, and so its head, to the labels of a corpus."""
 
+import unicodedata
 from collections import Counter
 
 import torch
@@ -10,20 +11,46 @@ from minasr.core.hf_files import ModelFiles
 from minasr.core.hf_weights import Weights
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.label_survey import survey_labels
+from minasr.corpus.orthography import Orthography
 from minasr.utils import log, plural
 
 
-def fit_head(files: ModelFiles, weights: Weights, corpus: Corpus) -> bool:
+def fit_head(files: ModelFiles, weights: Weights, corpus: Corpus, orthography: Orthography) -> bool:
     """Keep the head if it can spell the labels, and extend it if it nearly can. Returns whether either will do."""
+    tokenizer, written = read_ctc_tokenizer(files), _written_characters(corpus)
+    # Folded to capitals, a new letter such as Greek ε would come back as another that only looks like E.
+    has_new_small_letter = any(each.islower() and tokenizer.fold(each) not in tokenizer.vocabulary for each in written)
+    if tokenizer.upper_case and (has_new_small_letter or orthography.keep_case):
+        lowered = {token.lower() if len(token) == 1 else token: index for token, index in tokenizer.vocabulary.items()}
+        if len(lowered) == len(tokenizer.vocabulary):
+            log.info("The model's alphabet is put into lower case, as the labels' new letters are.")
+            set_vocabulary(files, lowered)
+    if orthography.keep_case:
+        files.update("tokenizer_config.json", do_lower_case=False)
     tokenizer = read_ctc_tokenizer(files)
-    counts = survey_labels((clip.text for clip in corpus), tokenizer)
+
+    counts = survey_labels((clip.text for clip in corpus), _keeping(tokenizer, orthography, written))
     missing = Counter({letter: count for letter, count in counts.items() if letter not in tokenizer.vocabulary})
-    if 2 * missing.total() > counts.total():
-        log.info("Most letters of the labels are outside the model's alphabet, so its head is replaced.")
+    if 2 * missing.total() > counts.total() or tokenizer.delimiter in orthography.letters:
+        log.info("The labels' letters are too unlike the model's alphabet, so its head is replaced.")
         return False
     if missing:
         _extend_head(files, weights, tokenizer, sorted(missing))
     return True
+
+
+def _written_characters(corpus: Corpus) -> set[str]:
+    characters: set[str] = set()
+    for clip in corpus:
+        characters.update(unicodedata.normalize("NFC", clip.text))
+    return characters
+
+
+def _keeping(tokenizer: CharacterTokenizer, orthography: Orthography, written: set[str]) -> CharacterTokenizer:
+    """The same tokenizer, but that its folding leaves the orthography's letters alone, as it does its alphabet's."""
+    cased = (each for each in written if orthography.keep_case and each.lower() != each.upper())
+    kept = dict.fromkeys([*orthography.letters, *cased], -1)
+    return CharacterTokenizer(kept | tokenizer.vocabulary, tokenizer.blank, tokenizer.delimiter)
 
 
 def _extend_head(files: ModelFiles, weights: Weights, tokenizer: CharacterTokenizer, letters: list[str]) -> None:
@@ -39,18 +66,23 @@ def _extend_head(files: ModelFiles, weights: Weights, tokenizer: CharacterTokeni
         weights[name] = torch.cat([weights[name], new_rows])
 
 
-def write_new_alphabet(files: ModelFiles, corpus: Corpus, surveyed: bool = False) -> int:
+def write_new_alphabet(files: ModelFiles, corpus: Corpus, orthography: Orthography, surveyed: bool = False) -> int:
     """The labels' characters become the model's alphabet. Returns its size."""
-    empty_alphabet = CharacterTokenizer({"|": 0, "'": 1}, blank=0)
+    delimiter = "▁" if "|" in orthography.letters else "|"  # which is a click in some languages
+    special = (*SPECIAL_TOKENS[:-1], delimiter)
+    empty_alphabet = CharacterTokenizer({delimiter: 0, "'": 1}, blank=0, delimiter=delimiter)
+    empty_alphabet = _keeping(
+        empty_alphabet, orthography, _written_characters(corpus) if orthography.keep_case else set()
+    )
     letters = sorted(survey_labels((clip.text for clip in corpus), empty_alphabet, quietly=surveyed))
     log.info("A new alphabet of %s, from the labels: %s", plural(len(letters), "character"), "".join(letters)[:200])
-    vocabulary = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *letters])}
+    vocabulary = {token: index for index, token in enumerate([*special, *letters])}
 
     for stale in ("added_tokens.json", "special_tokens_map.json", "tokenizer.json"):
         files.contents.pop(stale, None)
     roles = ("pad_token", "bos_token", "eos_token", "unk_token", "word_delimiter_token")
     settings = {"tokenizer_class": "Wav2Vec2CTCTokenizer", "clean_up_tokenization_spaces": False}
-    settings |= {"target_lang": alphabet_language(files), **dict(zip(roles, SPECIAL_TOKENS, strict=True))}
+    settings |= {"target_lang": alphabet_language(files), **dict(zip(roles, special, strict=True))}
     files.set("tokenizer_config.json", settings)
     set_vocabulary(files, vocabulary)
     files.update("config.json", vocab_size=len(vocabulary), pad_token_id=0, bos_token_id=1, eos_token_id=2)

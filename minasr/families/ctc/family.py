@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,14 @@ from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights, build_model
 from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
 from minasr.corpus.corpus import Corpus
+from minasr.corpus.normalizers import join_texts
 from minasr.families.base import Family, Recipe, scaled_batch_seconds
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.ctc import long_form
 from minasr.families.ctc.alphabets import fit_head, write_new_alphabet
-from minasr.families.ctc.shallow_fusion import scorers_for
-from minasr.families.words import group_words, shifted
-from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording, Word
+from minasr.families.fusion.scorers import scorers_for
+from minasr.families.words import shifted, token_texts, words_of
+from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording, Word, refuse_flags
 from minasr.utils import warn_no_effect
 
 
@@ -38,7 +38,7 @@ class CTCFamily(Family):
     max_seconds = 60.0
     fusion_beam = 16
     freezable = {"encoder": r"(?!lm_head\.)"}
-    heads = ("lm_head",)
+    heads: tuple[str, ...] = ("lm_head",)
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
         tokenizer = read_ctc_tokenizer(files)
@@ -54,13 +54,13 @@ class CTCFamily(Family):
         self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
     ) -> Checkpoint:
         if weights is None:
-            write_new_alphabet(files, corpus)
+            write_new_alphabet(files, corpus, config.orthography)
             return self.build(files, None)
         keep_head = keep_head and "lm_head.weight" in weights
-        if keep_head and fit_head(files, weights, corpus):
+        if keep_head and fit_head(files, weights, corpus, config.orthography):
             return self.build(files, weights)
 
-        size = write_new_alphabet(files, corpus, surveyed=keep_head)
+        size = write_new_alphabet(files, corpus, config.orthography, surveyed=keep_head)
         files.contents.pop(META, None)
         with torch.device("meta"):  # a model that takes no memory, only to see how wide its head is
             width = self.load(files, None)[0].lm_head.in_features
@@ -101,58 +101,48 @@ class CTCFamily(Family):
 
     def check_options(self, checkpoint: Checkpoint, options: DecodeOptions) -> None:
         options.refuse("CTC", "prompt", "task")
-        if options.long_form != "auto":
-            raise UserError("--long-form does not apply to a CTC model, which joins windows by frame.")
+        refuse_flags(options.given("long_form"), "a CTC model, which joins windows by frame")
         warn_no_effect(options.given("length_penalty"), "on a CTC model")
-        if not options.lm:
-            warn_no_effect(options.given("lm_weight"), "without --lm")
-        if not options.hotwords:
-            warn_no_effect(options.given("hotword_weight"), "without --hotwords")
-        scorers_for(checkpoint.tokenizer, options)
+        super().check_options(checkpoint, options)
 
     def decode_batch(
         self, checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
     ) -> list[Decoded]:
-        tokenizer, scorers, results = checkpoint.tokenizer, scorers_for(checkpoint.tokenizer, options), []
+        tokenizer, scorers, results = checkpoint.tokenizer, scorers_for(checkpoint, options), []
         for log_probs in frame_log_probs(checkpoint.model, waves):
             labels = search(log_probs, tokenizer.blank, options.beam, scorers)[: options.nbest]
             results.append(Decoded.best_of([(tokenizer.decode(tokens), score) for tokens, score in labels]))
             if options.words:
-                results[-1].words = timed_words(log_probs, labels[0][0], tokenizer, self.frame_seconds(checkpoint))
+                results[-1].words = timed_words(checkpoint, log_probs, labels[0][0])
         return results
 
     def decode_long(
         self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
     ) -> Iterator[tuple[int, Decoded]]:
         tokenizer, frame_seconds = checkpoint.tokenizer, self.frame_seconds(checkpoint)
-        scorers = scorers_for(tokenizer, options)
+        scorers = scorers_for(checkpoint, options)
         for index, recording in recordings.items():
-            tokens, words, first_frame = [], [], 0
+            texts, words, first_frame = [], [], 0
             try:
                 for log_probs in long_form.parts(checkpoint, recording, options):
                     best, _ = search(log_probs, tokenizer.blank, options.beam, scorers)[0]
-                    tokens += best
+                    texts.append(tokenizer.decode(best))
                     if options.words:
-                        words += shifted(
-                            timed_words(log_probs, best, tokenizer, frame_seconds), first_frame * frame_seconds
-                        )
+                        words += shifted(timed_words(checkpoint, log_probs, best), first_frame * frame_seconds)
                     first_frame += len(log_probs)
                     progress(len(log_probs) * frame_seconds)
             except UserError as error:
                 yield index, Decoded("", error=str(error))
             else:
-                yield index, Decoded(" ".join(tokenizer.decode(tokens).split()), words)
+                yield index, Decoded(" ".join(join_texts(texts).split()), words)
 
 
-def timed_words(log_probs: Tensor, tokens: list[int], tokenizer: Any, frame_seconds: float) -> list[Word]:
+def timed_words(checkpoint: Checkpoint, log_probs: Tensor, tokens: list[int]) -> list[Word]:
     """From each token's frames on the likeliest path that spells `tokens`: a forced alignment."""
     if not tokens:
         return []
-    functional = import_torchaudio().functional
-    path, scores = functional.forced_align(log_probs[None].contiguous(), torch.tensor([tokens]), blank=tokenizer.blank)
-    spans = functional.merge_tokens(path[0], scores[0].exp(), blank=tokenizer.blank)
-    pieces, words = [tokenizer.decode([token]) or " " for token in tokens], []
-    for word in group_words(pieces):
-        start, end = round(spans[word[0]].start * frame_seconds, 3), round(spans[word[-1]].end * frame_seconds, 3)
-        words.append(Word("".join(pieces[at] for at in word), start, end, fmean(spans[at].score for at in word)))
-    return words
+    functional, blank = import_torchaudio().functional, checkpoint.tokenizer.blank
+    path, scores = functional.forced_align(log_probs[None].contiguous(), torch.tensor([tokens]), blank=blank)
+    spans = functional.merge_tokens(path[0], scores[0].exp(), blank=blank)
+    texts, step = token_texts(checkpoint.tokenizer, log_probs.shape[1]), checkpoint.family.frame_seconds(checkpoint)
+    return words_of([Word(texts[span.token], span.start * step, span.end * step, span.score) for span in spans])

@@ -1,15 +1,16 @@
 """A long recording goes through a CTC model in overlapping windows, which are joined frame by frame."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from minasr.core.ctc_decoding import frame_log_probs
-from minasr.core.ctc_tokenizer import CharacterTokenizer
 from minasr.core.types import SAMPLE_RATE
 from minasr.corpus.segmentation import Piece, overlapping_windows
 from minasr.families.checkpoint import Checkpoint
+from minasr.families.words import token_texts
 from minasr.records import DecodeOptions, Recording
 from minasr.utils import prefetch
 
@@ -37,14 +38,15 @@ def _long_log_probs(checkpoint: Checkpoint, recording: Recording, options: Decod
             yield log_probs[kept_frames.pop(0)]
 
 
-def _cut_between_words(chunks: Iterator[Tensor], tokenizer: CharacterTokenizer) -> Iterator[Tensor]:
+def _cut_between_words(chunks: Iterator[Tensor], tokenizer: Any) -> Iterator[Tensor]:
     """The same frames, regrouped to end between words."""
     pending = next(chunks)
+    opens_word = torch.tensor([text.startswith(" ") for text in token_texts(tokenizer, pending.shape[1])])
     for chunk in chunks:
         best = pending.argmax(dim=-1)
         is_blank = best[1:] == tokenizer.blank
-        after_word = is_blank if tokenizer.space is None else is_blank & (best[:-1] == tokenizer.space)
-        places = (after_word if after_word.any() else is_blank).nonzero()
+        before_word = opens_word[best[1:]] & (best[1:] != best[:-1])
+        places = (before_word if before_word.any() else is_blank).nonzero()
         cut = int(places[-1]) + 1 if len(places) else len(pending)
         yield pending[:cut]
         pending = torch.cat([pending[cut:], chunk])

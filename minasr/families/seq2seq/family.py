@@ -1,30 +1,35 @@
 """The base of every encoder-decoder family. Whisper overrides what has to do with its prompt and its languages."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from minasr.config import TrainConfig
+from minasr.core import speech2text, whisper
 from minasr.core.features import WINDOW
+from minasr.core.masking import attention_mask
 from minasr.core.seq2seq_decoding import LogitFilter, encode
 from minasr.core.types import UserError
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.label_survey import survey_markup
-from minasr.families.base import Family
+from minasr.corpus.segmentation import sounding_seconds
 from minasr.families.checkpoint import Checkpoint
-from minasr.families.seq2seq import long_form
+from minasr.families.frozen import Anatomy
+from minasr.families.long_form import SegmentingFamily
 from minasr.families.seq2seq.fallback import mean_log_prob, with_fallback
 from minasr.families.seq2seq.search import TracedHypothesis, search
 from minasr.families.seq2seq.word_times import from_attention
-from minasr.records import Decoded, DecodeOptions, Progress, Recording
+from minasr.records import Decoded, DecodeOptions
 from minasr.utils import warn_no_effect
 
 
-class Seq2SeqFamily(Family):
+class Seq2SeqFamily(SegmentingFamily):
     can_loop = True
+    has_rough_times = True
     options: tuple[str, ...] = ("label_smoothing", "ctc_weight")
     freezable = {
         "front-end": r"model\.encoder\.conv",
@@ -32,28 +37,29 @@ class Seq2SeqFamily(Family):
         "embeddings": r".*\.embed_tokens\.",
     }
     heads = ("ctc_head",)
-    refused: tuple[str, ...] = ("lm", "hotwords", "prompt", "task")  # options of decoding
+    outside_layers = ("encoder_attn.k_proj", "encoder_attn.v_proj")
+    refused: tuple[str, ...] = ("prompt", "task")  # options of decoding
     logprob_threshold = -math.inf  # with guards on, a transcript whose tokens are less likely is decoded again
 
     def frame_seconds(self, checkpoint: Checkpoint) -> float:
         return checkpoint.model.frame_seconds
 
-    def window_seconds(self, checkpoint: Checkpoint) -> float:
-        """The most audio that one pass decodes."""
-        return 30.0
+    def anatomy(self, model: Any) -> Anatomy | None:
+        if type(model.encoder) not in (speech2text.Encoder, whisper.Encoder):
+            return None
+        return Anatomy("model.encoder", lambda x, lengths: (attention_mask(lengths, x),), final_norm="layer_norm")
 
     def prompt(self, checkpoint: Checkpoint, language: str | None, options: DecodeOptions) -> list[int]:
         """What the decoder reads before its first word."""
         return [checkpoint.tokenizer.start]
 
-    def known_language(self, checkpoint: Checkpoint, asked: str | None) -> str | None:
-        """The language to decode in. None leaves it to be detected."""
-        return asked
-
     def detect_languages(
         self, checkpoint: Checkpoint, memory: Tensor, frames: Tensor, expected: Sequence[str | None]
     ) -> Sequence[str | None]:
         return expected
+
+    def spoken_language(self, checkpoint: Checkpoint, wave: np.ndarray) -> str | None:
+        return self.detect_languages(checkpoint, *encode(checkpoint.model, [wave]), [None])[0]
 
     def hears_no_speech(self, checkpoint: Checkpoint, memory: Tensor, frames: Tensor) -> bool:
         return False
@@ -75,7 +81,7 @@ class Seq2SeqFamily(Family):
         self.prompt(checkpoint, self.known_language(checkpoint, options.language), options)
         if options.long_form == "timestamps" and not checkpoint.meta.timestamps:
             raise UserError("This model was trained without timestamps. Use --long-form pauses.")
-        warn_no_effect(options.given("lm_weight", "hotword_weight"), "on an encoder-decoder")
+        super().check_options(checkpoint, options)
         if options.beam == 1:
             warn_no_effect(options.given("length_penalty"), "without --beam")
 
@@ -87,7 +93,7 @@ class Seq2SeqFamily(Family):
         return self.window_seconds(checkpoint)
 
     def default_batch_seconds(self, checkpoint: Checkpoint) -> float:
-        return 240.0
+        return super().default_batch_seconds(checkpoint) if checkpoint.device.type == "cuda" else 240.0
 
     def decode_batch(
         self,
@@ -97,7 +103,7 @@ class Seq2SeqFamily(Family):
         options: DecodeOptions,
         detect: Collection[int] = (),
     ) -> list[Decoded]:
-        """A clip that is shorter than one frame gets no text. For the rows in `detect`, a language is only expected."""
+        """A clip that is shorter than one frame gets no text."""
         results = [Decoded("", language=language) for language in languages]
         if not (rows := [row for row, wave in enumerate(waves) if len(wave) >= WINDOW]):
             return results
@@ -110,7 +116,7 @@ class Seq2SeqFamily(Family):
 
         for at, hypotheses in enumerate(search(checkpoint, memory, frames, prompts, options)):
             encoded = memory[at : at + 1, : frames[at]], frames[at : at + 1]
-            hypotheses, warnings = self.guarded(checkpoint, hypotheses, *encoded, prompts[at], options)
+            hypotheses, warnings = self.guarded(checkpoint, hypotheses, waves[rows[at]], *encoded, prompts[at], options)
             if hypotheses[0].truncated:
                 warnings.append(f"the transcript reached the limit of {checkpoint.model.max_length} tokens")
             texts = [(checkpoint.tokenizer.decode(each.tokens), each.score) for each in hypotheses[: options.nbest]]
@@ -122,6 +128,7 @@ class Seq2SeqFamily(Family):
         self,
         checkpoint: Checkpoint,
         hypotheses: list[TracedHypothesis],
+        wave: np.ndarray,
         memory: Tensor,
         frames: Tensor,
         prompt: list[int],
@@ -139,10 +146,4 @@ class Seq2SeqFamily(Family):
         def sample(temperature: float) -> list[TracedHypothesis]:
             return search(checkpoint, memory, frames, [prompt], options, filters, temperature)[0]
 
-        return with_fallback(hypotheses, sample, checkpoint.tokenizer, self.logprob_threshold)
-
-    def decode_long(
-        self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
-    ) -> Iterator[tuple[int, Decoded]]:
-        options = replace(options, guards=True, words=options.words or options.vad)  # word times show skipped speech
-        return long_form.decode_segments(self, checkpoint, recordings, options, progress)
+        return with_fallback(hypotheses, sample, checkpoint.tokenizer, self.logprob_threshold, sounding_seconds(wave))

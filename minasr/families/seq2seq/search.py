@@ -1,4 +1,4 @@
-"""The core's token search, with what only `transcribe` needs of it: sampling, and a trace for word times.
+"""The core's token search, with what the core does without: shallow fusion, sampling, and a trace for word times.
 
 Shapes: T encoder frames, D model width, V vocabulary size.
 """
@@ -11,8 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from minasr.core.masking import to_device
 from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, suppression, token_search
 from minasr.families.checkpoint import Checkpoint
+from minasr.families.fusion.scorers import scorers_for
+from minasr.families.seq2seq.fusion import Fusion
 from minasr.records import DecodeOptions
 
 
@@ -47,17 +50,27 @@ def search(
     model, beam = checkpoint.model, 1 if temperature else options.beam
     cache = model.decoder.new_cache(memory, frames, beam, capacity=model.max_length)
     cache.cross_queries = [] if options.words else None
-    found = token_search(
-        model.next_logits,
-        cache,
-        torch.tensor(prompts, device=memory.device),
-        checkpoint.tokenizer.end,
-        max_tokens=model.max_length - len(prompts[0]),
-        beam=beam,
-        length_penalty=options.length_penalty,
-        filters=[suppression(model), *filters],
-        choose=_sampler(temperature, memory.device) if temperature else top_indices,
-    )
+    scorers = scorers_for(checkpoint, options)
+    fusion = Fusion(scorers, checkpoint.tokenizer.end, beam, top_indices) if scorers else None
+    inputs, max_tokens = to_device(torch.tensor(prompts), memory.device), model.max_length - len(prompts[0])
+    if checkpoint.greedy_search and beam == 1 and not (filters or fusion or temperature):
+        found = checkpoint.greedy_search(
+            model, cache, inputs, checkpoint.tokenizer.end, max_tokens, options.length_penalty
+        )
+    else:
+        found = token_search(
+            model.next_logits,
+            cache,
+            inputs,
+            checkpoint.tokenizer.end,
+            max_tokens,
+            beam=beam,
+            length_penalty=options.length_penalty,
+            filters=[suppression(model), *filters, *([fusion] if fusion else [])],
+            choose=_sampler(temperature, memory.device) if temperature else top_indices,
+        )
+    if fusion:
+        found = [list(map(fusion.removed_from, hypotheses)) for hypotheses in found]
     results = [[TracedHypothesis(**vars(hypothesis)) for hypothesis in hypotheses] for hypotheses in found]
     if queries := cache.cross_queries:  # the decoder has appended each layer's, step after step
         layers = len(model.decoder.layers)

@@ -10,14 +10,17 @@ from minasr.core.hf_weights import Weights
 from minasr.core.types import UserError
 from minasr.core.wav2vec2 import Encoder, Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.corpus.corpus import Corpus
+from minasr.corpus.label_survey import looks_english
 from minasr.families.base import Recipe
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.ctc.alphabets import alphabet_language
 from minasr.families.ctc.family import CTCFamily
+from minasr.families.frozen import Anatomy
 from minasr.families.wav2vec2.folders import FREEZABLE, preset_files, with_prefix
 from minasr.families.wav2vec2.mms import MMSConfig, MMSEncoder
 from minasr.families.wav2vec2.mms_adapters import adapter_files, has_adapters, load_adapter, start_adapter
 from minasr.families.wav2vec2.wavlm import WavLMConfig, WavLMEncoder
+from minasr.utils import log
 
 # config.json's model_type -> Transformers' class for it, and minasr's config and encoder
 ARCHITECTURES: dict[str, tuple[str, type[Wav2Vec2Config], type[Encoder]]] = {
@@ -31,6 +34,7 @@ class Wav2Vec2Family(CTCFamily):
     model_types = tuple(ARCHITECTURES)
     default_init = "facebook/wav2vec2-base-960h"
     freezable = FREEZABLE | {"all-but-adapter": r"(?!lm_head|.*\.adapter_layer\.)"}
+    outside_layers = ("rel_attn_embed",)
     space = {"dropout": {"low": 0.0, "high": 0.2}, "augment": [False, True]}
 
     def takes(self, weights: Weights) -> bool:
@@ -55,6 +59,11 @@ class Wav2Vec2Family(CTCFamily):
         config = files.config(config_type)
         return build_wav2vec2(lambda: Wav2Vec2ForCTC(config, encoder), config, files, weights), tokenizer
 
+    def anatomy(self, model: Any) -> Anatomy:
+        name = model.config.model_type
+        encoder = model.get_submodule(name).encoder
+        return Anatomy(name, encoder.attention_inputs, final_norm="encoder.layer_norm" if encoder.pre_norm else None)
+
     def other_weight_files(self, checkpoint: Checkpoint) -> dict[str, Weights]:
         return adapter_files(checkpoint)
 
@@ -70,6 +79,12 @@ class Wav2Vec2Family(CTCFamily):
     def start(
         self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
     ) -> Checkpoint:
+        if config.init in (None, self.default_init) and not looks_english(clip.text for clip in corpus.sample(2000)):
+            log.warning(
+                "The labels do not look like English, and %s knows no other language. "
+                "Start from --init facebook/w2v-bert-2.0 instead.",
+                self.default_init,
+            )
         if weights is not None:
             weights = with_prefix(weights, files.json("config.json")["model_type"])
             keep_head = not has_adapters(files) or start_adapter(files, weights, config.language)

@@ -76,9 +76,10 @@ def cosine_similarity(context: Tensor, targets: Tensor, candidates: Tensor, mask
     rows, first = [], 0
     for count in masked_counts:
         clip = slice(first, first + count)
-        rows.append((context[clip] @ targets[clip].T).gather(1, candidates[clip] - first))
+        with torch.autocast(context.device.type, enabled=False):  # the temperature would multiply its errors by ten
+            rows.append((context[clip] @ targets[clip].T).gather(1, candidates[clip] - first))
         first += count
-    return torch.cat(rows).float()
+    return torch.cat(rows)
 
 
 class Wav2Vec2ForPreTraining(nn.Module):

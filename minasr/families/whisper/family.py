@@ -18,10 +18,10 @@ from minasr.core.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.loader import Loader, check_duration
 from minasr.corpus.sampler import EpochPlan
-from minasr.families.base import Recipe
+from minasr.families.base import UNKNOWN_LANGUAGE, Recipe, free_memory, seconds_to_fill
 from minasr.families.checkpoint import Checkpoint, Meta
+from minasr.families.long_form import first_language
 from minasr.families.seq2seq.family import Seq2SeqFamily
-from minasr.families.seq2seq.long_form import first_language
 from minasr.families.whisper.packing import WindowLoader, window_packer
 from minasr.families.whisper.prompts import (
     choose_languages,
@@ -35,7 +35,8 @@ from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording
 from minasr.utils import log
 
 NO_SPEECH_THRESHOLD = 0.6
-# The default batch for decoding has this many clips, or fewer if their cross-attention keys and values would be larger.
+MAX_GPU_CLIPS = 256
+# Off CUDA, a batch for decoding has this many clips, or fewer if their cross-attention keys and values would be larger.
 MAX_BATCH_CLIPS, MAX_CACHE_BYTES = 25, 1.5e9
 
 
@@ -43,10 +44,9 @@ class WhisperFamily(Seq2SeqFamily):
     name = "whisper"
     model_types = ("whisper",)
     default_init = "openai/whisper-tiny"
-    has_own_style = True
     options = (*Seq2SeqFamily.options, "task", "padding", "packing")
     space = {"augment": [False, True]}
-    refused = ("lm",)
+    refused = ()
     logprob_threshold = -1.0
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
@@ -59,6 +59,17 @@ class WhisperFamily(Seq2SeqFamily):
             checkpoint.meta.label_language = checkpoint.tokenizer.resolve_language(language or "en")
             set_prompt(checkpoint, checkpoint.meta.label_language, checkpoint.model.generation.task)
         return checkpoint
+
+    def token_bytes(self, checkpoint: Checkpoint) -> Sequence[bytes]:
+        """A token can be part of a character. The vocabulary spells each byte as a character that can be printed."""
+        tokenizer, printable = checkpoint.tokenizer, [*range(33, 127), *range(161, 173), *range(174, 256)]
+        others = [byte for byte in range(256) if byte not in printable]
+        byte_of = {256 + number: byte for number, byte in enumerate(others)}
+        pieces = [
+            tokenizer.bpe.id_to_token(token).translate(byte_of).encode("latin-1") for token in range(tokenizer.end)
+        ]
+        later = range(tokenizer.end, checkpoint.model.config.vocab_size)
+        return pieces + [tokenizer.added.get(token, "").encode() for token in later]
 
     # Languages
 
@@ -73,6 +84,10 @@ class WhisperFamily(Seq2SeqFamily):
         self, checkpoint: Checkpoint, memory: Tensor, frames: Tensor, expected: Sequence[str | None]
     ) -> Sequence[str | None]:
         return detect_language(checkpoint, memory, frames, expected)[0]
+
+    def detect_language(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> str | None:
+        named = config.language or checkpoint.model.generation.language or all(clip.language for clip in corpus)
+        return None if named else commonest_language(checkpoint, corpus)
 
     def label_language(self, checkpoint: Checkpoint, clip: Clip) -> str:
         own = None if checkpoint.tokenizer.lacks(clip.language) else clip.language
@@ -100,6 +115,9 @@ class WhisperFamily(Seq2SeqFamily):
         return "whisper-english" if translating or english > 0.9 * len(known) else "basic"
 
     # Training
+
+    def has_own_style(self, checkpoint: Checkpoint) -> bool:
+        return True
 
     def new_files(self, corpus: Corpus, config: TrainConfig) -> ModelFiles:
         raise UserError(
@@ -135,7 +153,9 @@ class WhisperFamily(Seq2SeqFamily):
         # The token embeddings are also the output layer, where each step pushes down every word that the corpus lacks.
         elif error_rate() < 0.15:  # there is little to gain, and much to lose
             chosen = Recipe(5e-6, batch_seconds, epochs=1, min_steps=40, freeze="embeddings")
-        elif error_rate() < 0.7 or checkpoint.meta.label_language == "en":  # an accent, a domain, or a poor recording
+        elif (
+            error_rate() < UNKNOWN_LANGUAGE or checkpoint.meta.label_language == "en"
+        ):  # an accent, a domain, or a poor recording
             chosen = Recipe(2e-5, batch_seconds, epochs=2, min_steps=40, freeze="embeddings", start_share=0.25)
         else:  # a language that it barely knows
             chosen = Recipe(9e-5, batch_seconds, epochs=4, min_steps=40, start_share=0.1)
@@ -207,9 +227,14 @@ class WhisperFamily(Seq2SeqFamily):
         return checkpoint.model.window_seconds if checkpoint.model.padded else seconds + 5  # 5 bounds the rows
 
     def default_batch_seconds(self, checkpoint: Checkpoint) -> float:
-        config = checkpoint.model.config
+        config, window = checkpoint.model.config, checkpoint.model.window_seconds
         cache_bytes = 2 * config.decoder_layers * config.max_source_positions * config.d_model * 4  # of one clip
-        return checkpoint.model.window_seconds * min(max(MAX_CACHE_BYTES // cache_bytes, 4), MAX_BATCH_CLIPS)
+        if checkpoint.device.type != "cuda":
+            return window * min(max(MAX_CACHE_BYTES // cache_bytes, 4), MAX_BATCH_CLIPS)
+        own_tokens = cache_bytes * config.max_target_positions / config.max_source_positions
+        temporaries = 4 * config.max_source_positions * config.encoder_ffn_dim * 4
+        clip_bytes = cache_bytes + own_tokens + temporaries
+        return seconds_to_fill(free_memory(checkpoint.device), clip_bytes / window, window, MAX_GPU_CLIPS * window)
 
     def decode_long(
         self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress

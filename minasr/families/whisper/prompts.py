@@ -23,9 +23,9 @@ def prompt_for(
     checkpoint: Checkpoint, language: str | None, options: DecodeOptions, timestamps: bool = False
 ) -> list[int]:
     tokenizer, room = checkpoint.tokenizer, checkpoint.model.max_length // 2 - 1
-    context = tokenizer.encode(" ".join([options.prompt or "", ", ".join(options.hotwords)]))
+    context = tokenizer.encode(options.prompt or "")
     if len(context) > room:
-        raise UserError(f"The prompt and hotwords take {len(context)} tokens. Shorten them to {room}.")
+        raise UserError(f"The prompt takes {len(context)} tokens. Shorten it to {room}.")
     return tokenizer.prompt(language or "en", options.task or checkpoint.model.generation.task, timestamps, context)
 
 
@@ -50,14 +50,11 @@ def choose_languages(checkpoint: Checkpoint, corpus: Corpus, asked: str | None, 
         try:
             languages.add(language and tokenizer.resolve_language(language))
         except UserError as error:
-            cure = " Or name a related one with --language, whose token such rows then take."
-            raise UserError(
-                f"{clip.where}: {str(error).rstrip('.')}.{cure if tokenizer.multilingual else ''}"
-            ) from None
+            raise UserError(f"{clip.where}: {error}") from None
 
     default = asked or generation.language
     if None in languages and not default:
-        default = commonest_language(checkpoint, corpus)
+        default = checkpoint.detected_language or commonest_language(checkpoint, corpus)
     default = default and tokenizer.resolve_language(default)
     if asked and (others := languages - {None, default}):
         log.warning("Rows with a language of their own (%s) keep it, whatever --language says.", min(map(str, others)))

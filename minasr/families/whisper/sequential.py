@@ -109,7 +109,7 @@ def decode_sequentially(
         features = F.pad(whisper_scale(mel, peak), (0, 0, 0, size - advance))
         memory, frames = model.encoder(features.to(checkpoint.device), torch.tensor([size]))
         (hypotheses,) = search(checkpoint, memory, frames, [prompt], options, filters)
-        hypotheses, warnings = family.guarded(checkpoint, hypotheses, memory, frames, prompt, options, filters)
+        hypotheses, warnings = family.guarded(checkpoint, hypotheses, samples, memory, frames, prompt, options, filters)
         result.warnings += [TimedWarning(seek / 100, warning) for warning in warnings]
         tokens, advance = closed_segments(hypotheses[0].tokens, tokenizer.first_timestamp, advance)
         text = hypotheses[0].keeping([at for at, token in enumerate(tokens) if token < tokenizer.end])

@@ -2,31 +2,62 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from minasr.core.seq2seq_decoding import encode
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.corpus.normalizers import join_texts
 from minasr.corpus.segmentation import Piece, cut_at_pauses
+from minasr.families.base import Family
 from minasr.families.checkpoint import Checkpoint
-from minasr.families.seq2seq.coverage import Part, covering, spans_within
+from minasr.families.coverage import Part, covering, spans_within
 from minasr.families.words import shifted
 from minasr.records import Decoded, DecodeOptions, Progress, Recording, TimedWarning
 from minasr.utils import return_freed_memory
 
-if TYPE_CHECKING:
-    from minasr.families.seq2seq.family import Seq2SeqFamily
-
 MIN_DETECTION_SAMPLES = 4 * SAMPLE_RATE  # a shorter segment of a recording takes the language of its first
 
 
+class SegmentingFamily(Family):
+    """The base of families whose search runs over a whole segment: encoder-decoders and transducers."""
+
+    def window_seconds(self, checkpoint: Checkpoint) -> float:
+        """The most audio that one pass decodes."""
+        return 30.0
+
+    def one_pass_seconds(self, checkpoint: Checkpoint, options: DecodeOptions) -> float:
+        return self.window_seconds(checkpoint)
+
+    def known_language(self, checkpoint: Checkpoint, asked: str | None) -> str | None:
+        """The language to decode in. None leaves it to be detected."""
+        return asked
+
+    def spoken_language(self, checkpoint: Checkpoint, wave: np.ndarray) -> str | None:
+        return None
+
+    def decode_batch(
+        self,
+        checkpoint: Checkpoint,
+        waves: list[np.ndarray],
+        languages: list[str | None],
+        options: DecodeOptions,
+        detect: Collection[int] = (),
+    ) -> list[Decoded]:
+        """For the rows in `detect`, a language is only expected."""
+        raise NotImplementedError
+
+    def decode_long(
+        self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
+    ) -> Iterator[tuple[int, Decoded]]:
+        options = replace(options, guards=True, words=options.words or options.vad)  # word times show skipped speech
+        return decode_segments(self, checkpoint, recordings, options, progress)
+
+
 def decode_segments(
-    family: "Seq2SeqFamily",
+    family: SegmentingFamily,
     checkpoint: Checkpoint,
     recordings: dict[int, Recording],
     options: DecodeOptions,
@@ -95,7 +126,7 @@ def _joined(parts: list[tuple[float, Decoded]]) -> Decoded:
 
 
 def _segments(
-    family: "Seq2SeqFamily", checkpoint: Checkpoint, recording: Recording
+    family: SegmentingFamily, checkpoint: Checkpoint, recording: Recording
 ) -> Iterator[tuple[float, np.ndarray]]:
     median, longest = checkpoint.meta.trained_seconds or (math.inf, math.inf)
     limit = min(max(2 * longest, 10.0), family.window_seconds(checkpoint))
@@ -103,7 +134,7 @@ def _segments(
 
 
 def first_language(
-    family: "Seq2SeqFamily", checkpoint: Checkpoint, recording: Recording, options: DecodeOptions
+    family: SegmentingFamily, checkpoint: Checkpoint, recording: Recording, options: DecodeOptions
 ) -> str | None:
     """The language that was given, or else that of the first segment."""
     language = family.known_language(checkpoint, recording.language or options.language)
@@ -113,4 +144,4 @@ def first_language(
         _, wave = next(_segments(family, checkpoint, recording), (0, None))
     except UserError:  # decoding meets the same fault, and reports it
         return None
-    return None if wave is None else family.detect_languages(checkpoint, *encode(checkpoint.model, [wave]), [None])[0]
+    return None if wave is None else family.spoken_language(checkpoint, wave)

@@ -1,4 +1,4 @@
-"""Notice speech that an encoder-decoder skipped, and decode it again.
+"""Notice speech that a model skipped, and decode it again.
 
 Given 30 s of several sentences, a model sometimes stops early or jumps over one. Word times show where.
 """

@@ -1,0 +1,73 @@
+"""Hotwords: reward each letter on the way to one, and take it all back unless the word is completed.
+
+Zhao et al., 2019, "Shallow-Fusion End-to-End Contextual Biasing".
+"""
+
+import string
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from minasr.corpus.normalizers import written_without_spaces
+
+MOST_REWARDED_LETTERS = 8  # of a hotword, or a long one would be written whatever is said
+WORD_ENDS = frozenset((string.whitespace + string.punctuation).encode()) - set(b"'")
+
+# The bytes since a match began, which are a node of the trie; or None in the middle of some other word.
+State = bytes | None
+
+
+def _lower(piece: bytes) -> bytes:
+    return piece.decode(errors="surrogateescape").lower().encode(errors="surrogateescape")
+
+
+class HotwordScorer:
+    """Case does not matter. The trie is the set of all the hotwords' beginnings, so their number costs no time."""
+
+    def __init__(self, phrases: Iterable[str], pieces: Sequence[bytes], weight: float) -> None:
+        self.pieces, self.weight = pieces, weight
+        # A capital that comes as two tokens cannot be put into lower case, so such spellings are listed too.
+        forms = {form for phrase in phrases for form in (phrase.lower(), phrase.capitalize(), phrase) if form}
+        self.phrases = {form.encode() for form in forms}
+        self.trie = {phrase[:count] for phrase in self.phrases for count in range(len(phrase) + 1)}
+        # In a script without spaces, a hotword can begin and end anywhere.
+        self.unspaced = {form.encode() for form in forms if written_without_spaces(form)}
+        self.unspaced_starts = {phrase[0] for phrase in self.unspaced}
+        self.extend = lru_cache(maxsize=1 << 16)(self._extend)
+
+    def bonus(self, state: State) -> float:
+        return self.weight * min(len((state or b"").decode(errors="ignore")), MOST_REWARDED_LETTERS)
+
+    def start(self) -> State:
+        return b""
+
+    def finish(self, state: State) -> float:
+        return self._add(state, ord("\n"))[1]
+
+    def _extend(self, state: State, token: int) -> tuple[State, float]:
+        return self._add_all(state, _lower(self.pieces[token]))
+
+    def _add_all(self, state: State, text: bytes) -> tuple[State, float]:
+        total = 0.0
+        for byte in text:
+            state, score = self._add(state, byte)
+            total += score
+        return state, total
+
+    def _add(self, state: State, byte: int) -> tuple[State, float]:
+        if state is None and byte not in self.unspaced_starts:
+            return b"" if byte in WORD_ENDS else None, 0.0
+        state = state or b""
+        longer = state + bytes([byte])
+        if longer in self.trie:
+            return None if longer in self.unspaced else longer, self.bonus(longer) - self.bonus(state)
+        if state in self.phrases and byte in WORD_ENDS:
+            return b"", 0.0
+        if not state:
+            return b"" if byte in WORD_ENDS else None, 0.0
+        # The match has failed. Its first words may be a hotword themselves, and its later ones may begin another.
+        whole = next((state[:at] for at in range(len(state) - 1, 0, -1) if self._is_whole(state, at)), b"")
+        after, score = self._add_all(None, longer[len(whole) or 1 :])
+        return after, self.bonus(whole) - self.bonus(state) + score
+
+    def _is_whole(self, state: bytes, length: int) -> bool:
+        return state[length] in WORD_ENDS and state[:length] in self.phrases

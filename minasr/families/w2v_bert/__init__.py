@@ -1,0 +1,1 @@
+"""w2v-BERT 2.0: `--model ctc` for a language that no recogniser knows."""

@@ -1,0 +1,145 @@
+"""Estimate an n-gram model with interpolated modified Kneser-Ney smoothing.
+
+Chen and Goodman, 1998, "An Empirical Study of Smoothing Techniques for Language Modeling".
+
+An n-gram is one 64-bit number, whose lowest bits are its last token. So counting is sorting, and NumPy does all of it.
+"""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+START, END, FIRST_TOKEN = 0, 1, 2  # the two that frame a sentence come before the checkpoint's tokens
+TOKENS_AT_ONCE = 4_000_000
+MOST_NGRAMS = 2_000_000  # rare ones are pruned to stay within this, so that the model loads in seconds
+
+
+class Table(NamedTuple):
+    """The n-grams of one order."""
+
+    keys: np.ndarray  # sorted
+    counts: np.ndarray  # how often each occurs
+    adjusted: np.ndarray  # below the highest order, how many different tokens come before it
+
+
+@dataclass
+class Ngrams:
+    """The same with their probabilities, as an ARPA file has them."""
+
+    keys: np.ndarray
+    probs: np.ndarray
+    backoffs: np.ndarray  # what the next lower order's probability is multiplied by, after this n-gram as context
+
+
+class Model(NamedTuple):
+    orders: list[Ngrams]  # from the 1-grams up
+    unknown_prob: float  # of a token that the text lacks
+    bits: int  # for each token in a key
+
+
+def bits_for(vocabulary_size: int) -> int:
+    return (vocabulary_size + FIRST_TOKEN - 1).bit_length()
+
+
+def estimate(sentences: Iterable[Sequence[int]], vocabulary_size: int, order: int) -> Model | None:
+    """None if there are no sentences."""
+    bits = bits_for(vocabulary_size)
+    keys, counts = _count(sentences, order, bits)
+    if not len(keys):
+        return None
+    tables = _all_orders(keys, counts, order, bits)
+    least = _least_count(tables)
+    model = Model([], 0.0, bits)
+    for n, table in enumerate(tables, 1):
+        # Each n-gram gives up a little of its count, and one that is pruned all of it, to the order below.
+        kept = (table.counts >= least) | (n == 1)
+        contexts, context_of = np.unique(table.keys >> np.uint64(bits), return_inverse=True)
+        totals = np.bincount(context_of, table.adjusted)
+        discounted = kept * (table.adjusted - _discounts(table.adjusted)) / totals[context_of]
+        left_over = 1 - np.bincount(context_of, discounted)
+        keys, discounted, context_of = table.keys[kept], discounted[kept], context_of[kept]
+        if n == 1:
+            model = model._replace(unknown_prob=float(left_over[0]) / (vocabulary_size + 1))
+            probs = discounted + model.unknown_prob
+            keys, probs = np.append(np.uint64(START), keys), np.append(0.0, probs)  # which is only ever a context
+        else:
+            lower = model.orders[-1]
+            probs = (
+                discounted + left_over[context_of] * lower.probs[lower.keys.searchsorted(_suffix(keys, n - 1, bits))]
+            )
+            used = np.unique(context_of)
+            lower.backoffs[lower.keys.searchsorted(contexts[used])] = left_over[used]
+        if len(keys):
+            model.orders.append(Ngrams(keys, probs, np.ones(len(keys))))
+        else:
+            break
+    return model
+
+
+def _suffix(keys: np.ndarray, tokens: int, bits: int) -> np.ndarray:
+    return keys & np.uint64((1 << tokens * bits) - 1)
+
+
+def _count(sentences: Iterable[Sequence[int]], order: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """The highest order's n-grams. A sentence has enough starts before it for every token to end one."""
+    keys, counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+    for tokens in _in_portions(sentences, order):
+        ngrams = np.zeros(len(tokens) - order + 1, np.uint64)
+        for place in range(order):
+            ngrams = ngrams << np.uint64(bits) | tokens[place : place + len(ngrams)]
+        new_keys, new_counts = np.unique(ngrams[tokens[order - 1 :] != START], return_counts=True)
+        keys, counts = _summed(np.concatenate([keys, new_keys]), np.concatenate([counts, new_counts]))
+    return keys, counts
+
+
+def _in_portions(sentences: Iterable[Sequence[int]], order: int) -> Iterator[np.ndarray]:
+    portion, starts, end = array("i"), [START - FIRST_TOKEN] * (order - 1), END - FIRST_TOKEN
+    for sentence in sentences:
+        portion.extend([*starts, *sentence, end])
+        if len(portion) >= TOKENS_AT_ONCE:
+            yield (np.array(portion) + FIRST_TOKEN).astype(np.uint64)
+            portion = array("i")
+    if portion:
+        yield (np.array(portion) + FIRST_TOKEN).astype(np.uint64)
+
+
+def _summed(keys: np.ndarray, *values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The different keys in order, and the sums of their values."""
+    order = keys.argsort(kind="stable")
+    keys = keys[order]
+    firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+    return keys[firsts], *(np.add.reduceat(each[order], firsts) for each in values)
+
+
+def _all_orders(keys: np.ndarray, counts: np.ndarray, order: int, bits: int) -> list[Table]:
+    """Kneser and Ney's idea: a lower order matters only in a new context, so it counts contexts and not occurrences.
+
+    Nothing can come before a sentence's start, so n-grams that begin with it keep their true counts.
+    """
+    tables, adjusted = list[Table](), counts
+    for n in range(order, 1, -1):
+        suffixes = _suffix(keys, n - 1, bits)
+        has_two_starts = suffixes >> np.uint64((n - 2) * bits) == START  # so it stands for its suffix
+        tables.append(Table(keys[~has_two_starts], counts[~has_two_starts], adjusted[~has_two_starts]))
+        keys, counts, adjusted = _summed(suffixes, counts, np.where(has_two_starts, counts, 1))
+    return [Table(keys, counts, adjusted), *reversed(tables)]
+
+
+def _least_count(tables: list[Table]) -> int:
+    """An n-gram's parts occur at least as often as it does, so pruning by this leaves none without them."""
+    counts = np.concatenate([table.counts for table in tables])
+    return 1 if len(counts) <= MOST_NGRAMS else int(np.partition(counts, -MOST_NGRAMS - 1)[-MOST_NGRAMS - 1]) + 1
+
+
+def _discounts(counts: np.ndarray) -> np.ndarray:
+    """For each n-gram. There is one discount for a count of 1, one for 2, and one for more."""
+    seen = np.bincount(counts.clip(max=5), minlength=6)  # how many n-grams have each count
+    discounts = np.array([0.5, 1.0, 1.5])  # for a text too small to estimate them from
+    if seen[1:5].all():
+        ratio = seen[1] / (seen[1] + 2 * seen[2])
+        estimated = np.array([count - (count + 1) * ratio * seen[count + 1] / seen[count] for count in (1, 2, 3)])
+        discounts = estimated if (estimated > 0).all() else discounts
+    return discounts[counts.clip(max=3) - 1]
