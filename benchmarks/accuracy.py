@@ -3,32 +3,28 @@
 python benchmarks/accuracy.py joined MANIFEST MODEL [--noise FOLDER]     its clips as one file, against clip by clip
 python benchmarks/accuracy.py speech MANIFEST MODEL --noise FOLDER       how many clips and noises get any text
 python benchmarks/accuracy.py times MANIFEST MODEL       one-word clips, joined with known gaps
-python benchmarks/accuracy.py bias MANIFEST MODEL [--lm FILE] [--hotwords A,B]
+python benchmarks/accuracy.py bias MANIFEST MODEL [--lm FILE] [--hotwords A,B | --rare-against MANIFEST]
 python benchmarks/accuracy.py noisy MANIFEST MODEL --noise FOLDER [--snr 5]      clean, and mixed with noise
 """
 
 import argparse
-import time
 from collections import Counter
 from itertools import cycle, groupby
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import minasr
 from minasr.cli.text import percent, span
-from minasr.core import ctc_decoding
 from minasr.core.text import basic
-from minasr.core.wer import total
 from minasr.corpus import audio
 from minasr.corpus.augmentation import draw_noise, mix
 from minasr.corpus.checks import measure
 from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import open_corpus
-from minasr.families.fusion.scorers import scorers_for
 from minasr.records import Clip
-from minasr.scoring.error_rates import aligned_words, score_clip
+from minasr.run.frozen_layers import frozen_layers
+from minasr.scoring.error_rates import aligned_words
 from minasr.transcribe.recordings import audio_files
 
 from harness import print_table, read_manifest
@@ -96,37 +92,35 @@ def times(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace)
     )
 
 
-@torch.inference_mode()
 def bias(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
-    """The model's pass is the same for every search, so it is run once and its time added to each."""
-    checkpoint, began = asr.checkpoint, time.perf_counter()
-    frames = [ctc_decoding.frame_log_probs(checkpoint.model, [audio.read(Clip(row["audio"]))])[0] for row in rows]
-    model_seconds, table = time.perf_counter() - began, []
-    hotwords = set(basic(options.hotwords or "").split())
-    searches = {"greedy": {}, "beam 16": {"beam": 16}}
-    searches |= {f"beam 16, {name}": {name: value} for name in ("lm", "hotwords") if (value := getattr(options, name))}
+    """The encoder's pass is the same for every search, so it is run once, and its time is added to each."""
+    checkpoint, config = minasr.load_checkpoint(options.model), minasr.TrainConfig(train_layers=0)
+    frozen = frozen_layers(checkpoint, config, 0, asr.device)
+    asr = minasr.Recognizer(frozen.within(checkpoint, always_rough=options.precision == "int8"), asr.device)
+    language = options.language if asr.family.takes_language(asr.checkpoint) else None
+    hotwords = rare_words(rows, read_manifest(options.rare_against)) if options.rare_against else options.hotwords
+    searches = {"greedy": {}, f"beam {asr.family.fusion_beam}": {"beam": asr.family.fusion_beam}}
+    searches |= {name: {name: value} for name, value in (("lm", options.lm), ("hotwords", hotwords)) if value}
+    listed, table = set(basic(hotwords or "").split()), []
+    with_encoder, without = (minasr.evaluate(asr, rows, language=language).decode_seconds for _ in range(2))
     for name, settings in searches.items():
-        began = time.perf_counter()
-        decoding, tokenizer = asr.options(**settings), checkpoint.tokenizer
-        scorers = scorers_for(tokenizer, decoding)
-        texts = [
-            tokenizer.decode(ctc_decoding.search(each, tokenizer.blank, decoding.beam, scorers)[0][0])
-            for each in frames
-        ]
-        seconds = model_seconds + time.perf_counter() - began
-        scored = [score_clip(Clip("", row["text"]), text, "basic", []) for row, text in zip(rows, texts, strict=True)]
-        found = Counter(
-            said == written for each in scored for said, written in aligned_words(*each.normalized) if said in hotwords
-        )
-        table.append(
-            [
-                name,
-                f"{total(each.words for each in scored).rate:.2%}",
-                f"{seconds:.1f}",
-                f"{found[True]}/{found.total()}",
-            ]
-        )
-    print_table([options.model, "WER", "seconds", "hotwords found"], table)
+        result = minasr.evaluate(asr, rows, language=language, normalizer="basic", **settings)
+        words = Counter()  # by whether they are hotwords and whether they are right. An insertion is another word.
+        for said, written in (pair for row in result.rows for pair in aligned_words(*row.normalized)):
+            words[said in listed, said == written] += 1
+        count = words[True, True] + words[True, False]
+        others = words[False, False] / (sum(len(row.normalized[0].split()) for row in result.rows) - count)
+        seconds = result.decode_seconds + with_encoder - without
+        table.append([name, f"{result.wer:.2%}", f"{seconds:.0f}", f"{words[True, False]} of {count}", f"{others:.2%}"])
+    print_table([options.model, "WER", "seconds", "hotwords missed", "other words' WER"], table)
+
+
+def rare_words(rows: list[dict], others: list[dict]) -> str:
+    """Long words that these clips have once and the others never; and 100 of the others' that nobody says."""
+    own, elsewhere = (Counter(basic(" ".join(row["text"] for row in each)).split()) for each in (rows, others))
+    rare = [word for word in own if own[word] == 1 and len(word) > 5 and word not in elsewhere]
+    unsaid = [word for word in elsewhere if elsewhere[word] == 1 and len(word) > 5 and word not in own]
+    return ",".join(rare + unsaid[:100])
 
 
 def noisy(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
@@ -155,9 +149,11 @@ def main() -> None:
     parser.add_argument("--snr", type=float, default=5)
     parser.add_argument("--lm")
     parser.add_argument("--hotwords")
+    parser.add_argument("--rare-against", type=Path)
+    parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
     {"joined": joined, "speech": speech, "times": times, "bias": bias, "noisy": noisy}[options.what](
-        minasr.load(options.model), read_manifest(options.manifest), options
+        minasr.load(options.model, precision=options.precision), read_manifest(options.manifest), options
     )
 
 

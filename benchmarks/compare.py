@@ -17,14 +17,20 @@ from minasr.fast.kernels import cpu_features
 from minasr.records import Clip
 from minasr.scoring.error_rates import score_clip
 
+from contenders import PARAKEET
 from harness import ALLOCATOR, in_own_process, join_clips, print_table, read_manifest, spread, write_manifest
 
-CONTENDERS = Path(__file__).with_name("contenders.py")
+CONTENDERS, PEERS = Path(__file__).with_name("contenders.py"), Path(__file__).with_name("peers.py")
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
-_WHISPER = ([4, 16], [("faster-whisper", "float32"), ("faster-whisper", "int8")])
+_OPENVINO = [("openvino", "default"), ("openvino", "int8")]
+_WHISPER = (
+    [4, 16],
+    [("faster-whisper", "float32"), ("faster-whisper", "int8"), *_OPENVINO, ("openvino", "int8-weights")],
+)
 # job -> model, beam, the batch sizes to try for Transformers, and the other peers as (runtime, precision)
 INFERENCE = {
-    "ctc": (WAV2VEC2, 1, [1, 4], [("onnxruntime", "float32"), ("onnxruntime", "int8")]),
+    "ctc": (WAV2VEC2, 1, [1, 4], [("onnxruntime", "float32"), ("onnxruntime", "int8"), *_OPENVINO]),
+    "parakeet": (PARAKEET, 1, [1, 4], [("transformers", "4 in bfloat16"), ("onnxruntime", "int8"), *_OPENVINO]),
     "tiny": (TINY, 1, *_WHISPER),
     "tiny-beam5": (TINY, 5, *_WHISPER),
     "tiny-long": (TINY, 1, [], [("faster-whisper-batched", "int8")]),
@@ -47,7 +53,8 @@ def rows_for(job: str, rows: list[dict], folder: Path) -> list[dict]:
 def inference(job: str, options: argparse.Namespace) -> None:
     model, beam, sizes, peers = INFERENCE[job]
     sizes, runs = options.batch_sizes or sizes, defaultdict(list)
-    peers = [peer for peer in peers if peer[1] in options.peer_precisions]
+    peers = [peer for peer in peers if peer[0] in (options.runtimes or peer)]
+    peers = [peer for peer in peers if peer[1] in (options.peer_precisions or peer)]
     clips = read_manifest(options.manifest)
     rows = rows_for(job, clips, options.converted)
     arguments = beam, write_manifest(options.converted / "job.jsonl", rows), clips[0]["audio"], "1" * ("clip" in job)
@@ -57,8 +64,8 @@ def inference(job: str, options: argparse.Namespace) -> None:
         if runtime not in ("minasr", "transformers"):
             source = str(options.converted / f"{runtime.removesuffix('-batched')}-{Path(model).name}")
             if not Path(source).exists():
-                in_own_process(CONTENDERS, "convert", runtime, model, source)
-        name = f"{runtime}, {'batch ' * variant.isdigit()}{variant}{note}"
+                in_own_process(PEERS, runtime.removesuffix("-batched"), model, source, options.manifest)
+        name = f"{runtime}, {'batch ' * variant[0].isdigit()}{variant}{note}"
         result = in_own_process(CONTENDERS, "infer", runtime, variant, source, *arguments, **variables)
         print(f"{job}: {name}: {result['seconds']:.1f} s", file=sys.stderr)
         runs[name].append(result)
@@ -129,7 +136,8 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=[*INFERENCE, *TRAINING], default=[*INFERENCE, *TRAINING])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"], help="minasr's")
-    parser.add_argument("--peer-precisions", nargs="+", default=["float32", "int8"])
+    parser.add_argument("--peer-precisions", nargs="+", help="only these")
+    parser.add_argument("--runtimes", nargs="+", help="only these peers, besides Transformers in float32")
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--batch-sizes", nargs="+", type=int, help="to try for Transformers")
     parser.add_argument(

@@ -1,11 +1,13 @@
 """One contender on one job, in this process. compare.py runs it; each imports only what it needs."""
 
 import json
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import soundfile
 from harness import finish, read_manifest, since_launch
 
 Transcribe = Callable[[list[str]], list[str]]
+PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 TRAINING = {"lr": 2e-5, "clips": 4}  # the same for both sides; minasr's budget is that many mean clips
 
 
@@ -38,7 +41,9 @@ def with_transformers(model: str, beam: int, batch: str) -> Transcribe:
 
     torch.set_grad_enabled(False)
     processor, whisper = hf.AutoProcessor.from_pretrained(model), "whisper" in model
-    network = (hf.AutoModelForSpeechSeq2Seq if whisper else hf.AutoModelForCTC).from_pretrained(model)
+    size, _, dtype = batch.partition(" in ")
+    kind = hf.AutoModelForSpeechSeq2Seq if whisper else hf.ParakeetForTDT if "tdt" in model else hf.AutoModelForCTC
+    network = kind.from_pretrained(model, dtype=dtype or "float32")
 
     def one_batch(paths: list[str]) -> list[str]:
         inputs = processor(
@@ -46,20 +51,21 @@ def with_transformers(model: str, beam: int, batch: str) -> Transcribe:
             sampling_rate=16000,
             return_tensors="pt",
             padding="max_length" if whisper else True,
-        )
+        ).to(network.dtype)
+        if "parakeet" in model:
+            written = network.generate(**inputs)
+            return processor.batch_decode(getattr(written, "sequences", written), skip_special_tokens=True)
         if whisper:
             return processor.batch_decode(
                 network.generate(**inputs, num_beams=beam, language="en"), skip_special_tokens=True
             )
         return processor.batch_decode(network(**inputs).logits.argmax(-1))
 
-    size = int(batch)
-    return lambda paths: [text for at in range(0, len(paths), size) for text in one_batch(paths[at : at + size])]
+    step = int(size)
+    return lambda paths: [text for at in range(0, len(paths), step) for text in one_batch(paths[at : at + step])]
 
 
 def with_faster_whisper(folder: str, beam: int, precision: str, batched: bool = False) -> Transcribe:
-    import os
-
     sys.modules["torch"] = sys.modules["transformers"] = None  # type: ignore[assignment]  # it needs neither
     from faster_whisper import BatchedInferencePipeline, WhisperModel
 
@@ -70,19 +76,56 @@ def with_faster_whisper(folder: str, beam: int, precision: str, batched: bool = 
 
 
 def with_onnx_runtime(folder: str, beam: int, precision: str) -> Transcribe:
-    from itertools import groupby
-
     import onnxruntime
 
     session = onnxruntime.InferenceSession(f"{folder}/{precision}.onnx")
+    return around_network(folder, lambda inputs: session.run(None, inputs)[0])
+
+
+def with_openvino(folder: str, beam: int, precision: str) -> Transcribe:
+    os.environ["CI"] = "true"  # which turns its telemetry off
+    threads = {"INFERENCE_NUM_THREADS": os.cpu_count(), "ENABLE_HYPER_THREADING": True}
+    if "whisper" in folder:
+        from openvino_genai import WhisperPipeline
+
+        pipeline = WhisperPipeline(f"{folder}/{precision}", "CPU", **threads)
+        options = {"language": "<|en|>", "task": "transcribe", "num_beams": beam}
+        return lambda paths: [pipeline.generate(read(path), **options).texts[0] for path in paths]
+    import openvino
+
+    network = openvino.compile_model(f"{folder}/{precision}.xml", "CPU", threads)
+    return around_network(folder, lambda inputs: network(inputs)[0])
+
+
+def around_network(folder: str, run: Callable[[dict], Any]) -> Transcribe:
+    if "parakeet" in folder:
+        return around_encoder(run)
     letters = {index: token for token, index in json.loads(Path(folder, "vocab.json").read_text()).items()}
 
     def one(path: str) -> str:
         wave = read(path)
-        (logits,) = session.run(None, {"audio": ((wave - wave.mean()) / (wave.var() + 1e-7) ** 0.5)[None]})
+        logits = run({"audio": ((wave - wave.mean()) / (wave.var() + 1e-7) ** 0.5)[None]})
         return "".join(letters[token] for token, _ in groupby(logits[0].argmax(-1)) if token).replace("|", " ")
 
     return lambda paths: list(map(one, paths))
+
+
+def around_encoder(run: Callable[[dict], Any]) -> Transcribe:
+    """The peer runs Parakeet's encoder, with minasr's features, batches and search. So its memory is not its own."""
+    import torch
+
+    import minasr
+    from minasr.families.parakeet.encoder import features
+
+    class PeersEncoder(torch.nn.Module):
+        def forward(self, audio: Any, lengths: Any, states: None = None) -> tuple[Any, Any]:
+            x, frames = features(audio, lengths, 128)
+            mask = (torch.arange(x.shape[1]) < frames[:, None]).long()
+            return torch.tensor(run({"features": x.numpy(), "mask": mask.numpy()})), (frames + 7) // 8
+
+    asr = minasr.load(PARAKEET, device="cpu", precision="bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32")
+    asr.checkpoint.model.encoder = PeersEncoder()
+    return lambda paths: [result.text for result in asr.transcribe(paths, guards=False)]
 
 
 def infer(runtime: str, variant: str, model: str, beam: str, manifest: str, warm_up: str, one_by_one: str) -> None:
@@ -92,6 +135,7 @@ def infer(runtime: str, variant: str, model: str, beam: str, manifest: str, warm
         "faster-whisper": with_faster_whisper,
         "faster-whisper-batched": partial(with_faster_whisper, batched=True),
         "onnxruntime": with_onnx_runtime,
+        "openvino": with_openvino,
     }
     paths = [row["audio"] for row in read_manifest(Path(manifest))]
     transcribe = runtimes[runtime](model, int(beam), variant)
@@ -173,33 +217,6 @@ def train_transformers(model: str, manifest: Path, out: str) -> float:
     return trainer.train().metrics["train_runtime"]
 
 
-def convert(runtime: str, model: str, folder: str) -> None:
-    """Make the files that a peer needs."""
-    if runtime.startswith("faster-whisper"):
-        from ctranslate2.converters import TransformersConverter
-
-        TransformersConverter(model, copy_files=["tokenizer.json", "preprocessor_config.json"]).convert(folder)
-    else:
-        import torch
-        import transformers as hf
-        from onnxruntime.quantization import quantize_dynamic
-
-        hf.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
-        network, axes = (hf.Wav2Vec2ForCTC.from_pretrained(model), {"audio": {1: "samples"}, "logits": {1: "frames"}})
-        torch.onnx.export(
-            network,
-            (torch.randn(1, 16000),),
-            f"{folder}/float32.onnx",
-            input_names=["audio"],
-            output_names=["logits"],
-            dynamic_axes=axes,
-            dynamo=False,
-        )
-        # Its integer convolutions are slower than its float ones, so only the matmuls are quantised.
-        quantize_dynamic(f"{folder}/float32.onnx", f"{folder}/int8.onnx", op_types_to_quantize=["MatMul"])
-    finish()
-
-
 def train(runtime: str, model: str, manifest: str) -> None:
     with tempfile.TemporaryDirectory() as out:
         if "minasr" in runtime:
@@ -209,4 +226,4 @@ def train(runtime: str, model: str, manifest: str) -> None:
 
 
 if __name__ == "__main__":
-    {"infer": infer, "train": train, "convert": convert}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]
+    {"infer": infer, "train": train}[sys.argv[1]](*sys.argv[2:])  # type: ignore[operator]

@@ -1,108 +1,152 @@
-"""Speed on a GPU, with no network: generated audio, and random weights of the real sizes.
+"""Every family on a GPU, through the real loop and the real decoder: python benchmarks/gpu.py
 
-    python benchmarks/gpu.py [--compile]
-
-Random weights never stop writing, so every Whisper transcript is cut to the same number of tokens.
+It needs no network: the audio is noise, and the weights are random, at the published models' sizes. Random weights
+never stop writing, so Whisper's and Speech2Text's transcripts are cut at TOKENS. With several GPUs, it also trains on
+all of them, plain and with --shard, from tar shards. It prints the table for docs/performance.md.
 """
 
 import argparse
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from contextlib import closing
+from pathlib import Path
 
+import numpy as np
+import soundfile
 import torch
 
+import minasr
 from minasr import devices
-from minasr.core.loop import autocast
-from minasr.core.seq2seq_decoding import token_search
-from minasr.core.types import Batch
-from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
-from minasr.core.whisper import Whisper, WhisperConfig
-from minasr.fast.inference import for_inference
-from minasr.fast.training import for_training
 
-from harness import print_table, spread
+from harness import ROOT, print_table
 
-SECONDS, TOKENS = 10, 32
-_SMALL = {"d_model": 768} | {
-    f"{side}_{name}": size
-    for side in ("encoder", "decoder")
-    for name, size in (("layers", 12), ("attention_heads", 12), ("ffn_dim", 3072))
+sys.path.append(str(ROOT / "tests"))
+import helpers  # noqa: E402  # which writes model folders with no network
+
+SECONDS, TOKENS, STEPS, WARM_STEPS = 10, 32, 12, 4
+_CONFORMER = {"hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 4096}
+_PARAKEET = _CONFORMER | {"num_attention_heads": 8, "subsampling_conv_channels": 256, "conv_kernel_size": 9}
+_WAV2VEC2 = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
+
+
+def stacks(width: int, heads: int, inner: int, encoder_layers: int, decoder_layers: int) -> dict[str, int]:
+    sizes = {"d_model": width, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_attention_heads": heads, f"{side}_ffn_dim": inner}
+    return sizes
+
+
+# name -> what writes its folder, the settings of its real size, and others
+MODELS = {
+    "wav2vec2-base": (helpers.save_wav2vec2, _WAV2VEC2 | {"conv_dim": [512] * 7}, {}),
+    "s2t-small": (helpers.save_s2t, stacks(256, 4, 2048, 12, 6), {"max_target_positions": TOKENS}),
+    "whisper-small": (helpers.save_whisper, stacks(768, 12, 3072, 12, 12), {"max_target_positions": TOKENS}),
+    "parakeet-tdt": (helpers.save_parakeet, _PARAKEET, {}),
+    "parakeet-ctc": (helpers.save_parakeet, _PARAKEET, {"kind": "ctc"}),
+    "w2v-bert": (helpers.save_w2v_bert, _CONFORMER | {"num_attention_heads": 16}, {}),
 }
-MODELS: dict[str, Callable[[], Wav2Vec2ForCTC | Whisper]] = {
-    "wav2vec2-base": lambda: Wav2Vec2ForCTC(Wav2Vec2Config()),
-    "whisper-tiny": lambda: Whisper(WhisperConfig()),
-    "whisper-small": lambda: Whisper(WhisperConfig(**_SMALL)),  # type: ignore[arg-type]
-}
 
 
-@torch.inference_mode()
-def decode(model: Wav2Vec2ForCTC | Whisper, batch: Batch, precision: str) -> None:
-    device = batch.audio.device
-    with autocast(device, precision):
-        if isinstance(model, Wav2Vec2ForCTC):
-            model.logits(batch.audio, batch.audio_lengths)[0].argmax(-1).tolist()
-            return
-        cache = model.decoder.new_cache(*model.encode(batch.audio, batch.audio_lengths), capacity=TOKENS + 4)
-        token_search(
-            model.next_logits,
-            cache,
-            batch.targets[:, :4],
-            -1,
-            TOKENS,
-        )
+def write_shard(path: Path, clips: int) -> str:
+    with tarfile.open(path, "w") as tar:
+        for number in range(clips):
+            sound = io.BytesIO()
+            soundfile.write(
+                sound, helpers.noise(SECONDS * 16000, hash((path.name, number)) % 2**32), 16000, format="WAV"
+            )
+            for suffix, data in ((".wav", sound.getvalue()), (".txt", b"do re mi fa")):
+                member = tarfile.TarInfo(f"{number}{suffix}")
+                member.size = len(data)
+                tar.addfile(member, io.BytesIO(data))
+    return str(path)
 
 
-def train_step(model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: Batch, precision: str) -> None:
-    with autocast(batch.audio.device, precision):
-        loss = model(batch).loss
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    loss.item()
+def peak_gb() -> float:
+    """Since it was last asked."""
+    if not torch.cuda.is_initialized():
+        return float("nan")
+    peak = torch.cuda.max_memory_allocated() / 1e9
+    torch.cuda.reset_peak_memory_stats()
+    return peak
+
+
+def decoding_speed(folder: Path, clips: int, device: str, **settings: object) -> str:
+    asr, waves = minasr.load(folder, device=device, **settings), [helpers.noise(SECONDS * 16000)] * clips
+    for _ in range(2):  # the first is a warm-up
+        began = time.perf_counter()
+        asr.transcribe(waves, 16000, guards=False)
+    return f"{clips * SECONDS / (time.perf_counter() - began):.0f}"
+
+
+def training_speed(settings: dict) -> str:
+    """It stops before the last step, which would validate and save."""
+    peak_gb()
+    with tempfile.TemporaryDirectory() as scratch:
+        config, times, seconds = minasr.TrainConfig(**{"out": f"{scratch}/run"} | settings), [], []
+        with closing(minasr.train(config)) as reports:
+            for report in (report for report in reports if report.kind == "step"):
+                times.append(time.perf_counter()), seconds.append(report.metrics["audio_seconds"])
+                if report.step == STEPS:
+                    break
+    return f"{np.sum(seconds[WARM_STEPS:]) / (times[-1] - times[WARM_STEPS - 1]):.0f}, in {peak_gb():.1f} GB"
+
+
+def on_ranks(ranks: int, settings: dict) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), __file__, "--rank-of"]
+        command = [*launch, json.dumps(settings | {"out": f"{scratch}/run"})]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--precisions", nargs="+", default=["fp32", "tf32", "bf16", "fp16"])
-    parser.add_argument("--clips", type=int, default=16)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count())
+    parser.add_argument("--clips", type=int, default=8, help="in a training batch; decoding takes four times as many")
+    parser.add_argument("--tiny", action="store_true", help="tiny models, to try this script")
+    parser.add_argument("--compile", nargs="*", choices=MODELS, default=["whisper-small", "parakeet-tdt"])
+    parser.add_argument("--rank-of", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    device, clips = devices.choose_device(options.device), options.clips
-    audio, targets = (
-        torch.randn(clips, SECONDS * 16000, device=device),
-        torch.randint(1, 32, (clips, TOKENS), device=device),
-    )
-    batch, table = (Batch(audio, torch.full((clips,), audio.shape[1]), targets, torch.full((clips,), TOKENS)), [])
+    if options.rank_of:
+        speed = training_speed(options.rank_of)
+        return print(speed) if os.environ["RANK"] == "0" else None
 
-    def speed(work: Callable[[], None]) -> str:
-        speeds = []
-        for _ in range(options.repeats + 1):  # the first is a warm-up
-            began = time.perf_counter()
-            work()
-            speeds.append(clips * SECONDS / (time.perf_counter() - began))
-        return spread(speeds[1:], 0)
-
+    device, table = devices.choose_device(options.device), []
+    half = devices.training_precision("auto", device)
     for name in options.models:
-        model = MODELS[name]().to(device)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
-        for precision in options.precisions:
-            with devices.cuda_settings(precision == "tf32"):
-                inner = "fp32" if precision == "tf32" else precision
-                decoder = for_inference(model, device, inner, compiled=options.compile)
-                learner = for_training(model, device, inner, True, options.compile).train()
-                table.append(
-                    [
-                        name,
-                        precision,
-                        speed(partial(decode, decoder, batch, precision)),
-                        speed(partial(train_step, learner, optimizer, batch, precision)),
-                    ]
-                )
-    print_table([devices.describe(device), "precision", "decoding, audio s/s", "training, audio s/s"], table)
+        with tempfile.TemporaryDirectory() as scratch:
+            save, sizes, others = MODELS[name]
+            folder = save(Path(scratch, "model"), **others, **{} if options.tiny else sizes)
+            settings = {"init": str(folder), "device": options.device, "max_steps": STEPS + 1, "eval_every": STEPS + 1}
+            settings |= {"batch_seconds": options.clips * SECONDS, "restyle": False, "freeze": "none", "lr": 1e-6}
+            settings |= {"valid": write_shard(Path(scratch, "valid.tar"), 1)}
+            settings |= {"train": [write_shard(Path(scratch, f"{at}.tar"), 2 * options.clips) for at in range(4)]}
+            settings |= (
+                {"train_layers": 2 if options.tiny else 24}
+                if "num_hidden_layers" in sizes and "conv_dim" not in sizes
+                else {}
+            )
+            settings |= {"language": "en"} if "whisper" in name else {}
+            ways = [{"precision": "fp32"}, {"precision": half}, {"precision": half, "compile": True}]
+            row = [
+                decoding_speed(folder, 4 * options.clips, options.device, **way)
+                for way in ways[: 2 + (name in options.compile)]
+            ]
+            row = [name, *row, *[""] * (3 - len(row)), training_speed(settings)]
+            row += [
+                on_ranks(options.ranks, settings | {"shard": shard}) for shard in (False, True) if options.ranks > 1
+            ]
+            table.append(row)
+            print(*row, sep=" | ", file=sys.stderr)
+    header = [f"audio s/s on {devices.describe(device)}", "decoding, fp32", half, "--compile", f"training, {half}"]
+    return print_table(header + [f"{options.ranks} ranks", "--shard"] * (options.ranks > 1), table)
 
 
 if __name__ == "__main__":

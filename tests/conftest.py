@@ -32,11 +32,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or every collection walks through all that torch and Transformers imported
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+        if item.get_closest_marker("large") and "large" not in config.option.markexpr:
+            item.add_marker(pytest.mark.skip(reason="downloads a large model: ask for it with -m large"))
 
 
 @pytest.fixture(autouse=True)

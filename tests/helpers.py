@@ -373,3 +373,20 @@ def save_w2v_bert(folder, head=True, **changes):
     tokenizer = hf.Wav2Vec2CTCTokenizer(str(folder / "vocab.json"))
     hf.Wav2Vec2BertProcessor(hf.SeamlessM4TFeatureExtractor(), tokenizer).save_pretrained(folder)
     return folder
+
+
+WRITTEN_AT = {"f6c5dc1": "/tmp/format-1", "410c177": "/tmp/410c177"}  # the folders that each release's runs name
+
+
+def stored_copy(release, parent):
+    """What a release stored, as if it had been written where the copy is."""
+    folder = Path(shutil.copytree(ROOT / "tests" / "released" / release, parent / "stored"))
+    for path in [*folder.rglob("*.json"), *folder.rglob("*.jsonl")]:
+        path.write_bytes(path.read_bytes().replace(WRITTEN_AT[release].encode(), folder.as_posix().encode()))
+    return folder
+
+
+def stored_settings(stored, name):
+    corpora = {use: stored / "corpus" / f"{use}.jsonl" for use in ("train", "valid")}
+    own = json.loads((stored / "expected.json").read_text())[name]["settings"]
+    return corpora | {"lr": 1e-2, "eval_every": 2, "fast": False} | own

@@ -46,6 +46,16 @@ def test_tf32_is_switched_for_matmuls_and_convolutions_and_put_back(request, pre
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     torch.backends.cuda.matmul.fp32_precision = precision  # as the caller's own program might
     for enabled in (False, True):
-        with cuda_settings(enabled):
+        with cuda_settings(torch.device("cuda"), enabled):
             assert [each == "tf32" for each in settings()] == [enabled, enabled]
         assert settings() == (precision, "tf32")
+
+
+def test_overlapping_uses_leave_the_callers_settings_readable(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    first, second = (cuda_settings(torch.device("cuda"), tf32=False) for _ in range(2))
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)  # as two threads would
+    assert not torch.backends.cuda.matmul.allow_tf32
+    second.__exit__(None, None, None)
+    assert torch.get_float32_matmul_precision() == "high"

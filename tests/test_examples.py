@@ -62,7 +62,7 @@ def test_a_new_encoder_trains_resumes_evaluates_and_transcribes(tones, cli):
     train = "train", *plugin, "--train", tones["train"], "--valid", tones["valid"], "--out", "run", "--max-steps"
     status, out, _ = cli(*train, 4, "--batch-seconds", 2, "--model", "gated-conv")
     assert status == 0 and "--plugin" in out.splitlines()[-1]
-    assert "Resuming from step 4" in cli(*train, 150, "--eval-every", 150)[2]
+    assert "Resuming from step 4" in cli(*train, 250, "--eval-every", 250)[2]
     assert json.loads(cli("eval", *plugin, "--checkpoint", "run", "--data", tones["valid"], "--json")[1])["wer"] < 0.2
     soundfile.write("long.wav", np.concatenate([sung("do mi"), np.zeros(61 * 16000), sung("fa re")]), 16000)
     words = json.loads(cli("transcribe", *plugin, "--checkpoint", "run", "long.wav", "--format", "json")[1])["words"]

@@ -9,9 +9,23 @@ from minasr.core.speech2text import Speech2Text, Speech2TextConfig
 from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.core.whisper import Whisper, WhisperConfig
 from minasr.devices import cuda_settings
+from minasr.families.parakeet.transducer import Transducer, TransducerConfig
+from minasr.families.w2v_bert.model import W2vBertConfig, W2vBertForCTC
 from minasr.run import memory
 
-from helpers import MODELS, make_batch, noise, read_jsonl, run_training
+from helpers import (
+    MODELS,
+    NO_RANDOMNESS,
+    ROOT,
+    flags_of,
+    make_batch,
+    noise,
+    read_jsonl,
+    run_python,
+    run_training,
+    tone_corpus,
+    weights_of,
+)
 
 pytestmark = pytest.mark.gpu
 WAVES = [noise(80_000), noise(33_000, 1)]
@@ -19,6 +33,8 @@ REAL_SIZES = {
     "wav2vec2-base": lambda: Wav2Vec2ForCTC(Wav2Vec2Config()),
     "s2t-small": lambda: Speech2Text(Speech2TextConfig()),
     "whisper-tiny": lambda: Whisper(WhisperConfig()),
+    "parakeet-tdt": lambda: Transducer(TransducerConfig(encoder_config={"num_hidden_layers": 2})),
+    "w2v-bert": lambda: W2vBertForCTC(W2vBertConfig(num_hidden_layers=2, add_adapter=True)),
 }
 
 
@@ -26,7 +42,7 @@ REAL_SIZES = {
 def test_the_gpu_computes_what_the_cpu_does(size):
     model, batch = REAL_SIZES[size]().eval(), make_batch(WAVES, [[2, 5, 6, 7, 2], [2, 8, 2]])
     wanted = model(batch).loss_sum
-    with cuda_settings(False):
+    with cuda_settings(torch.device("cuda"), False):
         found = model.cuda()(batch.to("cuda")).loss_sum
     torch.testing.assert_close(found.cpu(), wanted, rtol=1e-3, atol=0)
 
@@ -37,7 +53,9 @@ def test_encoding_never_waits_for_the_gpu(size):
     model, (audio, lengths) = REAL_SIZES[size]().eval().cuda(), pad(WAVES)
     encode, audio = getattr(model, "logits", None) or model.encode, audio.cuda()
     encode(audio, lengths)  # one-off set-up may wait
-    torch.cuda.set_sync_debug_mode("warn" if size == "s2t-small" else "error")  # torchaudio copies its filters
+    torch.cuda.set_sync_debug_mode(
+        "warn" if size in ("s2t-small", "w2v-bert") else "error"
+    )  # torchaudio copies its filters
     try:
         output, _ = encode(audio, lengths)
     finally:
@@ -46,7 +64,10 @@ def test_encoding_never_waits_for_the_gpu(size):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
-@pytest.mark.parametrize(("model", "name"), [*MODELS, ("pretrain", "pretrained")])
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [*MODELS, ("pretrain", "pretrained"), ("transducer", "tdt"), ("ctc", "parakeet-ctc"), ("ctc", "w2v-bert")],
+)
 def test_training_lowers_the_loss_and_resumes_on_a_cpu(folders, quick, model, name, precision):
     settings = quick | {"model": model, "init": folders[name], "restyle": False, "max_steps": 30, "eval_every": 30}
     assert "cuda" in run_training(**settings, device="auto", precision=precision)[0].metrics["device"]
@@ -68,8 +89,39 @@ def test_decoding_in_every_precision(tone_model, folders, tones, options):
 
 
 def test_the_heaviest_batch_is_tried_and_split(quick, monkeypatch, caplog):
-    def small_gpu(job, examples, indices, reserved):
-        torch.empty(2**50 if len(indices) > 3 else 1, device="cuda")
+    def small_gpu(job, examples, rows, general=False):
+        torch.empty(2**50 if len(rows) > 3 else 1, device="cuda")
 
-    monkeypatch.setattr(memory, "_try_on_gpu", small_gpu)
+    monkeypatch.setattr(memory, "_try_batch", small_gpu)
     assert run_training(**quick | {"batch_seconds": 10}, device="cuda")[-1].step == 6 and "in parts" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["whisper-deep", "tdt", "rnnt"])
+def test_a_search_from_a_cuda_graph_finds_the_plain_text(folders, name, caplog):
+    plain, replayed = (
+        minasr.load(folders[name], device="cuda", precision="fp32", compile=each).transcribe(WAVES, 16000, guards=False)
+        for each in (False, True)
+    )
+    assert [each.text for each in replayed] == [each.text for each in plain] and "CUDA graph" not in caplog.text
+
+
+@pytest.mark.parametrize("extra", ["lora", "retain", "teacher", "valid_precision"])
+def test_a_run_with_an_extra_resumes(folders, quick, tone_model, tmp_path, extra):
+    extras = {"lora": {"lora": 2}, "valid_precision": {"valid_precision": "fp16"}}
+    extras["retain"] = {"retain": tone_corpus(tmp_path / "general", "g", 12, seed=7)}
+    extras["teacher"] = {"teacher": tone_model, "unlabelled": tmp_path / "general"}
+    settings = quick | {"init": folders["tdt"], "device": "cuda"} | extras[extra]
+    run_training(**settings)
+    assert [report.step for report in run_training(**settings | {"max_steps": 7}) if report.kind == "step"] == [7]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("shard", [False, True])
+def test_two_gpus_give_one_gpus_weights(quick, shard):
+    settings = quick | NO_RANDOMNESS | {"device": "cuda", "precision": "fp32", "lr": 1e-4}
+    done = run_python(
+        "-m", "torch.distributed.run", "--nproc-per-node", 2, ROOT / "train.py", *flags_of(**settings, shard=shard)
+    )
+    assert done.returncode == 0, done.stderr
+    run_training(**settings | {"out": "alone", "accumulate": 2})
+    torch.testing.assert_close(weights_of("alone/last"), weights_of("run/last"), atol=1e-4, rtol=0)

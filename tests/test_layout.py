@@ -50,9 +50,7 @@ def test_the_core_is_small():
 
 
 def test_the_core_trains_and_scores_with_only_its_own_packages():
-    hidden = (
-        "av charset_normalizer huggingface_hub matplotlib psutil pysubs2 python_calamine regex soundfile tokenizers"
-    )
+    hidden = "av charset_normalizer huggingface_hub matplotlib psutil python_calamine regex soundfile tokenizers"
     hide = f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden.split()})); runpy.run_path(sys.argv[1])"
     done = run_python("-c", hide, ROOT / "tests" / "core" / "core_only.py")
     assert done.returncode == 0 and "beam WER" in done.stdout, done.stderr

@@ -3,7 +3,6 @@
 import inspect
 import json
 import operator
-import shutil
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -12,9 +11,8 @@ import pytest
 import minasr
 from minasr.cli.main import build_parser
 
-from helpers import flags_of, read_jsonl, run_training, same_weights
+from helpers import WRITTEN_AT, flags_of, read_jsonl, run_training, same_weights, stored_copy, stored_settings
 
-WRITTEN_AT = {"f6c5dc1": "/tmp/format-1", "410c177": "/tmp/410c177"}
 RECOGNISERS = ["ctc", "s2t", "whisper"]
 RUNS = [*RECOGNISERS, "pretrain"]
 
@@ -31,11 +29,7 @@ def interface(release):
 
 @pytest.fixture
 def stored(release, tmp_path):
-    """A copy, as if it had been written where it now is."""
-    folder = Path(shutil.copytree(release, tmp_path / "stored"))
-    for path in [*folder.rglob("*.json"), *folder.rglob("*.jsonl")]:
-        path.write_bytes(path.read_bytes().replace(WRITTEN_AT[release.name].encode(), folder.as_posix().encode()))
-    return folder
+    return stored_copy(release.name, tmp_path)
 
 
 def expected(stored, name):
@@ -44,10 +38,6 @@ def expected(stored, name):
 
 def corpus_of(stored):
     return {name: stored / "corpus" / f"{name}.jsonl" for name in ("train", "valid")}
-
-
-def settings_of(stored, name):
-    return corpus_of(stored) | {"lr": 1e-2, "eval_every": 2, "fast": False} | expected(stored, name)["settings"]
 
 
 def missing_keys(released, now, path=""):
@@ -74,7 +64,7 @@ def test_a_stored_run_scores_as_it_did(stored, name):
 def test_a_finished_run_gives_its_summary_again(release, stored, name, cli):
     before = json.loads((stored / name / "summary.json").read_text())
     test = {"test": corpus_of(stored)["valid"]} if name in RECOGNISERS else {}
-    status, out, _ = cli("train", *flags_of(**settings_of(stored, name), **test, out=stored / name))
+    status, out, _ = cli("train", *flags_of(**stored_settings(stored, name), **test, out=stored / name))
     after = json.loads((stored / name / "summary.json").read_text())
     assert status == 0 and f"The best model, from step {before['best']['step']}" in out
     assert [after[key] for key in ("first", "best", "last")] == [before[key] for key in ("first", "best", "last")]
@@ -84,7 +74,7 @@ def test_a_finished_run_gives_its_summary_again(release, stored, name, cli):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_run_continues_with_the_losses_that_it_would_have_had(stored, name):
     history = read_jsonl(stored / name / "metrics.jsonl")
-    reports = run_training(**settings_of(stored, name), out=stored / name, max_steps=10)
+    reports = run_training(**stored_settings(stored, name), out=stored / name, max_steps=10)
     losses = [report.loss for report in reports if report.kind == "step"]
     assert reports[0].step == 4 and losses == pytest.approx(expected(stored, name)["later_losses"], rel=1e-3)
     assert read_jsonl(stored / name / "metrics.jsonl")[:3] == history
@@ -95,7 +85,7 @@ def test_a_stored_run_continues_with_the_losses_that_it_would_have_had(stored, n
 @pytest.mark.parametrize("name", RUNS)
 def test_a_seeded_run_has_the_losses_of_the_last_release(stored, name):
     reports = run_training(
-        **settings_of(stored, name), init=stored / "start" / name, restyle=False, out="new", max_steps=10
+        **stored_settings(stored, name), init=stored / "start" / name, restyle=False, out="new", max_steps=10
     )
     losses = [report.loss for report in reports if report.kind == "step"]
     assert losses == pytest.approx(expected(stored, name)["first_losses"], rel=1e-3)
@@ -104,7 +94,9 @@ def test_a_seeded_run_has_the_losses_of_the_last_release(stored, name):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_new_run_has_the_released_reports_and_files(stored, name):
     test = {"test": corpus_of(stored)["valid"]} if name in RECOGNISERS else {}
-    reports = run_training(**settings_of(stored, name), **test, init=stored / "start" / name, out="new", max_steps=4)
+    reports = run_training(
+        **stored_settings(stored, name), **test, init=stored / "start" / name, out="new", max_steps=4
+    )
     for report in reports:
         assert set(expected(stored, name)["reports"][report.kind]) <= report.metrics.keys()
     for path in (stored / name).rglob("*"):

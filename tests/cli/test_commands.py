@@ -11,7 +11,7 @@ import minasr
 from minasr.cli.main import COMMANDS, build_parser
 from minasr.config import read_toml
 
-from helpers import ROOT, flags_of, noise, read_jsonl, run_python, write_jsonl
+from helpers import ROOT, flags_of, noise, read_jsonl, run_python, same_weights, write_jsonl
 
 
 def test_help_answers_before_torch_is_imported():
@@ -165,3 +165,15 @@ def test_a_launchers_variables_do_not_silence_transcribe(folders, cli, monkeypat
     monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
     soundfile.write("a.wav", noise(8000), 16000)
     assert cli("transcribe", "a.wav", "--checkpoint", folders["group"])[1].strip()
+
+
+def test_an_empty_path_a_share_over_one_and_huge_weights(folders, cli):
+    assert cli("transcribe", "--checkpoint", folders["layer"], "")[0] == 2
+    assert "at most 1" in cli("train", "--max-unusable", 1.0005)[2]
+    assert cli("average", folders["layer"], folders["layer"], "--weights", 1e39, 1e39, "--out", "mixed")[0] == 0
+    assert same_weights("mixed", folders["layer"])
+
+
+def test_a_number_of_5000_digits_can_be_scored(cli):
+    Path("both.csv").write_text(f"reference,hypothesis\n{'7' * 5000} do,do\n")
+    assert cli("score", "both.csv", "--normalizer", "whisper-english")[0] == 0

@@ -1,6 +1,7 @@
 """A model folder's settings are followed, or refused by name."""
 
 import json
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import minasr
 from minasr.core.types import UserError
 
-from helpers import copy_of, edit_json, run_training, same_weights
+from helpers import SPEECH, copy_of, edit_json, run_training, same_weights, weights_of
 
 
 @pytest.mark.parametrize(
@@ -130,3 +131,35 @@ def test_a_processor_with_a_language_model_is_saved_as_one_without(quick):
         edit_json(folder / file, processor_class="Wav2Vec2ProcessorWithLM")
     run_training(**quick | {"init": folder, "max_steps": 1})
     assert type(hf.AutoProcessor.from_pretrained(quick["out"] / "last")) is hf.Wav2Vec2Processor
+
+
+@pytest.mark.parametrize("name", ["layer", "whisper"])
+def test_a_trainer_checkpoint_finds_its_tokenizer_one_folder_up(folders, name):
+    step = copy_of(folders[name]) / "checkpoint-500"
+    step.mkdir()
+    for file in ("config.json", "generation_config.json", "model.safetensors"):
+        if (step.parent / file).exists():
+            (step.parent / file).rename(step / file)
+    (step / "trainer_state.json").write_text("{}")
+    found, wanted = (minasr.load(each).transcribe(SPEECH, 16000, guards=False) for each in (step, folders[name]))
+    assert found.text == wanted.text
+
+
+def test_a_vocabulary_that_disagrees_with_the_configs_blank_is_refused(folders):
+    edit_json(copy_of(folders["layer"]) / "config.json", pad_token_id=29)
+    with pytest.raises(UserError, match="blank"):
+        minasr.load("model")
+
+
+def test_a_tied_head_may_be_stored_under_the_heads_name_alone(folders):
+    weights = weights_of(copy_of(folders["s2t"]))
+    weights["lm_head.weight"] = weights.pop("model.decoder.embed_tokens.weight")
+    save_file(weights, "model/model.safetensors")
+    assert torch.equal(minasr.load_checkpoint("model").model.decoder.embed_tokens.weight, weights["lm_head.weight"])
+
+
+def test_saving_keeps_an_edit_to_the_config_and_leaves_no_other_models_files(folders):
+    checkpoint = minasr.load_checkpoint(folders["layer"])
+    checkpoint.model.config.layerdrop = 0.37
+    checkpoint.save(copy_of(folders["whisper"]))
+    assert minasr.load_checkpoint("model").model.config.layerdrop == 0.37 and not Path("model/tokenizer.json").exists()

@@ -1,6 +1,7 @@
 """An encoder-decoder's guards against loops and skipped speech."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import minasr
 from minasr.corpus.repetition import is_loop
 from minasr.families.coverage import Part, covering, skipped_speech
+from minasr.families.seq2seq.fallback import with_fallback
 from minasr.families.whisper.sequential import closed_segments
 from minasr.records import Decoded, Word
 
@@ -74,3 +76,32 @@ def test_speech_that_a_transcript_skipped_is_decoded_again():
     assert [word.start for word in third.words] == pytest.approx([0, 2.25, 4.75], abs=0.25)
     assert second is complete
     assert [call for call in calls if call] == [["de"] * 3 + ["es"] * 3]
+
+
+class Spelling:
+    def decode(self, tokens):
+        return "".join(map(chr, tokens))
+
+
+def attempt(text, mean_log_prob):
+    tokens = list(map(ord, text))
+    return [SimpleNamespace(tokens=tokens, log_prob=mean_log_prob * (len(tokens) + 1), truncated=False)]
+
+
+def test_a_sentence_that_really_is_said_six_times_is_kept():
+    first = attempt("he could wait no longer. " * 6, -0.2)
+    assert is_loop("he could wait no longer. " * 6)
+    assert with_fallback(first, lambda _: attempt("Sorry?", -0.1), Spelling(), -1.0, speech_seconds=12) == (first, [])
+
+
+@pytest.mark.parametrize(
+    ("retry", "wins"),
+    [
+        (attempt("Sorry?", -0.1), False),
+        (attempt("a sentence of like size", -2), False),
+        (attempt("a sentence of like size", -0.5), True),
+    ],
+)
+def test_a_retry_must_be_likelier_and_cover_as_much(retry, wins):
+    first = attempt("one sentence of this size", -1.5)
+    assert with_fallback(first, lambda _: retry, Spelling(), -1.0, speech_seconds=2)[0] is (retry if wins else first)

@@ -15,12 +15,15 @@ from hypothesis import strategies as st
 from minasr.core.ctc_decoding import prefix_beam_search
 from minasr.core.ctc_tokenizer import CharacterTokenizer
 from minasr.core.types import UserError
+from minasr.families.checkpoint import Checkpoint, Meta
 from minasr.families.fusion.scorers import scorers_for
+from minasr.families.wav2vec2.family import Wav2Vec2Family
 from minasr.records import DecodeOptions
 
 from helpers import sung
 
 TOKENIZER = CharacterTokenizer({"<pad>": 0, "|": 1, "A": 2, "B": 3}, blank=0)
+CHECKPOINT = Checkpoint(None, TOKENIZER, None, Meta(), Wav2Vec2Family())
 UNIGRAMS = {"<unk>": -3.0, "<s>": -99, "</s>": -1.0, "a": -2.0, "ab": -0.3, "b": -1.5}
 ARPA = "\\data\\\nngram 1=6\nngram 2=1\n\n\\1-grams:\n" + "".join(
     f"{score}\t{word}\t0\n" for word, score in UNIGRAMS.items()
@@ -65,7 +68,7 @@ def test_a_lower_case_model_is_folded_and_equals_enumeration(arpa, caplog):
         return 0.7 * (log10 * math.log(10) + 3.0 * len(words) - 8.0 * sum(word not in UNIGRAMS for word in words))
 
     log_probs = toy(5, 4, 0)
-    found = prefix_beam_search(log_probs, 0, 1000, scorers_for(TOKENIZER, DecodeOptions(lm=arpa, lm_weight=0.7)))
+    found = prefix_beam_search(log_probs, 0, 1000, scorers_for(CHECKPOINT, DecodeOptions(lm=arpa, lm_weight=0.7)))
     wanted = {label: score + by_hand(label) for label, score in enumerate_labels(log_probs).items()}
     assert {tuple(label): score for label, score in found} == pytest.approx(wanted, abs=1e-4)
     assert "Folded 3 of" in caplog.text
@@ -73,7 +76,7 @@ def test_a_lower_case_model_is_folded_and_equals_enumeration(arpa, caplog):
 
 def test_weight_zero_is_no_language_model(arpa):
     Path("lm.arpa.gz").write_bytes(gzip.compress(ARPA.encode()))
-    biases = scorers_for(TOKENIZER, DecodeOptions(lm="lm.arpa.gz", lm_weight=0))
+    biases = scorers_for(CHECKPOINT, DecodeOptions(lm="lm.arpa.gz", lm_weight=0))
     assert prefix_beam_search(toy(30, 4, 1), 0, 4, biases) == prefix_beam_search(toy(30, 4, 1), 0, 4)
 
 
@@ -81,7 +84,7 @@ def test_weight_zero_is_no_language_model(arpa):
 def test_a_kenlm_binary_scores_as_its_arpa_file(arpa, structure):
     binary = str(Path(__file__).parents[1] / "kenlm" / f"{structure}.bin")  # KenLM's build_binary made it from ARPA
     first, second, plain = (
-        prefix_beam_search(toy(12, 4, 3), 0, 8, scorers_for(TOKENIZER, DecodeOptions(lm=each)))
+        prefix_beam_search(toy(12, 4, 3), 0, 8, scorers_for(CHECKPOINT, DecodeOptions(lm=each)))
         for each in (binary, arpa, None)
     )
     assert first == second != plain
@@ -101,13 +104,13 @@ def test_a_language_model_on_the_command_line_changes_the_words(tone_model, cli)
 def test_a_bad_language_model_is_named(arpa, text):
     Path(arpa).write_text(text)
     with pytest.raises(UserError, match="lm.arpa cannot be read"):
-        scorers_for(TOKENIZER, DecodeOptions(lm=arpa))
+        scorers_for(CHECKPOINT, DecodeOptions(lm=arpa))
 
 
 def test_hotwords_are_rewarded_only_when_whole():
     log_probs = toy(5, 4, 2)
     found = prefix_beam_search(
-        log_probs, 0, 1000, scorers_for(TOKENIZER, DecodeOptions(hotwords=["aba"], hotword_weight=2))
+        log_probs, 0, 1000, scorers_for(CHECKPOINT, DecodeOptions(hotwords=["aba"], hotword_weight=2))
     )
     wanted = {
         label: score + 6 * TOKENIZER.decode(label).split().count("ABA")

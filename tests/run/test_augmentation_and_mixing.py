@@ -13,8 +13,11 @@ import minasr
 from minasr.corpus import augmentation
 from minasr.corpus.mixing import draw_epoch
 from minasr.corpus.sampler import Position
+from minasr.records import flag
 
 from helpers import (
+    copy_of,
+    edit_json,
     flags_of,
     noise,
     opened_job,
@@ -127,3 +130,23 @@ def test_a_weighted_corpus_with_no_rows_left_is_named(quick, tmp_path):
     corpora = [quick["train"], write_jsonl(tmp_path / "long.jsonl", [{"audio": "long.wav", "text": "do"}])]
     with pytest.raises(minasr.UserError, match="long.jsonl has a weight"):
         run_training(**quick | {"train": corpora}, weights=[1, 1], max_seconds=10)
+
+
+@pytest.mark.parametrize("source", ["noise", "retain"])
+def test_validation_audio_in_any_source_of_training_audio_is_named(quick, cli, source):
+    status, out, err = cli("train", *flags_of(**quick | {"max_steps": 1, source: quick["valid"]}))
+    assert "valid" in err and f"--{source}" in err and ".wav" in err
+
+
+def test_settings_that_would_do_nothing_are_named(folders, quick, cli):
+    edit_json(copy_of(folders["layer"]) / "config.json", mask_time_prob=0, mask_feature_prob=0)
+    Path("hush").mkdir(), soundfile.write("hush/a.wav", np.zeros(16000), 16000)
+    cases = {"augment": (True, "model"), "noise": ("hush", "model"), "start_share": (0.2, folders["pretrained"])}
+    for name, (value, init) in cases.items():
+        _, _, err = cli("train", *flags_of(**quick | {"max_steps": 1, "out": name, "init": init, name: value}))
+        assert flag(name) in err, err
+
+
+def test_a_noise_of_one_sample_does_not_hang(quick, cli):
+    Path("click").mkdir(), soundfile.write("click/a.wav", np.ones(1) / 2, 16000)
+    assert "--noise" in cli("train", *flags_of(**quick | {"max_steps": 1, "noise": "click"}))[2]

@@ -1,8 +1,13 @@
 """Fitting a batch into memory."""
 
+import math
+
+import numpy as np
 import pytest
+import torch
 
 from minasr.core.types import UserError
+from minasr.corpus.sampler import one_clip_each
 from minasr.run import memory
 
 from helpers import (
@@ -33,3 +38,22 @@ def test_a_batch_that_does_not_fit_is_split_to_the_same_gradient(quick, monkeypa
     monkeypatch.setattr(memory, "available_memory", lambda: 1e3)
     with pytest.raises(UserError, match="does not fit in memory"):
         run_training(**settings | {"out": "hopeless"})
+
+
+@pytest.mark.parametrize(("room", "seconds"), [(480, math.inf), (479, 240), (100, 60), (31, 30), (29, None)])
+def test_the_largest_batch_that_fits_a_fake_memory_count(room, seconds):
+    assert memory.largest_that_fits(lambda tried: tried <= room, wanted=480, longest=30) == seconds
+
+
+def test_a_resumed_run_does_not_reserve_adamws_moments_again():
+    weight = torch.nn.Parameter(torch.zeros(10))
+    optimizer = torch.optim.AdamW([weight])
+    assert memory.moments_to_come(optimizer) == 80
+    weight.sum().backward(), optimizer.step()
+    assert memory.moments_to_come(optimizer) == 0
+
+
+def test_the_probe_tries_the_longest_clip_and_the_fullest_batch():
+    examples = one_clip_each(np.array([5.0, 11.0, 5.0, 5.0, 1.0, 5.0]))
+    tried = [examples.costs[rows].tolist() for rows in memory.heaviest_batches(examples, 20)]
+    assert tried == [[11], [5, 5, 5, 5]]

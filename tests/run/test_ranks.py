@@ -12,7 +12,21 @@ import torch
 
 import minasr
 
-from helpers import NO_RANDOMNESS, ROOT, child_environment, flags_of, read_jsonl, run_training, tone_corpus
+from helpers import (
+    DYING,
+    NO_RANDOMNESS,
+    ROOT,
+    WRITTEN_AT,
+    child_environment,
+    flags_of,
+    posix_only,
+    read_jsonl,
+    run_training,
+    stored_copy,
+    stored_settings,
+    tone_corpus,
+    weights_of,
+)
 
 pytestmark = pytest.mark.slow
 # Trains, then writes down what this rank ended with. FAULT makes rank 1 misbehave at step 5.
@@ -157,3 +171,99 @@ def test_two_nodes_train_together(folders, quick, torchrun, model, name):
     done = torchrun(1, ROOT / "train.py", *flags_of(**settings), nodes=2)
     assert done.returncode == 0 and done.stdout.count("Finished at step 3") == 1 and "2 ranks" in done.stderr
     assert [report.kind for report in run_training(**settings)] == ["start", "end"]
+
+
+# Trains several runs in one launch, since starting the ranks takes longer than a tiny run.
+RUNS = """
+import json, os, sys, torch, minasr
+from minasr.run import steps
+torch.distributed.init_process_group("gloo")
+record, held = steps._record_step, {}
+def own_bytes(tensors):
+    local = [each.to_local() if hasattr(each, "to_local") else each for each in tensors]
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in local}.values())
+def watched(job, step, result):
+    state = [each for own in job.learner.optimizer.state.values() for each in own.values() if each.dim()]
+    weights = [*job.learner.engine.parameters(), *job.checkpoint.model.parameters()]
+    held[job.folder.path.name] = own_bytes(weights + state)
+    return record(job, step, result)
+steps._record_step = watched
+for settings in json.loads(sys.argv[1]):
+    list(minasr.train(minasr.TrainConfig(**settings)))
+json.dump(held, open(f"held{os.environ['RANK']}.json", "w"))
+"""
+VARIANTS = {
+    "layer": {"layerdrop": 0.3, "freeze": "front-end"},
+    "wavlm": {"checkpointing": True},
+    "s2t": {},
+    "whisper-deep": {"lora": 2, "checkpointing": True, "language": "en"},
+    "tdt": {"train_layers": 1},
+    "parakeet-ctc": {"train_layers": 2},
+    "w2v-bert": {"freeze": "none"},
+}
+
+
+@pytest.fixture
+def run_all(torchrun):
+    def run(ranks, runs):
+        Path("runs.py").write_text(RUNS)
+        done = torchrun(ranks, "runs.py", json.dumps(runs, default=str))
+        assert done.returncode == 0, done.stderr[-6000:]
+
+    return run
+
+
+def assert_close_weights(first, second):
+    torch.testing.assert_close(weights_of(f"{first}/last"), weights_of(f"{second}/last"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_plain_and_sharded_ranks_give_one_processs_weights(folders, quick, run_all, ranks):
+    common = quick | NO_RANDOMNESS | {"max_steps": 10, "eval_every": 10, "lr": 1e-4, "device": "cpu", "fast": False}
+    common |= {"batch_seconds": 2.6}  # so that an epoch's last step leaves a rank with no batch
+    runs = {name: common | {"init": folders[name]} | changes for name, changes in VARIANTS.items()}
+    ways = {"plain": False, "sharded": True}
+    run_all(ranks, [runs[name] | {"out": f"{name}-{way}", "shard": ways[way]} for name in runs for way in ways])
+    for name, settings in runs.items():
+        run_training(**settings | {"out": name, "accumulate": ranks})
+        assert_close_weights(name, f"{name}-plain"), assert_close_weights(name, f"{name}-sharded")
+        for rank in range(ranks):
+            held = json.loads(Path(f"held{rank}.json").read_text())
+            assert held[f"{name}-sharded"] <= 0.55 * held[f"{name}-plain"]
+
+
+def test_a_run_resumes_with_other_ranks_sharded_or_not(quick, run_all):
+    settings = quick | NO_RANDOMNESS | {"lr": 1e-4, "device": "cpu", "fast": False, "start_share": 0.2, "warmup": 0}
+    for out, stages in {"alone": [{}, {}, {}], "moved": [{"shard": True}, {}, {"shard": True}]}.items():
+        for number, changes in enumerate(stages, 1):
+            stage = settings | changes | {"out": out, "max_steps": 3 * number}
+            run_all(2, [stage]) if changes else run_training(**stage, accumulate=2)
+    assert_close_weights("alone", "moved")
+
+
+@posix_only
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_rank_that_is_killed_during_a_save_loses_nothing_saved_before(quick, torchrun, shard):
+    Path("dying.py").write_text(DYING)
+    settings = quick | {"max_steps": 9, "shard": shard}
+    assert torchrun(2, "dying.py", "torch", "save", 3, 9, *flags_of(**settings)).returncode != 0
+    assert run_training(**settings)[0].step == 3
+
+
+@pytest.mark.parametrize("release", WRITTEN_AT)
+def test_runs_that_a_release_stored_resume_on_two_ranks(run_all, tmp_path, release):
+    stored = stored_copy(release, tmp_path)
+    names = ["ctc", "s2t", "whisper", "pretrain"]
+    runs = [stored_settings(stored, name) | {"out": stored / name, "max_steps": 6, "device": "cpu"} for name in names]
+    run_all(2, [settings | {"shard": bool(at % 2)} for at, settings in enumerate(runs)])
+    for name in names:
+        lines = read_jsonl(stored / name / "steps.jsonl")
+        assert [line["step"] for line in lines] == list(range(1, 7)) and not any(line["skipped"] for line in lines)
+
+
+def test_labelling_is_shared_among_the_ranks(quick, tone_model, run_all, tmp_path):
+    tone_corpus(tmp_path / "raw", "raw", 40, seed=5).unlink()
+    settings = quick | {"train": None, "unlabelled": "raw", "teacher": tone_model, "max_steps": 1, "device": "cpu"}
+    run_all(2, [settings])
+    run_training(**settings | {"out": "alone"})
+    assert read_jsonl("run/model-labelled.jsonl") == read_jsonl("alone/model-labelled.jsonl")

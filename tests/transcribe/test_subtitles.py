@@ -14,12 +14,20 @@ from minasr.records import Word
 from minasr.transcribe import subtitles
 
 
+def shown(words, width=42, max_cps=17):
+    return subtitles.on_screen(subtitles.cues(words, width), width, 7.0, max_cps)
+
+
+def written(kind, words):
+    return getattr(subtitles, kind)(subtitles.cues(words), 42, 7.0, 17)
+
+
 @given(st.lists(st.tuples(st.text("abc.", min_size=1, max_size=15), st.floats(0, 2), st.floats(0.02, 1)), max_size=60))
 def test_cues_are_readable_ordered_and_complete(parts):
     words, now = [], 0.0
     for text, gap, length in parts:
         words.append(Word(text, now + gap, now := now + gap + length, 1.0))
-    cues = subtitles.timed_lines(words, 42, 7.0)
+    cues = shown(words)
     assert " ".join(line for _, _, lines in cues for line in lines).split() == [word.text for word in words]
     assert all(
         len(lines) <= 2 and max(map(len, lines)) <= 42 and 0 < end - start <= 7.001 for start, end, lines in cues
@@ -52,7 +60,7 @@ def test_lines_never_break_inside_a_grapheme_cluster():
     text = "น้ำที่นี่ไม่ใช่น้ำที่ฉันต้องการเลยแม้แต่นิดเดียว" * 2
     words = [Word(letter, at / 20, (at + 1) / 20, 1.0) for at, letter in enumerate(text)]
     for width in range(10, 30):
-        lines = [line for _, _, cue in subtitles.timed_lines(words, width, 7.0) for line in cue]
+        lines = [line for _, _, cue in shown(words, width) for line in cue]
         assert "".join(lines) == text and all(
             unicodedata.category(line[0]) == "Lo" and line[0] != "ำ" for line in lines
         )
@@ -64,15 +72,16 @@ HOSTILE = [Word(text, 3661 + at, 3661.5 + at, 1.0) for at, text in enumerate(["<
 
 def test_markup_stays_text_in_subtitles():
     assert (
-        subtitles.vtt(HOSTILE) == "WEBVTT\n\n01:01:01.000 --> 01:01:04.500\n&lt;script&gt; a--&gt;b {\\an8} R&amp;D\n\n"
+        written("vtt", HOSTILE)
+        == "WEBVTT\n\n01:01:01.000 --> 01:01:04.500\n&lt;script&gt; a--&gt;b {\\an8} R&amp;D\n\n"
     )
-    assert subtitles.srt(HOSTILE) == "1\n01:01:01,000 --> 01:01:04,500\n‹script› a--›b ｛＼an8｝ R&D\n\n"
+    assert written("srt", HOSTILE) == "1\n01:01:01,000 --> 01:01:04,500\n‹script› a--›b ｛＼an8｝ R&D\n\n"
 
 
 @pytest.mark.skipif(not shutil.which("ffmpeg"), reason="FFmpeg is not installed")
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
 def test_ffmpeg_reads_the_subtitles(kind):
-    Path(f"a.{kind}").write_text(getattr(subtitles, kind)(HOSTILE), encoding="utf-8")
+    Path(f"a.{kind}").write_text(written(kind, HOSTILE), encoding="utf-8")
     converted = subprocess.run(
         ["ffmpeg", "-v", "error", "-i", f"a.{kind}", "-f", "ass", "-"],
         capture_output=True,
@@ -80,3 +89,25 @@ def test_ffmpeg_reads_the_subtitles(kind):
         check=True,
     )
     assert "1:01:01.00,1:01:04.50" in converted.stdout and "script" in converted.stdout and not converted.stderr
+
+
+def test_a_fast_cue_is_held_into_the_pause_after_it_but_leaves_a_gap():
+    text = "Extraordinarily quickly enunciated sentences follow."
+    words = spoken(text)
+    for following, max_cps, end in ((9, 17, len(text) / 17), (9, 12, len(text) / 12), (3.2, 10, 3.2 - subtitles.GAP)):
+        first, second = shown([*words, Word("Yes.", following, following + 0.2, 1.0)], max_cps=max_cps)
+        assert first[:2] == pytest.approx((0, end)) and second[:2] == pytest.approx((following, following + 1))
+
+
+def test_a_line_does_not_end_on_a_short_function_word():
+    lines = subtitles.lines_of("She walked slowly to the end of the long and winding road", 42)
+    assert lines[0].split()[-1] not in ("to", "the", "of", "and")
+
+
+def test_chinese_breaks_after_its_comma_and_arabic_keeps_its_full_stop_at_its_end():
+    words = [
+        Word(each, at / 9, (at + 1) / 9, 1.0)
+        for at, each in enumerate("我们今天下午去了图书馆，然后在公园里散步聊天到很晚。")
+    ]
+    assert [lines for *_, lines in shown(words)] == [["我们今天下午去了图书馆，", "然后在公园里散步聊天到很晚。"]]
+    assert "البيت.\N{RIGHT-TO-LEFT MARK}\n" in written("srt", spoken("ذهب إلى البيت."))

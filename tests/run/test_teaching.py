@@ -1,0 +1,99 @@
+"""`--unlabelled`: learning from a teacher's labels, honestly."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+from minasr.records import Clip
+from minasr.run import model_labels
+
+from helpers import flags_of, read_jsonl, run_training, same_weights, sung, tone_corpus
+
+
+@pytest.fixture
+def taught(quick, tone_model, tmp_path):
+    """Settings for a run with no labels, but for its validation set."""
+    tone_corpus(tmp_path / "raw", "raw", 10, seed=5).rename(tmp_path / "truth.jsonl")
+    return quick | {"train": None, "unlabelled": tmp_path / "raw", "teacher": tone_model, "max_steps": 3}
+
+
+def labels_of(settings):
+    return read_jsonl(settings["out"] / "model-labelled.jsonl")
+
+
+@pytest.mark.parametrize("name", ["layer", "tdt", "whisper"])
+def test_any_student_learns_from_labels_that_are_marked_as_a_models(folders, taught, tone_model, name):
+    run_training(**taught | {"init": folders[name], "language": "en" if name == "whisper" else None})
+    truth = {row["audio"]: row["text"] for row in read_jsonl("truth.jsonl")}
+    assert {Path(row["audio"]).name: row["text"] for row in labels_of(taught)} == truth
+    assert {(row["labelled_by"], row["teacher"]) for row in labels_of(taught)} == {("model", str(tone_model))}
+    assert "model-labelled" in (taught["out"] / "last" / "README.md").read_text()
+    first, last = read_jsonl(taught["out"] / "metrics.jsonl")
+    assert last["loss"] < first["loss"]
+    assert not [file for file in taught["out"].rglob("*") if file.suffix in (".wav", ".flac", ".npy")]
+
+
+def test_with_no_human_labels_nothing_is_called_a_wer(taught, cli):
+    status, out, _ = cli("train", *flags_of(**taught | {"valid": None, "valid_share": 0.3}))
+    lines = read_jsonl(taught["out"] / "metrics.jsonl")
+    assert status == 0 and "agreement" in out.lower() and "WER" not in out.replace("no WER", "")
+    assert all("agreement" in line and line.get("wer") is None for line in lines)
+
+
+def test_a_long_recording_is_cut_into_rows(taught):
+    parts = [part for text in ["do re", "mi fa mi"] * 9 for part in (sung(text), np.zeros(24_000))]
+    soundfile.write("long.wav", np.concatenate(parts), 16000)
+    run_training(**taught | {"unlabelled": "long.wav"})
+    rows = labels_of(taught)
+    assert len(rows) > 1 and " ".join(row["text"] for row in rows) == " ".join(["do re mi fa mi"] * 9)
+    assert all(row["end"] - row["start"] <= 30 for row in rows)
+
+
+def test_validation_audio_is_left_out_and_named(taught, caplog):
+    shutil.copy(taught["valid"].with_name("valid0.wav"), "raw/copy.wav")
+    run_training(**taught)
+    assert len(labels_of(taught)) == 10 and "copy.wav" in caplog.text
+
+
+def test_a_random_teacher_leaves_the_model_from_before_and_says_so(folders, taught, tone_model, tones, cli):
+    settings = taught | {"init": tone_model, "teacher": folders["layer"], "max_steps": 8, "eval_every": 8}
+    status, out, _ = cli("train", *flags_of(**settings | {"train": tones["train"], "lr": 3e-3}))
+    assert status == 0 and same_weights(taught["out"] / "best", taught["out"] / "first-round" / "best")
+    assert "did not help" in out and "teacher" in out
+
+
+def test_with_no_teacher_the_model_teaches_itself_after_a_first_round(taught, tone_model, tones):
+    reports = run_training(**taught | {"init": tone_model, "teacher": None, "train": tones["train"], "lr": 1e-5})
+    assert [report.kind for report in reports].count("start") == 2 and reports[-1].kind == "end"
+    assert {row["teacher"] for row in labels_of(taught)} == {str(taught["out"] / "first-round" / "best")}
+    assert json.loads((taught["out"] / "settings.json").read_text())["weights"][0] >= 1 / 3
+
+
+def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
+    monkeypatch.setattr(model_labels, "CLIPS_IN_A_PART", 2)
+    run_training(**taught | {"out": "whole"})
+    done, whole = [], model_labels._whole
+
+    def stopping(clips, *arguments):
+        done.append(clips)
+        if len(done) == 3:
+            raise KeyboardInterrupt
+        return whole(clips, *arguments)
+
+    monkeypatch.setattr(model_labels, "_whole", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        run_training(**taught)
+    run_training(**taught)
+    assert len(done) == 5 + 1 and labels_of(taught) == read_jsonl("whole/model-labelled.jsonl")
+    assert same_weights("whole/last", taught["out"] / "last")
+    assert [report.kind for report in run_training(**taught)] == ["start", "end"] and len(done) == 6
+
+
+@pytest.mark.parametrize(("trust", "kept"), [("all", range(10)), ("confident", range(3, 10)), ("consistent", range(5))])
+def test_a_weak_teacher_always_keeps_some_rows(trust, kept):
+    rows = [Clip("a", line=at, columns={"score": at / 100, "disagreement": 0.5 + at}) for at in range(10)]
+    assert [clip.line for clip in model_labels.trusted(rows, trust)] == list(kept)

@@ -1,0 +1,70 @@
+"""`minasr score` scores what the user meant, or asks."""
+
+import json
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+REFERENCES = "id,text\nu1,do re\nu2,mi fa\n"
+
+
+@pytest.fixture
+def score(cli):
+    """Writes the files, and gives the WER or the message."""
+
+    def run(files, *flags):
+        for name, text in files.items():
+            Path(name).parent.mkdir(exist_ok=True)
+            Path(name).write_text(text, encoding="utf-8")
+        status, out, err = cli("score", *dict.fromkeys(name.partition("/")[0] for name in files), "--json", *flags)
+        return json.loads(out)["wer"] if status == 0 else err
+
+    return run
+
+
+@pytest.mark.parametrize("column", ["predicted", "pred", "transcription", "whisper_large"])
+def test_the_references_are_never_scored_against_themselves(score, column):
+    files = {"r.csv": REFERENCES, "h.csv": f"id,text,{column}\nu1,do re,do re\nu2,mi fa,mi do\n"}
+    result = score(files)
+    assert result == 0.25 or "--hypothesis-column" in result
+    assert score(files, "--hypothesis-column", column) == 0.25
+
+
+def test_the_columns_that_were_used_are_named(cli):
+    Path("both.csv").write_text("reference,hypothesis\ndo re,do\n")
+    assert all(f"column {name}" in cli("score", "both.csv")[2] for name in ("reference", "hypothesis"))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"r": "u1 do re\nu2 mi fa\n", "h": "u2 mi do\nu1 do re\n"},
+        {"r.trn": "do re (u1)\nmi fa (u2)\n", "h.trn": "mi do (u2)\ndo re (u1)\n"},
+        {"r.txt": "do re\nmi fa\n", "h.txt": "do re\nmi do\n"},
+        {"both.csv": "reference,hypothesis\ndo re,do re\nmi fa,mi do\n"},
+        {"r.csv": "audio,text\nu1.wav,do re\nu2.wav,mi fa\n", "out/u1.txt": "do re\n", "out/u2.txt": "mi do\n"},
+        {"r.csv": "id,text\n101,do re\n102,mi fa\n", "h.csv": "id,text\n102.0,mi do\n101.0,do re\n"},
+        {"r.csv": "id,text\né,do re\nu,mi fa\n", "h.csv": unicodedata.normalize("NFD", "id,text\nu,mi do\né,do re\n")},
+        {
+            "r.csv": "id,audio,text\n0,a.wav,do re\n1,b.wav,mi fa\n",
+            "h.csv": "id,audio,text\n0,/elsewhere/b.wav,mi do\n1,/elsewhere/a.wav,do re\n",
+        },
+    ],
+    ids=["kaldi", "sclite", "lines", "one table", "folder", "spreadsheet ids", "unicode forms", "row numbers"],
+)
+def test_every_usual_layout_gives_the_same_wer(score, files):
+    assert score(files) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"h.jsonl": '{"id": "a", "text": "do", "hypothesis": "re"}\n{"id": "b", "text": "do"}\n'}, "line 2"),
+        ({"r.csv": "audio,start,end,text\na.wav,0,5,do\n", "h.csv": "audio,start,end,text\na.wav,100,105,re\n"}, "No "),
+        ({"r.csv": REFERENCES, "h.csv": "id,text\nu1,do\nu2,re\nu1,mi\n"}, "u1 twice"),
+        ({"r.txt": "do re\nmi fa\n", "h.txt": "do re\n"}, "2 references and 1"),
+    ],
+)
+def test_rows_that_do_not_pair_up_are_named(score, files, message):
+    assert message in score(files)
