@@ -10,7 +10,7 @@ import soundfile
 
 import minasr
 
-from helpers import ROOT, read_jsonl, run_example, run_training, same_weights, sung, weights_of
+from helpers import ROOT, read_jsonl, run_example, run_training, same_weights, sung, tone_corpus, weights_of
 
 
 @pytest.mark.parametrize("name", ["layer", "s2t", "whisper"])
@@ -57,14 +57,15 @@ def test_intermediate_ctc_lowers_the_middle_layers_loss(quick, monkeypatch, caps
     assert last < first and not same_weights("plain/last", quick["out"] / "last")
 
 
-def test_a_new_encoder_trains_resumes_evaluates_and_transcribes(tones, cli):
+def test_a_new_encoder_trains_resumes_evaluates_and_transcribes(tones, cli, tmp_path):
+    tones = tones | {"train": tone_corpus(tmp_path, "many", 120)}
     plugin = "--plugin", ROOT / "examples" / "own_encoder.py"
     train = "train", *plugin, "--train", tones["train"], "--valid", tones["valid"], "--out", "run", "--max-steps"
     status, out, _ = cli(*train, 4, "--batch-seconds", 2, "--model", "gated-conv")
     assert status == 0 and "--plugin" in out.splitlines()[-1]
-    assert "Resuming from step 4" in cli(*train, 250, "--eval-every", 250)[2]
+    assert "Resuming from step 4" in cli(*train, 150, "--eval-every", 150)[2]
     assert json.loads(cli("eval", *plugin, "--checkpoint", "run", "--data", tones["valid"], "--json")[1])["wer"] < 0.2
-    soundfile.write("long.wav", np.concatenate([sung("do mi"), np.zeros(61 * 16000), sung("fa re")]), 16000)
+    soundfile.write("long.wav", np.concatenate([sung("do mi " * 4), np.zeros(61 * 16000), sung("fa re " * 4)]), 16000)
     words = json.loads(cli("transcribe", *plugin, "--checkpoint", "run", "long.wav", "--format", "json")[1])["words"]
     assert words[0]["start"] < 0.5 and words[-1]["start"] > 61
 

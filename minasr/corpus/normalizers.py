@@ -33,7 +33,7 @@ def get_normalizer(name: str) -> Callable[[str], str]:
         def normalize(text: str) -> str:
             try:
                 return " ".join(english(INVISIBLE.sub("", text).replace("’", "'")).split())
-            except ValueError:  # Python refuses a number of thousands of digits, which a loop can write
+            except (ValueError, AssertionError):  # it fails on a number of thousands of digits, which a loop can write
                 middle = text.rfind(" ", 1, len(text) // 2) + 1 or len(text) // 2
                 return f"{normalize(text[:middle])} {normalize(text[middle:])}".strip()
 

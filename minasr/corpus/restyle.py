@@ -4,6 +4,7 @@ To Whisper, "HELLO WORLD" is a string of rare tokens and "hello world" an instru
 """
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from rapidfuzz.distance import Levenshtein
@@ -39,8 +40,14 @@ def in_style(text: str, style: str) -> str:
 def _as_sentence(label: str) -> str:
     if label.lower() == label.upper():  # scripts without case have other marks, or none
         return label
-    label = label[0].title() + label[1:]
+    label = _capitalised(label, label)
     return label.rstrip(",;:") + "." if label[-1].isalnum() or label[-1] in ",;:" else label
+
+
+def _capitalised(word: str, label: str) -> str:
+    """A Latin alphabet may borrow a letter such as Greek ε, whose capital only looks like E. That one stays small."""
+    is_latin = 2 * len(re.findall("[a-zA-Z]", label)) > sum(map(str.isalpha, label))
+    return word if is_latin and "LATIN" not in unicodedata.name(word[0], "") else word[0].title() + word[1:]
 
 
 def _split(word: str) -> tuple[str, str, str]:
@@ -98,7 +105,7 @@ def restyle(reference: str, transcript: str) -> str:
         if core.lower() == word.lower():
             word = core
         elif opens_sentence or core.istitle() or re.fullmatch("i('.+)?", word):
-            word = word[0].title() + word[1:]
+            word = _capitalised(word, reference)
         if index not in partners or basic(core) != basic(word):
             before = ""
             if len(core) > 1 and core.istitle() and len(core) < 4 and index < len(words) - 1:

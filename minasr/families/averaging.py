@@ -50,8 +50,9 @@ def _check_alike(largest: Checkpoint, other: Checkpoint) -> None:
         kept = ((name, each) for name, each in named if not name.endswith("masked_spec_embed"))
         return {name: each.shape[1:] if name.startswith("lm_head.") else each.shape for name, each in kept}
 
-    def vocabulary(checkpoint: Checkpoint) -> dict[str, int]:
-        return getattr(checkpoint.tokenizer, "vocabulary", {})  # Whisper's follows from its size
+    def vocabulary(checkpoint: Checkpoint) -> dict[int, str]:
+        """Fine-tuning may have put an alphabet into lower case. Whisper's vocabulary follows from its size."""
+        return {index: token.lower() for token, index in getattr(checkpoint.tokenizer, "vocabulary", {}).items()}
 
     if shapes(other) != shapes(largest):
         difference = "architectures or sizes"

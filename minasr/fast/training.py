@@ -11,6 +11,7 @@ from minasr.core import wav2vec2, whisper
 from minasr.core.layers import Attention, LayerStack
 from minasr.families.conformer import PointwiseConv
 from minasr.families.parakeet import encoder as parakeet
+from minasr.families.parakeet.transducer import JointNetwork
 from minasr.families.surgery import copy_sharing_weights, replace_modules
 from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast import inference
@@ -26,6 +27,7 @@ M = TypeVar("M", bound=nn.Module)
 SMALL_MATMUL = 3e7  # multiplications: too few to repay compiling a kernel for their shape
 NARROWEST_INT8 = 256  # narrower layers do too little arithmetic to repay rounding their inputs
 ENCODERS = (wav2vec2.FeatureEncoder, wav2vec2.Wav2Vec2, whisper.Encoder, parakeet.Encoder, w2v_bert.W2vBert)
+BF16_PARTS = (parakeet.Layer, JointNetwork, w2v_bert.Layer, w2v_bert.Adapter)
 CACHED_SCORES = 1 << 19  # attention scores to compute at once: 2 MB, which stays in the cache
 
 
@@ -160,7 +162,7 @@ def faster(module: nn.Module, exact: bool) -> nn.Module:
     if _only_runs_forwards(module):
         return inference.faster(module, "fp32" if exact else frozen_precision(module))
     all_known = is_all_known(module)
-    if type(module) in (parakeet.Layer, w2v_bert.Layer) and all_known and not exact and cpu_supports("bf16"):
+    if type(module) in BF16_PARTS and all_known and not exact and cpu_supports("bf16"):
         replace_modules(module, _wide_in_bf16)
     for name, child in list(module.named_children()):
         setattr(module, name, faster(child, exact))

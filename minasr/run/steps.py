@@ -85,11 +85,14 @@ def steps_and_validations(job: Job, report: Reporter) -> Iterator[Report]:
 
 
 def _layerdrop_seed(job: Job, step: int) -> int | None:
-    """The loop's own seed for the first rank. None where a step is one batch, or the run was stored without this."""
+    """The loop's own seed for the first rank, so that a step in parts skips the layers that one batch would.
+
+    None lets each batch draw its own. With dropout, a step in parts never equals one batch, so one process does that.
+    """
     sampler = job.feed.sampler
     in_parts = sampler.batches_per_step > 1 or sampler.split_seconds < sampler.batch_seconds
-    is_shared = in_parts and (job.state.shares_layerdrop or job.config.shard)
-    return hash((job.config.seed, step, 0)) % 2**32 if is_shared else None
+    is_wanted = job.state.shares_layerdrop and (job.world.size > 1 or job.config.dropout == 0)
+    return hash((job.config.seed, step, 0)) % 2**32 if in_parts and (is_wanted or job.config.shard) else None
 
 
 def _record_step(job: Job, step: Step, result: StepResult) -> dict[str, Any]:

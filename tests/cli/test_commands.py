@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+import torch
 
 import minasr
 from minasr.cli.main import COMMANDS, build_parser
 from minasr.config import read_toml
 
-from helpers import ROOT, flags_of, noise, read_jsonl, run_python, same_weights, write_jsonl
+from helpers import ROOT, flags_of, noise, read_jsonl, run_python, weights_of, write_jsonl
 
 
 def test_help_answers_before_torch_is_imported():
@@ -171,7 +172,7 @@ def test_an_empty_path_a_share_over_one_and_huge_weights(folders, cli):
     assert cli("transcribe", "--checkpoint", folders["layer"], "")[0] == 2
     assert "at most 1" in cli("train", "--max-unusable", 1.0005)[2]
     assert cli("average", folders["layer"], folders["layer"], "--weights", 1e39, 1e39, "--out", "mixed")[0] == 0
-    assert same_weights("mixed", folders["layer"])
+    assert torch.equal(*(weights_of(each)["lm_head.weight"] for each in ("mixed", folders["layer"])))
 
 
 def test_a_number_of_5000_digits_can_be_scored(cli):

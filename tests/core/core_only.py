@@ -24,7 +24,7 @@ waves = [wave.astype(np.float32) for wave in waves]
 for text, wave in zip(texts, waves, strict=True):
     np.save(f"{text}.npy", wave)
 Path("tones.jsonl").write_text("".join(json.dumps({"audio": f"{text}.npy", "text": text}) + "\n" for text in texts))
-sys.argv = ["minimal.py", str(START), "tones.jsonl", "tones.jsonl", "first", "--steps", "120", "--lr", "0.01"]
+sys.argv = ["minimal.py", str(START), "tones.jsonl", "tones.jsonl", "first", "--steps", "200", "--lr", "0.01"]
 runpy.run_path(str(ROOT / "examples" / "minimal.py"), run_name="__main__")
 
 checkpoint = minasr.load_checkpoint("first")

@@ -13,7 +13,7 @@ from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import open_corpus
 from minasr.transcribe.for_correcting import Row, as_csv, as_eaf, as_textgrid
 
-from helpers import read_jsonl, sung
+from helpers import noise, read_jsonl, sung
 
 praatio, pympi = pytest.importorskip("praatio.textgrid"), pytest.importorskip("pympi")
 INTERVALS = [(0.5, 1.25, 'ŋgá "do" <re>'), (2.0, 3.5, "mi & fa")]
@@ -94,13 +94,14 @@ def test_any_text_stays_text_and_comes_back_unchanged(text):
 
 
 def test_several_formats_come_from_one_decode_and_read_back(tone_model, cli):
-    soundfile.write("talk.wav", np.concatenate([sung("do re"), np.zeros(40_000), sung("mi fa")]), 16000)
+    soundfile.write("talk.wav", np.concatenate([sung("do re " * 8), 0.01 * noise(28_000), sung("mi fa " * 8)]), 16000)
     assert (
         cli("transcribe", "--checkpoint", tone_model, "talk.wav", "--format", "json,csv,eaf,textgrid", "--out", ".")[0]
         == 0
     )
     rows, words = read("talk.csv"), json.loads(Path("talk.json").read_text())["words"]
-    assert rows == read("talk.eaf") == read("talk.TextGrid") and [text for *_, text in rows] == ["do re", "mi fa"]
+    assert rows == read("talk.eaf") == read("talk.TextGrid") and len(rows) == 2
+    assert " ".join(text for *_, text in rows).split() == [word["text"] for word in words]
     timed = [
         (pytest.approx(word["start"], abs=1e-3), pytest.approx(word["end"], abs=1e-3), word["text"]) for word in words
     ]

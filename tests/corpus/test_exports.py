@@ -17,7 +17,7 @@ from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import open_corpus
 from minasr.records import Clip
 
-from helpers import noise, tone
+from helpers import noise, sung, tone
 
 RECORDING = {"sources": [{"type": "file", "channels": [0], "source": "talk.wav"}]}
 CUT = {"start": 0.5, "duration": 1, "recording": RECORDING, "supervisions": [{"start": 0, "duration": 1, "text": "do"}]}
@@ -62,8 +62,8 @@ def test_gaps_that_are_marked_to_be_ignored_are_left_out_and_counted(caplog):
 
 def test_fleurs_text_is_never_its_spelt_out_column():
     Path("audio/test").mkdir(parents=True), Path("talk.wav").rename("audio/test/1.wav")
-    Path("test.tsv").write_text('7\t1.wav\t"Do," re.\tdo re\td o | r e |\t32000\tMALE\n')
-    assert read("test.tsv")[0][3] in ('"Do," re.', "do re")
+    Path("test.tsv").write_text('7\t1.wav\t"Do," re mi fa.\tdo re mi fa\td o | r e | m i | f a |\t32000\tMALE\n')
+    assert read("test.tsv")[0][3] in ('"Do," re mi fa.', "do re mi fa")
 
 
 def test_a_list_never_becomes_a_label():
@@ -100,8 +100,8 @@ def test_unscaled_floats_have_one_scale_through_a_quiet_stretch():
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
 def test_a_latin_1_file_name_survives_prepare(tone_model, cli):
     Path("in").mkdir(), Path("talk.wav").rename(name := os.fsdecode(b"in/caf\xe9.wav"))
-    Path(name).with_suffix(".txt").write_text("do")
+    Path(name).with_suffix(".txt").write_text("do re mi fa")
     with open(name, "wb") as file:
-        soundfile.write(file, np.pad(tone(300, 0.16), 8000), 16000, format="WAV")
+        soundfile.write(file, sung("do re mi fa"), 16000, format="WAV")
     assert cli("prepare", "in", "--checkpoint", tone_model, "--out", "p.jsonl")[0] == 0
     assert len(audio.read(next(iter(open_corpus("p.jsonl", "test", ReadOptions()))))) > 2000

@@ -55,7 +55,7 @@ def test_score_takes_them_and_counts_confused_characters(cli, tmp_path):
     (tmp_path / "r.txt").write_text("ka:n Lo\n"), (tmp_path / "h.txt").write_text("kan lo\n")
     assert json.loads(cli("score", "r.txt", "h.txt", "--json", "--letters", ":", "--keep-case")[1])["wer"] == 1
     out = cli("score", "r.txt", "h.txt", "--keep-case", "--confusions", 5, "--confusion-unit", "characters")[1]
-    assert any(line.replace("'", "").split()[-3:][::2] == ["L", "l"] for line in out.splitlines()), out
+    assert ["L", "l", "1"] in map(str.split, out.splitlines())
 
 
 def test_an_unknown_language_says_to_name_a_related_one(folders, tones, cli):

@@ -71,7 +71,7 @@ def test_a_stray_table_does_not_displace_the_transcripts(caplog):
     folder = recordings("c")
     for name, text in TEXTS.items():
         (folder / f"{name}.txt").write_text(text)
-    assert texts(folder) == TEXTS and ".txt files" in caplog.text
+    assert texts(folder) == TEXTS and "transcript files beside" in caplog.text
     stray = write_jsonl(folder / "output.jsonl", [{"audio": "a.wav", "text": "Thank you.", "words": []}])
     with pytest.raises(UserError, match=r"output.jsonl and .*a.txt give different"):
         clips(folder)

@@ -38,7 +38,8 @@ def theirs_of(folder, name):
 
 
 def their_text(model, processor, wave):
-    found = model.generate(**processor(wave, sampling_rate=16000))
+    limit = {} if isinstance(model, hf.ParakeetForCTC) else {"max_new_tokens": 1000}
+    found = model.generate(**processor(wave, sampling_rate=16000), **limit)
     return processor.decode(getattr(found, "sequences", found)[0], skip_special_tokens=True).strip()
 
 
@@ -151,7 +152,7 @@ def test_a_transducer_learns_from_scratch_and_times_its_words(folders, tmp_path)
     start = copy_of(folders["tdt"])
     (start / "model.safetensors").unlink()
     corpora = {"train": tone_corpus(tmp_path, "train", 100), "valid": tone_corpus(tmp_path, "valid", 12, 1)}
-    settings = {"max_steps": 160, "eval_every": 160, "batch_seconds": 6, "lr": 1e-2, "dropout": 0.0, "layerdrop": 0.0}
+    settings = {"max_steps": 240, "eval_every": 240, "batch_seconds": 4, "lr": 4e-3, "dropout": 0.0, "layerdrop": 0.0}
     assert run_training(init=start, **corpora, **settings, out="run")[-1].wer < 0.15
     asr = minasr.load("run")
     for beam in (1, 3):

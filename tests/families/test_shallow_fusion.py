@@ -5,6 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import soundfile
@@ -23,7 +24,8 @@ from minasr.records import DecodeOptions
 from helpers import sung
 
 TOKENIZER = CharacterTokenizer({"<pad>": 0, "|": 1, "A": 2, "B": 3}, blank=0)
-CHECKPOINT = Checkpoint(None, TOKENIZER, None, Meta(), Wav2Vec2Family())
+MODEL = SimpleNamespace(config=SimpleNamespace(vocab_size=4))
+CHECKPOINT = Checkpoint(MODEL, TOKENIZER, None, Meta(), Wav2Vec2Family())
 UNIGRAMS = {"<unk>": -3.0, "<s>": -99, "</s>": -1.0, "a": -2.0, "ab": -0.3, "b": -1.5}
 ARPA = "\\data\\\nngram 1=6\nngram 2=1\n\n\\1-grams:\n" + "".join(
     f"{score}\t{word}\t0\n" for word, score in UNIGRAMS.items()

@@ -161,7 +161,7 @@ def test_a_language_that_whisper_lacks_takes_the_flags_token(whisper, tmp_path, 
 def test_the_recipe_follows_the_starting_models_error_rate(whisper, monkeypatch):
     chosen = []
     for rate in (0.05, 0.4, 0.9):
-        monkeypatch.setattr("minasr.run.settings._starting_error_rate", lambda *_, rate=rate: rate)
+        monkeypatch.setattr("minasr.run.settings.starting_error_rate", lambda *_, rate=rate: rate)
         reports = minasr.train(
             minasr.TrainConfig(**whisper | {"lr": None, "language": "de", "out": str(rate)}, device="cpu")
         )

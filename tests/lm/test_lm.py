@@ -2,6 +2,7 @@
 
 import json
 import math
+import string
 from pathlib import Path
 from unittest import mock
 
@@ -70,15 +71,17 @@ def test_the_search_for_settings_finds_a_bowls_bottom():
 
 @pytest.mark.parametrize("name", ["layer", "w2v-bert", "parakeet-ctc", "tdt", "s2t", "whisper"])
 def test_a_heavy_model_makes_every_family_write_its_text(folders, cli, name):
-    Path("text.txt").write_text("do re mi fa\n" * 50)
+    Path("text.txt").write_text("do re mi fa\n" * 50 + f"do {string.punctuation}\n")
     assert cli("lm", "text.txt", "--checkpoint", folders[name], "--out", "lm.arpa.gz")[0] == 0
-    asr, wave = minasr.load(folders[name], language="en"), sung("do re mi fa")
+    asr = minasr.load(folders[name], language="en")
 
-    def text(**options):
-        return asr.transcribe(wave, 16000, guards=False, beam=40, **options).text.lower()
+    def letters(**options):
+        text = asr.transcribe(sung("do re"), 16000, guards=False, beam=16, **options).text
+        return "".join(filter(str.isalnum, text.lower()))
 
-    assert "do re" not in text() and "do re" in text(lm="lm.arpa.gz", lm_weight=30, lm_bonus=20)
-    assert text(lm="lm.arpa.gz", lm_weight=0) == text()
+    plain, fused = letters(), letters(lm="lm.arpa.gz", lm_weight=10, lm_bonus=60)
+    assert "dore" in fused and "dore" not in plain
+    assert letters(lm="lm.arpa.gz", lm_weight=0) == plain
 
 
 def test_valid_chooses_the_settings_and_names_leaked_sentences(tone_model, tones, cli):

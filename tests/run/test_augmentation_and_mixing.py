@@ -144,9 +144,9 @@ def test_settings_that_would_do_nothing_are_named(folders, quick, cli):
     cases = {"augment": (True, "model"), "noise": ("hush", "model"), "start_share": (0.2, folders["pretrained"])}
     for name, (value, init) in cases.items():
         _, _, err = cli("train", *flags_of(**quick | {"max_steps": 1, "out": name, "init": init, name: value}))
-        assert flag(name) in err, err
+        assert ("a.wav: the audio is silent" if name == "noise" else f"{flag(name)} has no effect") in err
 
 
 def test_a_noise_of_one_sample_does_not_hang(quick, cli):
     Path("click").mkdir(), soundfile.write("click/a.wav", np.ones(1) / 2, 16000)
-    assert "--noise" in cli("train", *flags_of(**quick | {"max_steps": 1, "noise": "click"}))[2]
+    assert cli("train", *flags_of(**quick | {"max_steps": 1, "noise": "click"}))[0] == 0

@@ -41,9 +41,10 @@ def test_each_clip_is_heard_once_and_a_full_cache_changes_nothing(folders, quick
     monkeypatch.setattr(frozen.Remembering, "_one", counted)
     settings = quick | {"init": folders["tdt"], "max_steps": None, "epochs": 2, "eval_every": 50, "restyle": False}
     run_training(**settings)
-    assert sum(heard) == 24 + 7 < len(heard) / 2
+    different = len({path.read_bytes() for path in quick["train"].parent.glob("*.wav")})
+    assert sum(heard) == different < len(heard) / 2
     run_training(**settings | {"out": "no-room", "cache_gb": 0})
-    assert sum(heard) == 24 + 7 and same_weights("no-room/last", quick["out"] / "last")
+    assert sum(heard) == different and same_weights("no-room/last", quick["out"] / "last")
     stored = sum(file.stat().st_size for file in quick["out"].rglob("*") if file.is_file())
     assert stored < 6 * sum(tensor.nbytes for tensor in weights_of(folders["tdt"]).values())
 

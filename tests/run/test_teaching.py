@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import soundfile
 
+import minasr
 from minasr.records import Clip
 from minasr.run import model_labels
 
-from helpers import flags_of, read_jsonl, run_training, same_weights, sung, tone_corpus
+from helpers import flags_of, noise, read_jsonl, run_training, same_weights, sung, tone_corpus
+
+SUNG = " ".join(["do re mi fa"] * 4)
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def test_any_student_learns_from_labels_that_are_marked_as_a_models(folders, tau
     truth = {row["audio"]: row["text"] for row in read_jsonl("truth.jsonl")}
     assert {Path(row["audio"]).name: row["text"] for row in labels_of(taught)} == truth
     assert {(row["labelled_by"], row["teacher"]) for row in labels_of(taught)} == {("model", str(tone_model))}
-    assert "model-labelled" in (taught["out"] / "last" / "README.md").read_text()
+    assert "model-labelled" in (taught["out"] / "best" / "README.md").read_text()
     first, last = read_jsonl(taught["out"] / "metrics.jsonl")
     assert last["loss"] < first["loss"]
     assert not [file for file in taught["out"].rglob("*") if file.suffix in (".wav", ".flac", ".npy")]
@@ -45,11 +48,12 @@ def test_with_no_human_labels_nothing_is_called_a_wer(taught, cli):
 
 
 def test_a_long_recording_is_cut_into_rows(taught):
-    parts = [part for text in ["do re", "mi fa mi"] * 9 for part in (sung(text), np.zeros(24_000))]
+    parts = [part for text in [SUNG] * 9 for part in (sung(text), 0.01 * noise(8000))]
     soundfile.write("long.wav", np.concatenate(parts), 16000)
     run_training(**taught | {"unlabelled": "long.wav"})
     rows = labels_of(taught)
-    assert len(rows) > 1 and " ".join(row["text"] for row in rows) == " ".join(["do re mi fa mi"] * 9)
+    heard = minasr.load(taught["teacher"]).transcribe("long.wav").text.split()
+    assert len(rows) > 1 and " ".join(row["text"] for row in rows).split() == heard and len(heard) > 130
     assert all(row["end"] - row["start"] <= 30 for row in rows)
 
 

@@ -39,7 +39,7 @@ def scripted_wers(monkeypatch):
 
 def test_the_best_is_the_lowest_and_survives_resuming(quick, scripted_wers):
     scripted_wers(0.5, 0.2, 0.3, math.nan, 0.21)
-    settings = quick | {"eval_every": 1, "keep": 9}
+    settings = quick | {"eval_every": 1, "keep": 9, "metric": "wer"}
     assert run_training(**settings | {"max_steps": 3})[-1].wer == 0.2
     end = run_training(**settings | {"max_steps": 4})[-1]
     assert end.metrics["best"]["step"] == 1 and same_weights(
@@ -60,7 +60,7 @@ def test_a_tie_goes_to_the_lower_loss_but_never_displaces_the_starting_model():
 
 def test_early_stopping_and_a_run_that_did_not_help(quick, scripted_wers, cli):
     scripted_wers(0.2, 0.3, 0.2)
-    flags = minasr.TrainConfig(**quick | {"eval_every": 1}, patience=2).as_flags()
+    flags = minasr.TrainConfig(**quick | {"eval_every": 1}, metric="wer", patience=2).as_flags()
     status, out, _ = cli("train", *flags)
     assert status == 0 and "Stopped early at step 2" in out and "no checkpoint beat step 0" in out
     start = weights_of(quick["init"])
@@ -96,7 +96,7 @@ def test_only_blanks_after_warm_up_is_named(quick, caplog):
 
 def test_a_collapse_stops_the_run_and_is_never_best(folders, quick, monkeypatch):
     def collapse(model, *arguments):
-        model.quantizer.weight_proj.bias.data[::12] = 1e4
+        model.model.quantizer.weight_proj.bias.data[::12] = 1e4
         return train_step(model, *arguments)
 
     monkeypatch.setattr("minasr.core.loop.train_step", collapse)

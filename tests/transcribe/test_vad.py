@@ -34,7 +34,7 @@ def test_no_speech_gives_no_text(folders, name):
 def test_quiet_noisy_and_sparse_speech_count_as_speech():
     sparse = np.concatenate([np.zeros(300_000, np.float32), SPEECH[:12000]])
     for wave in (SPEECH * 10**-1.5, SPEECH + noise(len(SPEECH)) * 5 * SPEECH.std(), sparse + 0.01 * noise(len(sparse))):
-        assert vad.has_speech(wave.astype(np.float32))
+        assert vad.speech_in_clip(wave.astype(np.float32))
 
 
 def test_runs_of_speech_follow_their_audio_when_silence_is_cut_out():

@@ -19,8 +19,9 @@ def fit_head(files: ModelFiles, weights: Weights, corpus: Corpus, orthography: O
     """Keep the head if it can spell the labels, and extend it if it nearly can. Returns whether either will do."""
     tokenizer, written = read_ctc_tokenizer(files), _written_characters(corpus)
     # Folded to capitals, a new letter such as Greek ε would come back as another that only looks like E.
-    has_new_small_letter = any(each.islower() and tokenizer.fold(each) not in tokenizer.vocabulary for each in written)
-    if tokenizer.upper_case and (has_new_small_letter or orthography.keep_case):
+    new_small = (each for each in written if each.islower() and tokenizer.fold(each) not in tokenizer.vocabulary)
+    has_other_script = any("LATIN" not in unicodedata.name(each, "") for each in new_small)
+    if tokenizer.upper_case and (has_other_script or orthography.keep_case):
         lowered = {token.lower() if len(token) == 1 else token: index for token, index in tokenizer.vocabulary.items()}
         if len(lowered) == len(tokenizer.vocabulary):
             log.info("The model's alphabet is put into lower case, as the labels' new letters are.")
