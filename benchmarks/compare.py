@@ -37,7 +37,8 @@ INFERENCE = {
     "tiny-clip": (TINY, 1, [], [("faster-whisper", "int8")]),
     "small": ("openai/whisper-small", 1, *_WHISPER),
 }
-TRAINING = {"train-ctc": (WAV2VEC2, float("inf")), "train-whisper": (TINY, 12)}  # and the longest clip
+# job -> model, and the longest clip
+TRAINING = {"train-ctc": (WAV2VEC2, float("inf")), "train-whisper": (TINY, 12), "train-parakeet": (PARAKEET, 12)}
 
 
 def rows_for(job: str, rows: list[dict], folder: Path) -> list[dict]:
@@ -106,12 +107,12 @@ def print_inference(job: str, runs: dict[str, list[dict]], rows: list[dict], nor
 def training(job: str, options: argparse.Namespace) -> None:
     (model, longest), runs = TRAINING[job], defaultdict(list)
     rows = [row for row in read_manifest(options.manifest) if row["duration"] < longest]
-    if "whisper" in model:  # capitals would give both sides needlessly long labels
+    if model != WAV2VEC2:  # capitals would give both sides needlessly long labels
         rows = [row | {"text": row["text"].capitalize()} for row in rows]
     contenders: dict[str, dict[str, str]] = {"minasr": {}}
     if "whisper" in model:
         contenders["minasr, --no-padding"] = {}
-    if options.baseline:
+    if options.baseline and model != PARAKEET:
         contenders["minasr, baseline"] = {"PYTHONPATH": str(options.baseline)}
     if options.peers:
         contenders |= {"Trainer": {}} | ({"Trainer, allocator": ALLOCATOR} if options.allocator else {})
@@ -122,7 +123,7 @@ def training(job: str, options: argparse.Namespace) -> None:
             for name, variables in contenders.items():
                 runs[name].append(in_own_process(CONTENDERS, "train", name, model, manifest, **variables))
                 print(f"{job}: {name}: {runs[name][-1]['seconds']:.1f} s", file=sys.stderr)
-    audio = sum(row["duration"] for row in rows)
+    audio = sum(row["duration"] for row in rows) * (3 if model == PARAKEET else 1)  # its epochs
     table = [
         [name, spread([audio / run["seconds"] for run in results], 2), spread([run["peak_mb"] for run in results], 0)]
         for name, results in runs.items()

@@ -217,9 +217,48 @@ def train_transformers(model: str, manifest: Path, out: str) -> float:
     return trainer.train().metrics["train_runtime"]
 
 
+def parakeet_minasr(manifest: Path, out: str) -> float:
+    """Three epochs of the default recipe. The frozen layers' one pass over each clip is timed too."""
+    from minasr.cli.main import keep_freed_memory
+
+    keep_freed_memory()
+    import minasr
+
+    one = manifest.with_name("one.jsonl")
+    settings = {"epochs": 3, "batch_seconds": 33, "restyle": False, "freeze": "decoder", "eval_every": 10**6}
+    for report in minasr.train(minasr.TrainConfig(init=PARAKEET, train=manifest, valid=one, out=out, **settings)):
+        if report.step == 0:
+            began = time.perf_counter()
+        elif report.step == report.total_steps:
+            break
+    return time.perf_counter() - began
+
+
+def parakeet_transformers(manifest: Path, out: str) -> float:
+    """The same layers, epochs and batch size, with bf16 autocast where the CPU has it."""
+    import torch
+    import transformers as hf
+
+    processor, network = hf.AutoProcessor.from_pretrained(PARAKEET), hf.ParakeetForTDT.from_pretrained(PARAKEET)
+    trained = torch.nn.ModuleList([*network.requires_grad_(False).encoder.layers[-6:], network.encoder_projector])
+    optimizer = torch.optim.AdamW(trained.requires_grad_().parameters(), 1e-4, fused=True)
+    rows = sorted(read_manifest(manifest), key=lambda row: row["duration"])
+    size, began = round(33 * len(rows) / sum(row["duration"] for row in rows)), time.perf_counter()
+    for some in [rows[at : at + size] for at in range(0, len(rows), size)] * 3:
+        inputs = processor([read(row["audio"]) for row in some], [row["text"] for row in some], sampling_rate=16000)
+        with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
+            network(**inputs).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return time.perf_counter() - began
+
+
 def train(runtime: str, model: str, manifest: str) -> None:
     with tempfile.TemporaryDirectory() as out:
-        if "minasr" in runtime:
+        if model == PARAKEET:
+            finish(seconds=(parakeet_minasr if "minasr" in runtime else parakeet_transformers)(Path(manifest), out))
+        elif "minasr" in runtime:
             finish(seconds=train_minasr(model, Path(manifest), out, padding="--no-padding" not in runtime))
         else:
             finish(seconds=train_transformers(model, Path(manifest), out))

@@ -6,17 +6,21 @@ python benchmarks/scaling.py prepare MANIFEST       the same, beside preparing t
 python benchmarks/scaling.py mp3 MANIFEST           reading all the 5 s rows of those two as MP3 files
 python benchmarks/scaling.py pretrain MANIFEST      pre-training on 1x and 10x its audio, and on one 2 h file
 python benchmarks/scaling.py lora MANIFEST          fine-tuning whisper-small whole, and in ways that save memory
+python benchmarks/scaling.py shards MANIFEST        loading an epoch from files, tar and Parquet, at 1x and 10x
+python benchmarks/scaling.py teacher MANIFEST       --unlabelled with the first of --models, on 1x and 10x the audio
 """
 
 import argparse
 import io
 import json
 import shutil
+import tarfile
 import tempfile
 import time
 from contextlib import redirect_stdout
 from itertools import cycle, islice
 from pathlib import Path
+from unittest import mock
 
 from harness import finish, in_own_process, join_clips, print_table, read_manifest, since_launch, write_manifest
 
@@ -28,9 +32,40 @@ WAYS_TO_FINE_TUNE = {
 }
 
 
-def measure(request: dict) -> None:
-    import minasr.recognizer
+def write_shards(rows: list[dict], folder: Path, kind: str, count: int) -> Path:
+    """Each holds all the rows. Parquet has groups of 100."""
+    import pyarrow.parquet
 
+    folder.mkdir()
+    table = [{"audio": {"bytes": Path(row["audio"]).read_bytes()}, "text": row["text"]} for row in rows]
+    for path in (folder / f"{number}.{kind}" for number in range(count)):
+        if kind == "parquet":
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), path, row_group_size=100)
+            continue
+        with tarfile.open(path, "w") as tar:
+            for number, row in enumerate(rows):
+                tar.add(row["audio"], f"{number}{Path(row['audio']).suffix}")
+                member = tarfile.TarInfo(f"{number}.txt")
+                member.size = len(row["text"].encode())
+                tar.addfile(member, io.BytesIO(row["text"].encode()))
+    return folder
+
+
+def loading_seconds(settings: dict) -> float:
+    """For each clip of the run's own first epoch, with no training."""
+    import minasr
+    from minasr.corpus.sampler import Position
+
+    with mock.patch("minasr.run.train.measure_costs", return_value={}) as measure_costs:
+        reports = minasr.train(minasr.TrainConfig(**settings, init="scratch", device="cpu"))
+        next(reports)
+    feed, began = measure_costs.call_args.args[0].feed, time.perf_counter()
+    plans = islice(feed.sampler.steps(Position()), feed.sampler.steps_left_in_epoch(Position()))
+    clips = sum(len(step.clips) for step in feed.loader.steps(plans))
+    return (time.perf_counter() - began) / clips
+
+
+def measure(request: dict) -> None:
     import minasr
     from minasr.cli.main import keep_freed_memory
     from minasr.cli.main import main as command_line
@@ -43,6 +78,9 @@ def measure(request: dict) -> None:
         rows = (Clip(request["mp3"], start=start, end=start + 5) for start in range(0, request["seconds"], 5))
         samples = sum(len(audio.read(row)) for row in rows)
         return finish(seconds=time.perf_counter() - began, note=f"{samples / 16000:.0f} s read")
+    if request.pop("loading", False):
+        each = loading_seconds(request)
+        return finish(seconds=time.perf_counter() - began, note=f"{1000 * each:.1f} ms a clip")
     if "command" in request:
         try:
             with redirect_stdout(io.StringIO()):
@@ -64,7 +102,9 @@ def measure(request: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("rows", "long", "prepare", "mp3", "pretrain", "lora", "measure"))
+    parser.add_argument(
+        "what", choices=("rows", "long", "prepare", "mp3", "pretrain", "lora", "shards", "teacher", "measure")
+    )
     parser.add_argument("manifest")
     parser.add_argument("--models", nargs="+", default=["facebook/wav2vec2-base-960h", "openai/whisper-tiny"])
     options = parser.parse_args()
@@ -112,6 +152,16 @@ def main() -> None:
                     if options.what == "prepare":
                         made = out / "rows.jsonl"
                         record(f"prepare, {model}, {minutes} min", command=["prepare", *flags, made], out=made)
+        elif options.what == "shards":
+            corpora = {"files": write_manifest(folder / "files.jsonl", rows[4:])}
+            for kind, count in (("tar", 4), ("tar", 40), ("parquet", 4), ("parquet", 40)):
+                corpora[f"{count} {kind}"] = write_shards(rows[4:], folder / f"{kind}{count}", kind, count)
+            for name, train in corpora.items():
+                record(name, loading=True, train=train, valid=valid, out=folder / name)
+        elif options.what == "teacher":
+            for name, count in (("1x", (len(rows) - 4) // 10), ("10x", (len(rows) - 4) // 10 * 10)):
+                raw = write_manifest(folder / "raw.jsonl", rows[4 :: 10 if name == "1x" else 1][:count])
+                record(name, unlabelled=raw, teacher=options.models[0], valid=valid, out=folder / name, steps=1)
         elif options.what == "lora":
             short = [row for row in rows if row["duration"] < 30]
             corpora = {"train": short[:8], "valid": short[-1:]}

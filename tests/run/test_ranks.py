@@ -219,7 +219,8 @@ def assert_close_weights(first, second):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_plain_and_sharded_ranks_give_one_processs_weights(folders, quick, run_all, ranks):
-    common = quick | NO_RANDOMNESS | {"max_steps": 10, "eval_every": 10, "lr": 1e-4, "device": "cpu", "fast": False}
+    # Where a gradient is nearly 0, AdamW makes a rounding error a part of a full step. So the steps are small.
+    common = quick | NO_RANDOMNESS | {"max_steps": 10, "eval_every": 10, "lr": 3e-5, "device": "cpu", "fast": False}
     common |= {"batch_seconds": 2.6}  # so that an epoch's last step leaves a rank with no batch
     runs = {name: common | {"init": folders[name]} | changes for name, changes in VARIANTS.items()}
     ways = {"plain": False, "sharded": True}
