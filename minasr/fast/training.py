@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from minasr.core import wav2vec2, whisper
 from minasr.core.layers import Attention, LayerStack
-from minasr.families.conformer import PointwiseConv
 from minasr.families.parakeet import encoder as parakeet
 from minasr.families.parakeet.transducer import JointNetwork
 from minasr.families.surgery import copy_sharing_weights, replace_modules
 from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast import inference
+from minasr.fast.conformer_training import Bf16Linear, TrainedDepthwiseConv, in_bf16
 from minasr.fast.convolutions import conv1d_channels_last
 from minasr.fast.int8 import Int8Linear, cpu_supports
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
@@ -58,20 +58,6 @@ class OneDnnLinear(nn.Module):
         if len(rows) * self.weight.numel() < SMALL_MATMUL:
             return F.linear(x, self.weight, self.bias)
         return _OneDnnMatmul.apply(rows, self.weight, self.bias).view(*x.shape[:-1], -1)
-
-
-class Bf16Linear(nn.Module):
-    """Multiplies in bf16, as AMP does on a GPU. Its weights, their gradients and its output are float32."""
-
-    def __init__(self, plain: nn.Linear | PointwiseConv) -> None:
-        super().__init__()
-        self.weight, self.bias = plain.weight, plain.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).bfloat16()
-        padded = F.pad(rows, (0, 0, 0, -len(rows) % 32))  # since oneDNN compiles a kernel for each new shape
-        y = F.linear(padded, self.weight.flatten(1).bfloat16())[: len(rows)].float().view(*x.shape[:-1], -1)
-        return y if self.bias is None else y + self.bias
 
 
 class ChannelsLastConv(nn.Module):
@@ -150,9 +136,9 @@ def has_bf16_layers(model: nn.Module) -> bool:
     return any(isinstance(module, Bf16Linear) for module in model.modules())
 
 
-def _wide_in_bf16(module: nn.Module) -> nn.Module | None:
-    is_wide = isinstance(module, nn.Linear | PointwiseConv) and min(module.weight.shape[:2]) >= NARROWEST_INT8
-    return Bf16Linear(module) if is_wide else None  # type: ignore[arg-type]
+def _is_plain_depthwise(conv: nn.Conv1d) -> bool:
+    is_plain = (conv.stride, conv.padding, conv.dilation) == ((1,), (0,), (1,))
+    return is_plain and 1 < conv.groups == conv.in_channels == conv.out_channels
 
 
 def faster(module: nn.Module, exact: bool) -> nn.Module:
@@ -163,12 +149,14 @@ def faster(module: nn.Module, exact: bool) -> nn.Module:
         return inference.faster(module, "fp32" if exact else frozen_precision(module))
     all_known = is_all_known(module)
     if type(module) in BF16_PARTS and all_known and not exact and cpu_supports("bf16"):
-        replace_modules(module, _wide_in_bf16)
+        replace_modules(module, in_bf16)
     for name, child in list(module.named_children()):
         setattr(module, name, faster(child, exact))
 
     if type(module) is nn.Linear and mkl_is_slow():
         return OneDnnLinear(module)
+    if type(module) is nn.Conv1d and _is_plain_depthwise(module):
+        return TrainedDepthwiseConv(module)
     if type(module) is nn.Conv1d and module.dilation == (1,):
         return ChannelsLastConv(module)
     if type(module) is wav2vec2.WeightNormConv:

@@ -41,7 +41,7 @@ def test_logits_loss_and_gradients_equal_transformers_alone_and_padded(folders, 
 
 
 def test_an_encoder_is_cut_gets_an_adapter_and_loads_in_transformers(folders, quick):
-    settings = run_training(**quick | {"init": folders["w2v-bert-encoder"]})[0].metrics["settings"]
+    settings = run_training(**quick | {"init": folders["w2v-bert-encoder"], "train_layers": 0})[0].metrics["settings"]
     folder = quick["out"] / "last"
     assert (settings["model"], settings["train_layers"]) == ("ctc", 0)
     assert json.loads((folder / "config.json").read_text())["num_hidden_layers"] == 3
@@ -57,7 +57,7 @@ def test_an_encoder_is_cut_gets_an_adapter_and_loads_in_transformers(folders, qu
     torch.testing.assert_close(found[0, :frames], wanted[:frames], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("hours", "layers", "trained"), [(1, 3, 0), (5, 3, 1), (50, 4, None)])
+@pytest.mark.parametrize(("hours", "layers", "trained"), [(1, 3, 1), (5, 3, 1), (50, 4, None)])
 def test_a_larger_corpus_uses_more_of_the_model(folders, hours, layers, trained):
     corpus = Corpus(Clip("a.wav", "do re", hours * 36.0) for _ in range(100))
     config = minasr.TrainConfig(model="ctc", init=folders["w2v-bert-encoder"])

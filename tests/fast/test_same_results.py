@@ -11,7 +11,9 @@ from torch import nn
 from minasr.core.masking import pad
 from minasr.core.seq2seq_decoding import token_search
 from minasr.families.loading import load_checkpoint
-from minasr.fast import kernels
+from minasr.families.surgery import copy_sharing_weights
+from minasr.families.w2v_bert import model as w2v_bert
+from minasr.fast import int8, kernels, training
 from minasr.fast.head import HalfStoredHead
 from minasr.fast.inference import PackedAttention, faster, for_inference
 from minasr.fast.training import FastDropout, for_training
@@ -252,3 +254,21 @@ def test_a_head_is_stored_in_float16_only_if_that_rounds_nothing():
     assert not HalfStoredHead.suits(plain)
     plain.weight.copy_(plain.weight.half())
     torch.testing.assert_close(faster(plain, "fp32")(x), plain(x), atol=2e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_conformer_layers_training_parts_give_its_gradients(monkeypatch, exact):
+    if not (exact or int8.cpu_supports("bf16")):
+        pytest.skip("this CPU has no bf16")
+    monkeypatch.setattr("minasr.fast.conformer_training.NARROWEST_BF16", 16)
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "left_max_position_embeddings": 5}
+    layer, x = w2v_bert.Layer(w2v_bert.W2vBertConfig(**sizes)).eval(), torch.randn(2, 37, 32, requires_grad=True)
+    faster = training.faster(copy_sharing_weights(layer), exact).eval()
+    assert (type(faster.self_attn).__name__ == "HeadwiseAttention") != exact
+    weights = torch.randn(2, 20, 32)
+    wanted, found = (
+        torch.autograd.grad((each(x, torch.tensor([37, 20]))[:, :20] * weights).sum(), [x, *layer.parameters()])
+        for each in (layer, faster)
+    )
+    for own, plain in zip(found, wanted, strict=True):
+        assert (own - plain).norm() <= (1e-5 if exact else 0.03) * (plain.norm() + 1)

@@ -175,8 +175,10 @@ def test_two_nodes_train_together(folders, quick, torchrun, model, name):
 
 # Trains several runs in one launch, since starting the ranks takes longer than a tiny run.
 RUNS = """
-import json, os, sys, torch, minasr
+import json, os, sys, numpy, torch, minasr
 from minasr.run import steps
+from minasr.transcribe import vad
+vad.speech_probs = lambda wave: numpy.ones(-(-len(wave) // vad.FRAME), numpy.float32)  # tones count as speech
 torch.distributed.init_process_group("gloo")
 record, held = steps._record_step, {}
 def own_bytes(tensors):

@@ -34,10 +34,13 @@ class Tier(NamedTuple):
     epochs: int
 
 
-TIERS = [Tier(2, 14 / 24, 0.0, 1.5e-3, 20), Tier(20, 16 / 24, 0.25, 3e-4, 15), Tier(math.inf, 1.0, 1.0, 5e-5, 10)]
+TIERS = [Tier(2, 16 / 24, 2 / 16, 4e-4, 4), Tier(20, 18 / 24, 6 / 18, 2e-4, 8), Tier(math.inf, 1.0, 1.0, 5e-5, 10)]
+HEAD_ALONE = Tier(math.inf, 14 / 24, 0.0, 1.5e-3, 12)  # with an adapter
 
 
-def tier_of(corpus: Corpus) -> Tier:
+def tier_of(corpus: Corpus, config: TrainConfig) -> Tier:
+    if config.train_layers == 0 or config.freeze == "encoder":
+        return HEAD_ALONE
     return next(tier for tier in TIERS if corpus.seconds.sum() / 3600 < tier.hours)
 
 
@@ -71,8 +74,10 @@ class W2vBertFamily(CTCFamily):
     ) -> Checkpoint:
         if weights is not None and "lm_head.weight" not in weights:
             weights = with_prefix(weights, PREFIX)
-            _cut_top_off(files, weights, config.keep_layers, tier_of(corpus).kept)
-            _add_adapter(files, weights)
+            _cut_top_off(files, weights, config.keep_layers, tier_of(corpus, config).kept)
+            files.update("config.json", hidden_dropout=0.1)
+            if tier_of(corpus, config) is HEAD_ALONE:
+                _add_adapter(files, weights)
         elif config.keep_layers:
             warn_no_effect(["keep_layers"], "on a model that has a head already, or no weights")
         return super().start(files, weights, corpus, config, keep_head)
@@ -82,16 +87,16 @@ class W2vBertFamily(CTCFamily):
     ) -> Recipe:
         if checkpoint.random_weights == "all":
             return super().recipe(checkpoint, corpus, config, error_rate)
-        tier, layers = tier_of(corpus), checkpoint.model.config.num_hidden_layers
-        chosen = Recipe(tier.lr, scaled_batch_seconds(corpus.seconds, 8, min_clips=1), tier.epochs, min_steps=1500)
-        if config.train_layers or config.lora or config.freeze in ("none", "front-end"):
-            tier = max(tier, TIERS[1] if config.freeze is None else TIERS[2])
-            chosen.lr = tier.lr  # pre-trained layers need smaller steps than a new adapter can take
+        tier, layers = tier_of(corpus, config), checkpoint.model.config.num_hidden_layers
+        chosen = Recipe(tier.lr, scaled_batch_seconds(corpus.seconds, 8, min_clips=1), tier.epochs, min_steps=400)
+        asked = layers if config.freeze in ("none", "front-end") else config.train_layers or 0
+        if asked > math.ceil(tier.trained * layers):  # more layers need smaller steps
+            chosen.lr = min(tier.lr, next(each.lr for each in TIERS if asked <= math.ceil(each.trained * layers)))
         if checkpoint.random_weights == "none":
             chosen.lr, chosen.epochs, chosen.min_steps = chosen.lr / 2, chosen.epochs // 2, 100
         if tier.trained == 1:
             return replace(chosen, augment=True)
-        return replace(chosen, train_layers=math.ceil(tier.trained * layers), layerdrop=0.0)
+        return replace(chosen, train_layers=math.ceil(round(tier.trained * layers, 6)), layerdrop=0.0)
 
 
 def _cut_top_off(files: ModelFiles, weights: Weights, asked: int | None, share: float) -> None:
@@ -108,12 +113,12 @@ def _cut_top_off(files: ModelFiles, weights: Weights, asked: int | None, share: 
 
 
 def _add_adapter(files: ModelFiles, weights: Weights) -> None:
-    """A linear head sees one frame. Where the encoder learns little or nothing, the adapter gives it context."""
+    """A linear head sees one frame. Where the encoder learns nothing, the adapter gives it context."""
     config = files.config(W2vBertConfig)
     if config.add_adapter:
         return
     width = ADAPTER_WIDTH if config.hidden_size > ADAPTER_WIDTH else config.hidden_size
     shape = {"output_hidden_size": width, "num_adapter_layers": 1, "adapter_kernel_size": 3, "adapter_stride": 2}
-    files.update("config.json", (), add_adapter=True, hidden_dropout=0.1, **shape)
+    files.update("config.json", (), add_adapter=True, **shape)
     adapter = Adapter(files.config(W2vBertConfig))
     weights |= {f"{PREFIX}.adapter.{name}": tensor for name, tensor in adapter.state_dict().items()}

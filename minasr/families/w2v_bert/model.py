@@ -99,9 +99,12 @@ class SelfAttention(RelativeAttention):
         if self.distance_embedding is None:
             return None
         scores = queries * self.scale @ self.distance_embedding.weight.T  # (B, H, T, distances)
+        return scores.gather(3, self.distances(queries).expand(*queries.shape[:2], -1, -1))
+
+    def distances(self, queries: Tensor) -> Tensor:
+        """(T, T): the row of the table for each query and key."""
         frames = torch.arange(queries.shape[2], device=queries.device)
-        distances = (frames[None, :] - frames[:, None]).clamp(-self.back, self.ahead) + self.back  # (T, T)
-        return scores.gather(3, distances.expand(*queries.shape[:2], -1, -1))
+        return (frames[None, :] - frames[:, None]).clamp(-self.back, self.ahead) + self.back
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         queries, keys, values = self.project(x)
