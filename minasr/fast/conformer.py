@@ -68,9 +68,10 @@ class PackedPredictionNetwork(PredictionNetwork):
 
     def __init__(self, plain: PredictionNetwork, precision: str) -> None:
         take_parts(self, plain)
+        self.depth = plain.depth
         self.joined = nn.ModuleList(
             fast_linear(torch.cat([input_weight, hidden_weight], dim=1), input_bias + hidden_bias, precision)
-            for input_weight, hidden_weight, input_bias, hidden_bias in plain.lstm.all_weights
+            for input_weight, hidden_weight, input_bias, hidden_bias in map(plain.weights_of, range(plain.depth))
         )
 
     def gates(self, layer: int, x: Tensor, hidden: Tensor) -> Tensor:

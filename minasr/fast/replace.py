@@ -22,7 +22,7 @@ from minasr.utils import log
 ENCODER_LAYERS = (layers.EncoderLayer, wav2vec2.Layer, mms.AdapterLayer, parakeet.Layer, w2v_bert.Layer)
 KNOWN_TYPES = {
     *(nn.Linear, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.Dropout, nn.Identity),
-    *(nn.GELU, nn.ReLU, nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.Conv2d, nn.LSTM),
+    *(nn.GELU, nn.ReLU, nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.Conv2d, nn.ParameterDict),
     *(*ENCODER_LAYERS, layers.Attention, layers.DecoderLayer, layers.LayerStack, LoraLinear),
     *(wav2vec2.Wav2Vec2ForCTC, wav2vec2.Wav2Vec2, wav2vec2.FeatureEncoder, wav2vec2.ConvLayer, wav2vec2.Encoder),
     *(wav2vec2.FeatureProjection, wav2vec2.PositionalConv, wav2vec2.WeightNormConv, wav2vec2.FeedForward),

@@ -34,39 +34,50 @@ class TransducerConfig(ParakeetConfig):
 
 
 class PredictionNetwork(nn.Module):
-    """A small language model. It never hears the audio, and it starts from the blank."""
+    """A small language model, an LSTM. It never hears the audio, and it starts from the blank."""
 
     def __init__(self, config: TransducerConfig) -> None:
         super().__init__()
-        width = config.decoder_hidden_size
+        width, self.depth = config.decoder_hidden_size, config.num_decoder_layers
         self.embedding = nn.Embedding(config.vocab_size, width)
-        self.lstm = nn.LSTM(width, width, config.num_decoder_layers, batch_first=True)
+        self.lstm = nn.ParameterDict(dict(nn.LSTM(width, width, self.depth).named_parameters()))  # torch's names
         self.decoder_projector = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """For training: (B, U + 1) -> (B, U + 1, J)."""
+        state, outputs = self.empty_state(len(tokens)), []
         with torch.autocast(tokens.device.type, enabled=False):  # a recurrence piles up rounding errors
-            hidden, _ = self.lstm(self.embedding(tokens))
-        return self.decoder_projector(hidden)
-
-    def empty_state(self, rows: int) -> Tensor:
-        """(B, layers, 2, J): each layer's hidden state and cell state."""
-        return self.embedding.weight.new_zeros(rows, self.lstm.num_layers, 2, self.lstm.hidden_size)
+            for x in self.embedding(tokens).unbind(1):
+                hidden, state = self.recur(x, state)
+                outputs.append(hidden)
+        return self.decoder_projector(torch.stack(outputs, dim=1))
 
     def step(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """For decoding: (B,) tokens and the state before them -> (B, J) and the state after them."""
-        x, layers = self.embedding(tokens), []
+        hidden, state = self.recur(self.embedding(tokens), state)
+        return self.decoder_projector(hidden).float(), state
+
+    def empty_state(self, rows: int) -> Tensor:
+        """(B, layers, 2, J): each layer's hidden state and cell state."""
+        return self.embedding.weight.new_zeros(rows, self.depth, 2, self.embedding.embedding_dim)
+
+    def recur(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One token's (B, J) goes up through the layers."""
+        layers = []
         for layer, before in enumerate(state.unbind(1)):
             hidden, cell = before.unbind(1)
             admit, keep, new, show = self.gates(layer, x, hidden).float().chunk(4, dim=1)
             cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
             x = show.sigmoid() * cell.tanh()
             layers.append(torch.stack([x, cell], dim=1))
-        return self.decoder_projector(x).float(), torch.stack(layers, dim=1)
+        return x, torch.stack(layers, dim=1)
 
     def gates(self, layer: int, x: Tensor, hidden: Tensor) -> Tensor:
-        input_weight, hidden_weight, input_bias, hidden_bias = self.lstm.all_weights[layer]
+        input_weight, hidden_weight, input_bias, hidden_bias = self.weights_of(layer)
         return F.linear(x, input_weight, input_bias) + F.linear(hidden, hidden_weight, hidden_bias)
+
+    def weights_of(self, layer: int) -> list[Tensor]:
+        return [self.lstm[f"{name}_l{layer}"] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
 
 
 class JointNetwork(nn.Module):
