@@ -3,14 +3,16 @@
 import os
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from minasr.core.hf_files import SMALL_FILES
 from minasr.core.hf_weights import weight_files
 from minasr.core.types import UserError, cause_of
 
 PEFT = "adapter_config.json"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 NEMO_CURE = (
     "Convert it to a Hugging Face folder with models/parakeet/convert_nemo_to_hf.py from Transformers' source, or name "
     "one that is converted already, such as nvidia/parakeet-tdt-0.6b-v3."
@@ -33,39 +35,25 @@ def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only:
     name = os.fspath(checkpoint)
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or (path.parent / "settings.json").exists():
         raise UserError(f"{name} does not exist. Give a folder, or a hub name such as openai/whisper-tiny.")
-    return _download_config(name) if config_only else _download_model(name, also)
+    return _from_hub(name, also, config_only)
 
 
-def _download_config(name: str) -> Path:
-    from huggingface_hub import try_to_load_from_cache
+def _from_hub(name: str, also: Sequence[str], config_only: bool) -> Path:
+    """File by file, since some mirrors of the hub serve a model's files but not the list of them."""
+    from huggingface_hub import errors, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, "config.json")
-    return Path(cached).parent if isinstance(cached, str) else _download(name, ["config.json", PEFT])
-
-
-def _download_model(name: str, also: Sequence[str]) -> Path:
-    for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
-        weights = [f"{stem}.{suffix}", f"{stem}-*.{suffix}", f"{stem}.{suffix}.index.json"]
-        if weight_files(folder := _download(name, [*SMALL_FILES, *weights, *also])):
-            break
-    return folder
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class OnlyIfSlow(tqdm):  # a model that is cached needs no progress bar
-        def __init__(self, *args: Any, **style: Any) -> None:
-            super().__init__(*args, **style | {"delay": 2})
-
+    if config_only and isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+        return Path(cached).parent
     try:
-        try:
-            return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=OnlyIfSlow))
-        except Exception as error:
-            if not _is_not_found(error) or not (folder := _download_by_name(name, patterns)):
-                raise
-            return folder
+        folder = _config_folder(name)
+        fetch = partial(_fetch_if_there, name, folder)
+        if not config_only:
+            with ThreadPoolExecutor(len(SMALL_FILES)) as pool:
+                list(pool.map(fetch, [*SMALL_FILES, *also]))
+            any(map(fetch, WEIGHTS))  # the first that there is
+            for shard in weight_files(folder):
+                fetch(shard.name)
+        return folder
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on its hub page, and then run `hf auth login`.") from None
     except Exception as error:  # the hub's client raises its own types, and those of its HTTP library
@@ -75,22 +63,27 @@ def _download(name: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def _download_by_name(name: str, patterns: list[str]) -> Path | None:
-    """Some mirrors of the hub serve a model's files, but not the list of them."""
-    from huggingface_hub import hf_hub_download
+def _config_folder(name: str) -> Path:
+    """The cache's folder for the model's newest commit, which is also the folder's name."""
+    from huggingface_hub import errors, hf_hub_download
 
-    folder = None
-    for file in (pattern for pattern in patterns if "*" not in pattern):
-        try:
-            folder = Path(hf_hub_download(name, file)).parent
-        except Exception as error:
-            if not _is_not_found(error):
-                raise
-    for shard in weight_files(folder) if folder else ():
-        if not shard.exists():
-            hf_hub_download(name, shard.name)
-    return folder
+    try:
+        return Path(hf_hub_download(name, "config.json")).parent
+    except errors.RemoteEntryNotFoundError:
+        return Path(hf_hub_download(name, PEFT)).parent
 
 
-def _is_not_found(error: BaseException) -> bool:
-    return any(getattr(getattr(each, "response", None), "status_code", 0) == 404 for each in (error, error.__cause__))
+def _fetch_if_there(name: str, folder: Path, file: str) -> bool:
+    """The cache remembers which files a commit has and lacks, so a second load asks nothing."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if known := try_to_load_from_cache(name, file, revision=folder.name):
+        return isinstance(known, str)
+    try:
+        return bool(hf_hub_download(name, file, revision=folder.name))
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != 404:
+            raise
+    except errors.LocalEntryNotFoundError:  # offline. If the file is needed, loading names it.
+        pass
+    return False

@@ -93,12 +93,10 @@ def in_bf16(module: nn.Module) -> nn.Module | None:
     """What takes the place of a wide part, if anything does."""
     if isinstance(module, nn.Linear | PointwiseConv) and min(module.weight.shape[:2]) >= NARROWEST_BF16:
         return Bf16Linear(module)
-    if (
-        type(module) is w2v_bert.SelfAttention
-        and module.distance_embedding
-        and module.linear_q.in_features >= NARROWEST_BF16
-    ):
-        attention = HeadwiseAttention(module)
-        replace_modules(attention, in_bf16)
-        return attention
-    return None
+    if type(module) is not w2v_bert.SelfAttention or module.distance_embedding is None:
+        return None
+    if module.heads * module.distance_embedding.embedding_dim < NARROWEST_BF16:
+        return None
+    attention = HeadwiseAttention(module)
+    replace_modules(attention, in_bf16)
+    return attention

@@ -3,6 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from html import escape
 
 import regex
@@ -27,6 +28,7 @@ les une aux dans pour par sur avec que qui los las del una con por para dos uma 
 FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
 
 
+@lru_cache(maxsize=4096)
 def width_of(text: str) -> int:
     """In grapheme clusters, of which the wide ones of Chinese and Japanese count twice."""
     if text.isascii():
@@ -34,6 +36,7 @@ def width_of(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(cluster[0]) in "WF") for cluster in regex.findall(r"\X", text))
 
 
+@lru_cache(maxsize=4096)
 def _break_cost(text: str) -> float:
     """How much it hurts reading to break after this text."""
     if regex.search(r"[\p{Sentence_Terminal}…]\p{P}*$", text) and not regex.search(r"\b\p{Lu}\p{Ll}?s?\.$", text):

@@ -1,7 +1,9 @@
 """A model folder's settings are followed, or refused by name."""
 
 import json
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -12,7 +14,12 @@ from safetensors.torch import load_file, save_file
 import minasr
 from minasr.core.types import UserError
 
-from helpers import SPEECH, copy_of, edit_json, run_training, same_weights, weights_of
+from helpers import SPEECH, copy_of, edit_json, run_training, same_weights, save_wav2vec2, weights_of
+
+
+class NotOnHub(huggingface_hub.errors.RemoteEntryNotFoundError):
+    def __init__(self):
+        self.response = SimpleNamespace(status_code=404)
 
 
 @pytest.mark.parametrize(
@@ -100,15 +107,16 @@ def test_a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched(f
         def __init__(self):
             pass
 
-    def download(name, allow_patterns, **_):
-        assert all(pattern.endswith("config.json") for pattern in allow_patterns)
+    def download(name, file, **_):
+        assert file.endswith("config.json")
         if files is None:
             raise Gated
-        for file, content in files.items():
-            (tmp_path / file).write_text(json.dumps(content))
-        return tmp_path
+        if file not in files:
+            raise NotOnHub
+        (tmp_path / file).write_text(json.dumps(files[file]))
+        return tmp_path / file
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(UserError, match=message):
         minasr.load("someone/something")
 
@@ -163,3 +171,17 @@ def test_saving_keeps_an_edit_to_the_config_and_leaves_no_other_models_files(fol
     checkpoint.model.config.layerdrop = 0.37
     checkpoint.save(copy_of(folders["whisper"]))
     assert minasr.load_checkpoint("model").model.config.layerdrop == 0.37 and not Path("model/tokenizer.json").exists()
+
+
+def test_a_sharded_model_comes_from_the_hub_file_by_file(folders, monkeypatch, tmp_path):
+    hub, cache = save_wav2vec2(tmp_path / "hub", shard="40KB"), tmp_path / "commit"
+    cache.mkdir()
+
+    def download(name, file, revision="main"):
+        if not (hub / file).exists():
+            raise NotOnHub
+        return shutil.copy(hub / file, cache)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    found, wanted = (minasr.load(each).transcribe(SPEECH, 16000) for each in ("someone/something", folders["group"]))
+    assert found.text == wanted.text and len(list(cache.glob("model-*.safetensors"))) > 1

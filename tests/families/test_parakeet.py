@@ -1,9 +1,13 @@
 """Parakeet against Transformers, its loss against enumeration, and its searches."""
 
 import itertools
+import json
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers as hf
 from hypothesis import given
@@ -19,6 +23,7 @@ from helpers import (
     SPEECH,
     assert_same_gradients,
     copy_of,
+    flags_of,
     make_batch,
     noise,
     run_training,
@@ -173,3 +178,25 @@ def test_a_nemo_file_is_told_the_way_to_convert_it(cli, tmp_path):
     (tmp_path / "model.nemo").write_bytes(b"tar")
     status, _, err = cli("train", "--model", "transducer", "--init", "model.nemo")
     assert status == 2 and "convert_nemo_to_hf.py" in err
+
+
+@pytest.mark.parametrize("name", ["tdt", "parakeet-ctc", "w2v-bert"])
+def test_every_command_and_option_takes_the_conformers(folders, quick, cli, noises, name):
+    general = tone_corpus(Path("general").absolute(), "g", 8, seed=7)
+    settings = quick | {"init": folders[name], "max_steps": 1}
+    options = {"lora": 2, "retain": general, "augment": True, "speed_perturb": True, "noise": noises}
+    assert run_training(**settings | options)[-1].metrics["retain"]["best"]["utterances"]
+    soundfile.write("long.wav", np.tile(sung("do re mi fa", gap=0.4), 26), 16000)
+    Path("script.txt").write_text("do re mi fa")
+    commands = [
+        ["check", "--init", folders[name], quick["train"]],
+        ["average", "run/last", folders[name], "--out", "mean"],
+        ["transcribe", "--checkpoint", "mean", "long.wav", "--format", "srt,json", "--out", "."],
+        ["transcribe", "--checkpoint", "mean", "general/g0.wav", "--align", "script.txt"],
+        ["prepare", "long.wav", "--checkpoint", "mean", "--min-confidence", 0, "--out", "rows.jsonl"],
+        ["tune", "--trials", 1, *flags_of(**settings | {"out": "search"})],
+    ]
+    for command in commands:
+        status, _, err = cli(*command)
+        assert status == 0 or (command[0] == "prepare" and Path("rows.left-out.txt").exists()), err
+    assert json.loads(Path("long.json").read_text())["words"][-1]["end"] > 60

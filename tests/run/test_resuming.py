@@ -62,6 +62,7 @@ def test_a_resumed_run_equals_an_unbroken_one(folders, quick, changes):
         ("minasr.run.validation", "score_corpus", 2, signal.SIGINT, 130, 3),
     ],
 )
+@pytest.mark.plots  # as the process that is killed does
 def test_a_real_signal(quick, module, function, call, number, status, resumed_from):
     settings = quick | {"max_steps": 9, "augment": True}
     run_training(**settings | {"out": "whole"})
