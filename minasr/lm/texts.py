@@ -54,7 +54,7 @@ class Sentences:
             self._watched_by_start.setdefault(tuple(sentence.split()[:3]), []).append(sentence)
 
     def tokens(self, source: str, options: ReadOptions) -> Iterator[list[int]]:
-        lines = filter(None, map(str.strip, lines_of(source, options)))
+        lines = filter(None, (" ".join(line.split()) for line in lines_of(source, options)))
         first = list(islice(lines, 2000))
         style = self.checkpoint.meta.label_style or "written"
         restyles = self.checkpoint.family.has_own_style(self.checkpoint) and first and style_of(first) != style

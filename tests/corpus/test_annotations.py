@@ -106,3 +106,10 @@ def test_several_formats_come_from_one_decode_and_read_back(tone_model, cli):
         (pytest.approx(word["start"], abs=1e-3), pytest.approx(word["end"], abs=1e-3), word["text"]) for word in words
     ]
     assert read("talk.eaf", tier="words") == read("talk.TextGrid", tier="words") == timed
+
+
+@pytest.mark.parametrize("form", ["{}", "{}\t", '"{}"'])
+def test_elans_tab_delimited_export(form):
+    line = form.format("tx\tA\t00:00:00.500\t0.5\t00:00:01.250\t1.25\t00:00:00.750\t0.75\tdo re")
+    Path("notes/story.txt").write_text(line.replace("\t", '"\t"') if '"' in form else line)
+    assert read("notes") == [(0.5, 1.25, "do re")]

@@ -1,5 +1,6 @@
 """Files of timed intervals: ELAN's, Praat's TextGrids and NIST's STM. The first two need the `annotations` extra."""
 
+import csv
 import os
 import re
 import unicodedata
@@ -37,7 +38,7 @@ def has_intervals(path: Path, encoding: str | None = None) -> bool:
     """A .txt has them if it is ELAN's tab-delimited export."""
     if format_suffix(path) != ".txt":
         return format_suffix(path) in SUFFIXES
-    first = next((line for _, line in numbered_lines(path, encoding) if line.strip()), "").split("\t")
+    first = _cells(next((line[:9999] for _, line in numbered_lines(path, encoding) if line.strip()), ""))
     return (
         len(first) > 3 and not _CLOCK.fullmatch(first[0]) and sum(bool(_CLOCK.fullmatch(cell)) for cell in first) >= 2
     )
@@ -123,11 +124,24 @@ def _from_textgrid(path: Path, encoding: str | None) -> Tiers:
 def _from_export(path: Path, encoding: str | None) -> Tiers:
     """Its columns are the tier, the speaker, the start, end and duration in one or more forms, and the text."""
     tiers: Tiers = {}
-    for cells in (line.split("\t") for _, line in numbered_lines(path, encoding) if line.strip()):
-        start, end, *_ = (parse_seconds(cell) or 0.0 for cell in cells[:-1] if _CLOCK.fullmatch(cell))
-        speaker = None if _CLOCK.fullmatch(cells[1]) else cells[1] or None
-        tiers.setdefault(cells[0], []).append(Interval(start, end, cells[-1], speaker))
+    for number, line in numbered_lines(path, encoding):
+        cells = _cells(line)
+        times = [parse_seconds(cell) or 0.0 for cell in cells if _CLOCK.fullmatch(cell)]
+        if cells and len(times) < 2:
+            raise UserError(f"{path}, line {number}: no start and end between tabs. Export it from ELAN again.")
+        if cells:
+            # The same number of cells follows each time: its other forms. The text comes after the last of them.
+            places = [at for at, cell in enumerate(cells) if _CLOCK.fullmatch(cell)][:3]
+            text = " ".join(cells[places[-1] + places[1] - places[0] :])
+            speaker = (cells[1] or None) if places[0] > 1 else None
+            tiers.setdefault(cells[0], []).append(Interval(times[0], times[1], text, speaker))
     return tiers
+
+
+def _cells(line: str) -> list[str]:
+    """A spreadsheet may have put each in quotation marks."""
+    quoting = csv.QUOTE_MINIMAL if line.startswith('"') else csv.QUOTE_NONE
+    return next(csv.reader([line], delimiter="\t", quoting=quoting)) if line.strip() else []
 
 
 def recording_of(path: Path) -> Path:

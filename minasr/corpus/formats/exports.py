@@ -1,5 +1,6 @@
 """Rows that other tools nest inside each other, as flat rows: Lhotse's cuts, and Label Studio's tasks."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,8 @@ def _from_cut(cut: Row) -> Iterator[Row]:
         if source["type"] != "file":
             raise ValueError(f"its audio comes from a {source['type']}, which minasr never runs or fetches. Use files")
         start = max(round(float(cut["start"]) + float(said["start"]), 6), 0.0)
+        if math.isnan(start):
+            raise ValueError("this cut's start is not a number. Export it again")
         row = {"audio": source["source"], "text": said.get("text") or "", "start": start, "duration": said["duration"]}
         row["channel"] = [source["channels"].index(channel) for channel in channels if channel in source["channels"]]
         yield row | {name: said.get(name) for name in ("id", "speaker", "language")}
