@@ -21,7 +21,8 @@ def main(manifest: str, model: str, folder: str) -> None:
     waves, old, starts, now = [], "", [], 0.0
     for row in read_manifest(Path(manifest)):
         waves.append(wave := np.pad(soundfile.read(row["audio"])[0], (0, 4800)))
-        loud = now + np.flatnonzero(np.abs(wave) > 0.08 * np.abs(wave).max())[[0, -1]] / 16000
+        levels = wave[: len(wave) // 320 * 320].reshape(-1, 320).std(axis=1)  # of 20 ms, so that a click is no speech
+        loud = now + 0.02 * np.flatnonzero(levels > 0.15 * levels.max())[[0, -1]]
         start, end = (clock(3 + 1.04 * time, ",") for time in loud)
         old += f"{len(waves)}\n{start} --> {end}\n{row['text'].capitalize()}.\n\n"
         starts.append(loud[0])
