@@ -63,10 +63,8 @@ def run(options: Namespace) -> int:
     _warn_of_text(sentences, valid)
 
     body = "".join(arpa_lines(model, names))
-    settings: dict[str, Any] = {
-        "weight": tuning.FIRST_WEIGHT,
-        "bonus": tuning.usual_bonus(tuning.FIRST_WEIGHT, by_characters),
-    }
+    weight = tuning.usual_weight(by_characters)
+    settings: dict[str, Any] = {"weight": weight, "bonus": tuning.usual_bonus(weight, by_characters)}
     settings["characters"] = by_characters
     lines = ["Its weight and bonus are only defaults. --valid chooses them, and shows what the model gains."]
     if valid is not None:

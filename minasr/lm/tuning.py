@@ -11,8 +11,12 @@ from minasr.run.frozen_layers import frozen_layers
 from minasr.transcribe.recognizer import Recognizer
 from minasr.utils import quiet
 
-FIRST_WEIGHT, SMALLEST_STEP = 0.4, 0.1
-MOST_TRIALS = 14
+SMALLEST_STEP, MOST_TRIALS = 0.1, 14
+
+
+def usual_weight(by_characters: bool) -> float:
+    """A model that writes subwords has learnt much of the language itself, and needs less help."""
+    return 0.6 if by_characters else 0.4
 
 
 def usual_bonus(weight: float, by_characters: bool) -> float:
@@ -38,7 +42,7 @@ def best_settings(error_rate: Callable[[float, float], Any], by_characters: bool
     def settings(point: tuple[float, float]) -> tuple[float, float]:
         return point[0], round(point[1] * usual_bonus(point[0], by_characters), 3)
 
-    best, step = (FIRST_WEIGHT, 1.0), 0.2
+    best, step = (usual_weight(by_characters), 1.0), 0.2
     tried = {best: error_rate(*settings(best))}
     while step >= SMALLEST_STEP and len(tried) < MOST_TRIALS:
         weight, multiple = best
