@@ -232,7 +232,13 @@ def add_lm(parser: ArgumentParser) -> None:
 def add_fusion(add: Callable[..., None]) -> None:
     add("--beam", "Keep this many hypotheses", "1; with --lm or --hotwords, 4 to 16", type=int, metavar="N")
     add("--hotwords", "Favour these words or phrases", metavar="A,B,...")
-    add("--hotword-weight", "Reward each letter of a hotword this much", 1, type=float, metavar="X")
+    add(
+        "--hotword-weight",
+        "Reward each letter of a hotword this much",
+        "1; 0.5 for an encoder-decoder",
+        type=float,
+        metavar="X",
+    )
     add("--lm", "Add this n-gram model to the search: from `minasr lm`, or of words from KenLM", metavar="FILE")
     add("--lm-weight", "Multiply the language model's scores by this", "its own, or 0.5", type=float, metavar="X")
     add("--lm-bonus", "Add this for each token, or each word of a word model", "by the weight", type=float, metavar="X")

@@ -83,6 +83,7 @@ class Family:
     can_loop = False  # whether decoding can get stuck repeating itself
     has_rough_times = False  # whether its word times can stray into music beside the speech
     fusion_beam = 5  # the default beam with --lm or --hotwords
+    hotword_weight = 1.0  # the default reward for each letter
     options: tuple[str, ...] = ()  # the settings that only some families have
     freezable: dict[str, str] = {}  # each value of --freeze -> a pattern for the start of its parameters' names
     heads: tuple[str, ...] = ()  # the names of small output layers, which --lora trains in full

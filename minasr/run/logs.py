@@ -127,7 +127,7 @@ def _is_hub_name(name: str) -> bool:
 def _about_model_labels(labels: ModelLabels, config: TrainConfig, helped: bool) -> str:
     teacher = "an earlier round of itself" if not config.teacher else "a local checkpoint"
     teacher = str(config.teacher) if _is_hub_name(config.teacher or "") else teacher
-    text = f"Of those clips, {labels.facts['rows']:,} are model-labelled, by {teacher}."
+    text = f"Of the training clips, {labels.facts['rows']:,} are model-labelled, by {teacher}."
     if labels.corpus:
         text += " The start in this table is a first round of training on the other clips alone."
     if labels.labelled_valid:

@@ -168,6 +168,8 @@ class Recognizer:
             given["lm"] = os.fspath(given["lm"])
         if given.get("lm") or given.get("hotwords"):
             given.setdefault("beam", self.family.fusion_beam)
+        if given.get("hotwords"):
+            given.setdefault("hotword_weight", self.family.hotword_weight)
         options = DecodeOptions(**given)
         if not self.family.takes_language(self.checkpoint):
             warn_no_effect(options.given("language"), "on this model")

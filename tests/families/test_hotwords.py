@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
-from minasr.families.fusion.hotwords import HotwordScorer
+from minasr.families.fusion.hotwords import HotwordScorer, OnceEach
 
 from helpers import sung
 
 
-def reward(hotwords, pieces):
-    scorer = HotwordScorer(hotwords, [piece.encode() for piece in pieces], weight=1.0)
+def reward(hotwords, pieces, wrap=lambda scorer: scorer):
+    scorer = wrap(HotwordScorer(hotwords, [piece.encode() for piece in pieces], weight=1.0))
     state, total = scorer.start(), 0.0
     for token in range(len(pieces)):
         state, score = scorer.extend(state, token)
@@ -49,3 +49,11 @@ def test_every_family_writes_a_heavy_hotword(folders, name):
     options = {"guards": False, "beam": 40, "hotwords": "fox", "hotword_weight": 30}
     assert "fox" not in asr.transcribe(wave, 16000, guards=False).text.lower()
     assert "fox" in asr.transcribe(wave, 16000, **options).text.lower()
+
+
+@pytest.mark.parametrize(
+    ("hotwords", "pieces", "letters"),
+    [(["ada", "bob"], [" A", "da", " ada", ",", " bob", " ad", "am", " ada"], 6), (["北京"], list("北京北京北京"), 2)],
+)
+def test_a_decoder_gains_nothing_by_repeating_a_hotword(hotwords, pieces, letters):
+    assert reward(hotwords, pieces, OnceEach) == pytest.approx(letters)

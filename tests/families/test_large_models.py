@@ -29,7 +29,7 @@ def texts_of(name, waves, precision, **options):
 @pytest.mark.parametrize("name", ["nvidia/parakeet-tdt-0.6b-v3", "nvidia/parakeet-ctc-0.6b"])
 def test_parakeet_text(name):
     folder = locate(name)
-    theirs = (hf.ParakeetForTDT if "tdt" in name else hf.ParakeetForCTC).from_pretrained(folder)
+    theirs = (hf.ParakeetForTDT if "tdt" in name else hf.ParakeetForCTC).from_pretrained(folder, dtype=torch.float32)
     processor, wanted = hf.AutoProcessor.from_pretrained(folder), []
     for wave in WAVES:
         written = theirs.generate(**processor(wave, sampling_rate=16000, return_tensors="pt"))

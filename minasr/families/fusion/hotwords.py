@@ -71,3 +71,29 @@ class HotwordScorer:
 
     def _is_whole(self, state: bytes, length: int) -> bool:
         return state[length] in WORD_ENDS and state[:length] in self.phrases
+
+
+class OnceEach:
+    """For a decoder that reads its own output, and would repeat a word for ever if every repeat were rewarded.
+
+    A state is the trie's, and the hotwords that have been written.
+    """
+
+    def __init__(self, scorer: HotwordScorer) -> None:
+        self.scorer = scorer
+
+    def start(self) -> tuple[State, frozenset[bytes]]:
+        return self.scorer.start(), frozenset()
+
+    def extend(self, state: tuple[State, frozenset[bytes]], token: int) -> tuple[tuple[State, frozenset[bytes]], float]:
+        (before, written), scorer = state, self.scorer
+        after, score = scorer.extend(before, token)
+        kept = score - (scorer.bonus(after) - scorer.bonus(before))  # for a hotword that this token completes
+        if kept < 1e-6:
+            return (after, written), score
+        word = before if before in scorer.phrases else (before or b"") + scorer.pieces[token]
+        return (after, written | {word}), score - kept * (word in written)
+
+    def finish(self, state: tuple[State, frozenset[bytes]]) -> float:
+        before, written = state
+        return -self.scorer.bonus(before) if before in written else self.scorer.finish(before)

@@ -29,6 +29,7 @@ from minasr.utils import warn_no_effect
 
 class Seq2SeqFamily(SegmentingFamily):
     can_loop = True
+    hotword_weight = 0.5  # it is less sure of each token than CTC is, so a full reward would put stray words in
     has_rough_times = True
     options: tuple[str, ...] = ("label_smoothing", "ctc_weight")
     freezable = {

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from minasr.core.masking import to_device
 from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, suppression, token_search
+from minasr.corpus.repetition import is_loop
 from minasr.families.checkpoint import Checkpoint
+from minasr.families.fusion.hotwords import HotwordScorer, OnceEach
 from minasr.families.fusion.scorers import scorers_for
 from minasr.families.seq2seq.fusion import Fusion
 from minasr.records import DecodeOptions
@@ -50,13 +52,13 @@ def search(
     model, beam = checkpoint.model, 1 if temperature else options.beam
     cache = model.decoder.new_cache(memory, frames, beam, capacity=model.max_length)
     cache.cross_queries = [] if options.words else None
-    scorers = scorers_for(checkpoint, options)
+    scorers = [OnceEach(each) if isinstance(each, HotwordScorer) else each for each in scorers_for(checkpoint, options)]
+    # A reward can draw a stray word into the beam, and dividing by the length would then favour a loop of it.
+    length_penalty = 0.0 if options.hotwords and not options.given("length_penalty") else options.length_penalty
     fusion = Fusion(scorers, checkpoint.tokenizer.end, beam, top_indices) if scorers else None
     inputs, max_tokens = to_device(torch.tensor(prompts), memory.device), model.max_length - len(prompts[0])
     if checkpoint.greedy_search and beam == 1 and not (filters or fusion or temperature):
-        found = checkpoint.greedy_search(
-            model, cache, inputs, checkpoint.tokenizer.end, max_tokens, options.length_penalty
-        )
+        found = checkpoint.greedy_search(model, cache, inputs, checkpoint.tokenizer.end, max_tokens, length_penalty)
     else:
         found = token_search(
             model.next_logits,
@@ -65,7 +67,7 @@ def search(
             checkpoint.tokenizer.end,
             max_tokens,
             beam=beam,
-            length_penalty=options.length_penalty,
+            length_penalty=length_penalty,
             filters=[suppression(model), *filters, *([fusion] if fusion else [])],
             choose=_sampler(temperature, memory.device) if temperature else top_indices,
         )
@@ -77,6 +79,12 @@ def search(
         by_step = [torch.stack(queries[at : at + layers], dim=1) for at in range(0, len(queries), layers)]
         for best, *_ in results:
             best.steps = _steps(best, by_step)
+    for row, (best, *_) in enumerate(results if fusion else ()):
+        if best.truncated and is_loop(checkpoint.tokenizer.decode(best.tokens)):  # the scorers may have led it astray
+            alone, unaided = slice(row, row + 1), replace(options, lm=None, hotwords=())
+            (results[row],) = search(
+                checkpoint, memory[alone], frames[alone], prompts[alone], unaided, filters, temperature
+            )
     return results
 
 

@@ -62,7 +62,8 @@ class W2vBertConfig(CTCConfig, SpecAugmentConfig):
 
 def features(audio: Tensor, lengths: Tensor, bins: int) -> tuple[Tensor, Tensor]:
     """(B, S) -> (B, T, 2 * bins), with each bin standardised over its clip, and (B,) halves."""
-    energies, halves = kaldi_filterbank(audio, lengths, bins)
+    # Telephone audio has next to nothing in its upper bins, and float32's rounding would show in their logarithms.
+    energies, halves = kaldi_filterbank(audio if audio.is_mps else audio.double(), lengths, bins)
     count = to_device(halves, audio.device).clamp(min=1)[:, None, None]
     x = standardize(energies, halves, epsilon=1e-7) * ((count - 1) / count).sqrt()  # its variance divides by count - 1
     return F.pad(x, (0, 0, 0, x.shape[1] % 2)).reshape(len(x), -1, 2 * bins), halves
