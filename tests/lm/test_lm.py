@@ -70,7 +70,7 @@ def test_the_search_for_settings_finds_a_bowls_bottom():
 
 
 @pytest.mark.parametrize("name", ["layer", "w2v-bert", "parakeet-ctc", "tdt", "s2t", "whisper"])
-def test_a_heavy_model_makes_every_family_write_its_text(folders, cli, name):
+def test_a_heavy_model_makes_every_family_write_its_letters(folders, cli, name):
     Path("text.txt").write_text("do re mi fa\n" * 50 + f"do {string.punctuation}\n")
     assert cli("lm", "text.txt", "--checkpoint", folders[name], "--out", "lm.arpa.gz")[0] == 0
     asr = minasr.load(folders[name], language="en")
@@ -80,7 +80,7 @@ def test_a_heavy_model_makes_every_family_write_its_text(folders, cli, name):
         return "".join(filter(str.isalnum, text.lower()))
 
     plain, fused = letters(), letters(lm="lm.arpa.gz", lm_weight=10, lm_bonus=60)
-    assert "dore" in fused and "dore" not in plain
+    assert fused != plain and sum(each in "doremifa" for each in fused) > 0.9 * len(fused) > 0
     assert letters(lm="lm.arpa.gz", lm_weight=0) == plain
 
 

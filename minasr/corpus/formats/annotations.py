@@ -140,8 +140,9 @@ def _from_export(path: Path, encoding: str | None) -> Tiers:
 
 def _cells(line: str) -> list[str]:
     """A spreadsheet may have put each in quotation marks."""
-    quoting = csv.QUOTE_MINIMAL if line.startswith('"') else csv.QUOTE_NONE
-    return next(csv.reader([line], delimiter="\t", quoting=quoting)) if line.strip() else []
+    if line.startswith('"'):
+        return next(csv.reader([line], delimiter="\t"))
+    return line.split("\t") if line.strip() else []
 
 
 def recording_of(path: Path) -> Path:
