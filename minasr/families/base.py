@@ -118,9 +118,10 @@ class Family:
         return None
 
     def token_bytes(self, checkpoint: Checkpoint) -> Sequence[bytes]:
-        """For --lm and --hotwords: what each token adds to a text, in UTF-8. A control token adds nothing."""
+        """For --lm and --hotwords: what each token adds to a text, in UTF-8. Most control tokens add nothing."""
         texts = token_texts(checkpoint.tokenizer, checkpoint.model.config.vocab_size)
-        return [b"" if re.fullmatch(r"<.+>|\[.+]", text) else text.encode() for text in texts]
+        # One that is written out, such as <unk>, is an unknown character. If it were free, searches would pick it.
+        return [("\ufffd" if re.fullmatch(r"<.+>|\[.+]", text) else text).encode() for text in texts]
 
     # Languages
 

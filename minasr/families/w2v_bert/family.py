@@ -34,7 +34,7 @@ class Tier(NamedTuple):
     epochs: int
 
 
-TIERS = [Tier(2, 16 / 24, 2 / 16, 4e-4, 4), Tier(20, 18 / 24, 6 / 18, 2e-4, 8), Tier(math.inf, 1.0, 1.0, 5e-5, 10)]
+TIERS = [Tier(2, 16 / 24, 2 / 16, 4e-4, 5), Tier(20, 18 / 24, 6 / 18, 2e-4, 8), Tier(math.inf, 1.0, 1.0, 5e-5, 10)]
 HEAD_ALONE = Tier(math.inf, 14 / 24, 0.0, 1.5e-3, 12)  # with an adapter
 
 
