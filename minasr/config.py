@@ -92,17 +92,17 @@ class TrainConfig:
     lm: str | None = setting("Give the teacher this language model", auto="none")
     hotwords: str | None = setting("Give the teacher these words or phrases to favour, with commas between them")
     trust: str | None = setting(
-        "Which of the teacher's labels to train on: its most confident, those that noise leaves alone, or all",
+        "Which of the teacher's labels to train on: its most confident, those that a change of speed keeps, or all",
         auto="all", choices=("confident", "consistent", "all"),
     )
 
     max_steps: int | None = setting("Stop after this many steps", may_change=True, least=0, group="optimisation")
     epochs: int | None = setting(
-        "Stop after this many passes over the corpus", auto="2 to 25, by model and corpus", may_change=True, least=1
+        "Stop after this many passes over the corpus", auto="1 to 25, by model and corpus", may_change=True, least=1
     )
     patience: int | None = setting("Stop early after this many validations with no gain", may_change=True, least=1)
     lr: float | None = setting(
-        "The peak learning rate", auto="1e-4 for ctc, 5e-6 to 9e-5 for whisper-tiny, about 1e-3 from scratch", above=0
+        "The peak learning rate", auto="by model and corpus, such as 1e-4 for wav2vec2 and Parakeet", above=0
     )
     warmup: float = setting("The share of the steps over which the learning rate rises", 0.1, least=0, below=1)
     batch_seconds: float | None = setting(
@@ -117,7 +117,8 @@ class TrainConfig:
     freeze: str | None = setting(
         "Leave this part unchanged; embeddings are a decoder's tokens, decoder is for a transducer, and "
         "all-but-adapter is for MMS",
-        auto="front-end for ctc, all-but-adapter for MMS, embeddings for whisper unless the language is new to it",
+        auto="front-end for ctc, all-but-adapter for MMS, decoder for transducer, embeddings for whisper unless the "
+        "language is new to it",
         choices=("none", "front-end", "encoder", "embeddings", "decoder", "all-but-adapter"), group="regularisation",
     )
     train_layers: int | None = setting(
@@ -135,7 +136,7 @@ class TrainConfig:
     weight_decay: float | None = setting("AdamW's weight decay, which spares biases and norms", auto="0.01", least=0)
     clip_norm: float = setting("Clip the gradient to this norm", 1.0, above=0)
     augment: bool | None = setting(
-        "Use SpecAugment: mask spans of time and of features", auto="on for s2t, and for ctc from an hour"
+        "Use SpecAugment: mask spans of time and of features", auto="on for s2t, and for large corpora"
     )
     speed_perturb: bool = setting("Play the audio at 0.9, 1 or 1.1 times its speed, at random", False)
     noise: str | list[str] | None = setting("Mix in the recordings in these folders, at 0 to 20 dB below the speech")

@@ -60,11 +60,11 @@ def run(options: Namespace) -> int:
         for path in (out, listing):
             if path.exists() and not journal.wrote(path):
                 raise UserError(f"{path} exists, and is not as this command left it. Move it, or choose another --out.")
-        _refuse_to_lose_rows(out, files)
+        _refuse_to_lose_rows(files, options)
         results, failures = _prepare_all(files, options, journal)
         if not results:
             return 2
-        _refuse_to_lose_rows(out, [Path(result["audio"]) for result in results])
+        _refuse_to_lose_rows([Path(result["audio"]) for result in results if result["rows"]], options)
 
         all_rows = [{"audio": path_from(out, each["audio"]), **row} for each in results for row in each["rows"]]
         texts = {out: json_lines(all_rows), listing: "".join(map(_listed, results))}
@@ -78,17 +78,19 @@ def run(options: Namespace) -> int:
     return 2 if failures or not all_rows else 0
 
 
-def _refuse_to_lose_rows(out: Path, files: list[Path]) -> None:
+def _refuse_to_lose_rows(files: list[Path], options: Namespace) -> None:
     """A finished manifest loses a recording's rows only when that recording is gone, and others take its place."""
-    listed = set()
+    out, listed = options.out, set()
     for line in out.read_bytes().splitlines() if out.exists() else ():
         with suppress(ValueError, LookupError, TypeError):  # it has been edited, which is noticed on writing
-            listed.add((out.resolve().parent / json.loads(line)["audio"]).resolve())
-    if lost := sorted(path for path in listed - {file.resolve() for file in files} if path.exists()):
+            row = json.loads(line)
+            listed.add(((out.resolve().parent / row["audio"]).resolve(), row.get("channel"), row.get("track")))
+    replaced = {(file.resolve(), options.channel, options.track) for file in files}
+    if lost := sorted({path for path, _, _ in listed - replaced if path.exists()}):
         raise UserError(
             f"{out} has rows of {plural(len(lost), 'recording')} that this command would lose, "
-            f"such as {short_path(lost[0])}. "
-            "It is left as it is. Name those too, or choose another --out."
+            f"such as {short_path(lost[0])}: it is not named, gives no rows now, or has another --channel or --track. "
+            "The manifest is left as it is. Name those too, or choose another --out."
         )
 
 

@@ -16,6 +16,7 @@ from minasr.cli.text import say, short_path
 from minasr.core.types import UserError
 from minasr.corpus.normalizers import join_texts
 from minasr.prepare.transcripts import read_lines
+from minasr.prepare.word_alignment import between_spaces
 from minasr.records import Recording
 from minasr.transcribe import for_correcting
 from minasr.transcribe.recognizer import Recognizer
@@ -132,18 +133,17 @@ def _decoded(
 ) -> Iterator[tuple[int, Transcript]]:
     decoding = asr.options(**picked(options, DECODING), words=kinds != ["txt"], guards=options.guards)
     for index, result in asr.decode(recordings, decoding, "Transcribing"):
-        yield index, Transcript(**vars(result), segments=cues(result.words, options.line_width, options.cue_seconds))
+        segments = cues(result.words, options.line_width, options.cue_seconds, result.text)
+        yield index, Transcript(**vars(result), segments=segments)
 
 
 def _aligned(
     asr: Recognizer, recording: Recording, script: list[str], options: Namespace
 ) -> Iterator[tuple[int, Transcript]]:
     lines = asr.align_lines(recording, script, asr.options(**picked(options, ALIGNING))).values()
-    words, segments = (
-        [word for line in lines for word in line],
-        cues_of_lines(lines, options.line_width, options.cue_seconds),
-    )
-    yield 0, Transcript(join_texts(word.text for word in words), words, segments=segments)
+    text = join_texts("".join(word.text for word in line).strip() for line in lines)
+    segments = cues_of_lines(lines, options.line_width, options.cue_seconds)
+    yield 0, Transcript(text, between_spaces(lines), segments=segments)
 
 
 def _warn_of_idle_flags(options: Namespace, kinds: list[str]) -> None:

@@ -14,26 +14,27 @@ from minasr.core.text import MEANINGFUL_PUNCTUATION, basic, is_punctuation
 _SENTENCE_ENDS = tuple(".?!")
 
 
-def foreign_style(texts: Sequence[str]) -> str | None:
-    """How most of the labels differ from written text, or None if they don't."""
+def foreign_style(texts: Sequence[str], letters: str = "") -> str | None:
+    """How most of the labels differ from written text, or None if they don't. `letters` are no punctuation."""
     if 2 * sum(text.isupper() for text in texts) > len(texts):
         return "all capitals"
-    punctuated = sum(any(is_punctuation(mark) and mark not in "'’-[]" for mark in text) for text in texts)
+    inside_words = "'’-[]" + letters
+    punctuated = sum(any(is_punctuation(mark) and mark not in inside_words for mark in text) for text in texts)
     return "without punctuation" if 10 * punctuated < len(texts) else None
 
 
-def style_of(texts: Sequence[str]) -> str:
+def style_of(texts: Sequence[str], letters: str = "") -> str:
     """ "upper", "lower" or "unpunctuated", if they lack punctuation; otherwise "written"."""
-    if not (foreign := foreign_style(texts)):
+    if not (foreign := foreign_style(texts, letters)):
         return "written"
     return "upper" if foreign == "all capitals" else "lower" if " ".join(texts).islower() else "unpunctuated"
 
 
-def in_style(text: str, style: str) -> str:
+def in_style(text: str, style: str, letters: str = "") -> str:
     """A text with the case and punctuation of that style, as far as that can be done without its audio."""
     if style == "written":
         return _as_sentence(restyle(text, ""))
-    words = " ".join(filter(None, (_split(word)[1] for word in text.split())))
+    words = " ".join(filter(None, (_split(word, letters)[1] for word in text.split())))
     return {"upper": words.upper(), "lower": words.lower()}.get(style, words)
 
 
@@ -50,9 +51,9 @@ def _capitalised(word: str, label: str) -> str:
     return word if is_latin and "LATIN" not in unicodedata.name(word[0], "") else word[0].title() + word[1:]
 
 
-def _split(word: str) -> tuple[str, str, str]:
+def _split(word: str, letters: str = "") -> tuple[str, str, str]:
     """'"Well,' -> ('"', 'Well', ',')"""
-    marks = "".join(mark for mark in word if is_punctuation(mark) and mark not in MEANINGFUL_PUNCTUATION)
+    marks = "".join(mark for mark in word if is_punctuation(mark) and mark not in {*MEANINGFUL_PUNCTUATION, *letters})
     core = word.strip(marks)
     return word[: word.index(core)], core, word[word.index(core) + len(core) :]
 

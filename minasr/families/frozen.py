@@ -107,6 +107,11 @@ class OutputCache:
     def __deepcopy__(self, memo: dict) -> "OutputCache":
         return self  # copies of a model share it
 
+    def keep_only(self, weights: str) -> None:
+        """A run's second round may freeze other layers than its first."""
+        for key in [key for key in self.outputs if not key[0].startswith(weights)]:
+            self.room += self.outputs.pop(key)[0].nbytes
+
 
 class Variant(NamedTuple):
     """The lower part in one precision."""

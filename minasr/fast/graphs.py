@@ -6,6 +6,7 @@ once, as a CUDA graph, and replayed. They find what the plain searches do, which
 Shapes: B clips, T frames, L tokens, D model width, V vocabulary size.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from minasr.fast.replace import is_all_known
 from minasr.utils import log
 
 STEPS_BETWEEN_SYNCS = 16
+_one_capture = threading.Lock()  # torch records every thread's graph on one stream
 
 
 class Replayer:
@@ -44,8 +46,12 @@ class Replayer:
             return step
         try:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # other threads are loading audio
+            recording = torch.cuda.graph(graph, capture_error_mode="thread_local")  # other threads are loading audio
+            own_stream = torch.cuda.stream(torch.cuda.current_stream(device))  # a failed capture does not go back to it
+            with _one_capture, own_stream, recording:
                 step()  # which is recorded, and not run
+        except torch.OutOfMemoryError:
+            raise  # the recogniser then takes smaller batches
         except RuntimeError as error:
             self.can_capture = False
             log.warning(

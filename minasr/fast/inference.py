@@ -160,7 +160,8 @@ def for_inference(
 ) -> M:
     """`model` is left as it is, but for its device. `in_place` takes it apart, which frees each weight as it goes."""
     model = model if in_place else copy_sharing_weights(model)
-    if device.type != "cpu" and precision in ("bf16", "fp16"):  # first, so that float32 need not fit on the device
+    would_copy = not in_place and not next(model.parameters()).is_cpu  # autocast then converts one weight at a time
+    if device.type != "cpu" and precision in ("bf16", "fp16") and not would_copy:  # first, so float32 need not fit
         _to_half(model, torch.bfloat16 if precision == "bf16" else torch.float16)
     model.to(device)
     if compiled:

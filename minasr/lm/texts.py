@@ -26,9 +26,9 @@ def lines_of(source: str, options: ReadOptions) -> Iterator[str]:
     if path.is_dir() and not is_corpus_folder(path):
         if not (files := [file for file in walk(path) if file.suffix.lower() in (".txt", ".srt", ".vtt")]):
             raise UserError(f"{path} has no text files in it, and is no corpus. Check the path.")
-        return chain.from_iterable(read_lines(file, options.encoding) for file in files)
+        return chain.from_iterable(read_lines(file, options.encoding, options.tier) for file in files)
     if (path.is_file() or is_stream(path)) and format_suffix(path) not in FILE_READERS:
-        return read_lines(path, options.encoding)
+        return read_lines(path, options.encoding, options.tier)
     return (clip.text for clip in open_corpus(source, "train", replace(options, needs_audio=False)))
 
 
@@ -56,16 +56,15 @@ class Sentences:
     def tokens(self, source: str, options: ReadOptions) -> Iterator[list[int]]:
         lines = filter(None, (" ".join(line.split()) for line in lines_of(source, options)))
         first = list(islice(lines, 2000))
-        style = self.checkpoint.meta.label_style or "written"
-        restyles = self.checkpoint.family.has_own_style(self.checkpoint) and first and style_of(first) != style
+        style, letters = self.checkpoint.meta.label_style or "written", self.checkpoint.meta.orthography.letters
+        restyles = self.checkpoint.family.has_own_style(self.checkpoint) and first and style_of(first, letters) != style
         if restyles:
-            log.info(
-                "%s is put into the model's style: %r -> %r", source, first[0][:60], in_style(first[0], style)[:60]
-            )
+            example = in_style(first[0], style, letters)
+            log.info("%s is put into the model's style: %r -> %r", source, first[0][:60], example[:60])
         for line in chain(first, lines):
             self.count += 1
             self._watch(line)
-            yield from filter(None, self._encoded(in_style(line, style) if restyles else line))
+            yield from filter(None, self._encoded(in_style(line, style, letters) if restyles else line))
 
     def _watch(self, line: str) -> None:
         """A line may be a paragraph, with a validation sentence inside it. A word or two is in any text."""

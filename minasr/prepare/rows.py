@@ -24,7 +24,7 @@ class Row(NamedTuple):
     score: float  # the match with the transcript; or, for the model's own text, its confidence
 
 
-def model_labelled(phrases: list[Phrase], min_confidence: float) -> list[Passage]:
+def model_labelled(phrases: list[Phrase], min_confidence: float, longest: float = MAX_SECONDS) -> list[Passage]:
     """Passages whose text is the model's own. Each is a sentence, or as much of one as lies between long pauses."""
     passages: list[Passage] = []
     previous = ""
@@ -35,7 +35,7 @@ def model_labelled(phrases: list[Phrase], min_confidence: float) -> list[Passage
             finished
             or before is None
             or phrase.start - before.end > 0.4
-            or phrase.end - passages[-1].phrases[0].start > 15
+            or phrase.end - passages[-1].phrases[0].start > min(15, longest)
         ):
             passages.append(Passage([], []))
         passages[-1].phrases.append(phrase)
@@ -58,11 +58,11 @@ def confidence(passage: Passage) -> float:
     return fmean(word.confidence for word in passage.recognised)
 
 
-def rows_of(passages: list[Passage], duration: float, by_model: bool) -> Iterator[Row]:
+def rows_of(passages: list[Passage], duration: float, by_model: bool, longest: float = MAX_SECONDS) -> Iterator[Row]:
     """Passages that cannot be in any row get a fault."""
     for at, passage in enumerate(passages):
         beside = passages[max(at - 1, 0) : at] + passages[at + 1 : at + 2]
-        if not passage.fault and passage.phrases[-1].end - passage.phrases[0].start > MAX_SECONDS:
+        if not passage.fault and passage.phrases[-1].end - passage.phrases[0].start > longest:
             passage.fault = TOO_LONG
         elif (
             not passage.fault
@@ -77,7 +77,7 @@ def rows_of(passages: list[Passage], duration: float, by_model: bool) -> Iterato
     phrases = [phrase for passage in passages for phrase in passage.phrases]
     limits = [0.0, *((before.end + after.start) / 2 for before, after in pairwise(phrases)), duration]
     index_of = {id(phrase): index for index, phrase in enumerate(phrases)}
-    for row in _grouped(passages):
+    for row in _grouped(passages, longest):
         first, last = row.phrases[0], row.phrases[-1]
         start = max(first.start - MARGIN, limits[index_of[id(first)]])
         end = min(last.end + MARGIN, limits[index_of[id(last)] + 1])
@@ -86,10 +86,10 @@ def rows_of(passages: list[Passage], duration: float, by_model: bool) -> Iterato
         )
 
 
-def _grouped(passages: list[Passage]) -> Iterator[Passage]:
+def _grouped(passages: list[Passage], longest: float) -> Iterator[Passage]:
     row = Passage([], [])
     for passage in passages:
-        if row.phrases and (passage.fault or _is_complete(row, passage)):
+        if row.phrases and (passage.fault or _is_complete(row, passage, longest)):
             yield row
             row = Passage([], [])
         if not passage.fault:
@@ -99,10 +99,10 @@ def _grouped(passages: list[Passage]) -> Iterator[Passage]:
         yield row
 
 
-def _is_complete(row: Passage, following: Passage) -> bool:
+def _is_complete(row: Passage, following: Passage, longest: float) -> bool:
     start, end = row.phrases[0].start, row.phrases[-1].end
     pause = following.phrases[0].start - end
-    if following.phrases[-1].end - start > MAX_SECONDS or pause > LONGEST_PAUSE:
+    if following.phrases[-1].end - start > longest or pause > LONGEST_PAUSE:
         return True
     if row.written[-1].ends_sentence:
         return end - start > ENOUGH_SECONDS

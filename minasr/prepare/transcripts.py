@@ -16,6 +16,7 @@ from minasr.corpus.audio import AUDIO_SUFFIXES
 from minasr.corpus.formats import annotations
 from minasr.corpus.formats.beside import files_named_as, plain_name, transcript_of, with_point
 from minasr.corpus.formats.textfile import format_suffix, numbered_lines
+from minasr.corpus.formats.timestamps import without_timestamps
 from minasr.corpus.normalizers import written_without_spaces
 from minasr.prepare.subtitle_files import cues_in, without_rolling
 from minasr.utils import log
@@ -31,7 +32,6 @@ _SPOKEN = [*_UNITS.split(), *(tens + unit for tens in _TENS.split() for unit in 
 # [music], (APPLAUSE), <unk>, a time such as 00:12:31, and ♪. Other words in round brackets may well be spoken.
 _TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?\b|[♪♫]+"
 _ID = r"^[\w.-]*\d[\w.-]*[|\t]"  # as in "LJ001-0002|text", if most lines have one
-_TIME_FIRST = r"^\s*\(?\d\d?:\d\d\)?(?=\s)"  # as in "0:06 text", likewise
 # At the start of a line: a dialogue dash, ">>", or up to three capitalised words and a colon, such as "Speaker 2:".
 _SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>(?:\p{Lu}[\w.'’-]*)(?: [\p{Lu}\d][\w.'’-]*){0,2} ?:(?=\s|$))?"
 
@@ -72,14 +72,10 @@ def joined(words: Iterable[WrittenWord]) -> str:
 def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
     """The words, and the tags and speakers' names that were taken out. One of the `lines` may be a cue of several."""
     numbered = [(number, part) for number, line in enumerate(lines) for part in line.split("\n")]
-    lines = [line for _, line in numbered]
-    usual = [
-        start for start in (_ID, _TIME_FIRST) if sum(bool(regex.match(start, line)) for line in lines) > len(lines) / 2
-    ]
-    pattern = "|".join(
-        [*usual, _TAG, r"^\s*\(?(?:\d\d?:)?\d\d?:\d\d\)?\s*$"]
-    )  # the last is a time on a line of its own
-    tags = [tag for line in lines for tag in regex.findall(pattern, line)]
+    lines, tags = without_timestamps([line for _, line in numbered])
+    has_ids = sum(bool(regex.match(_ID, line)) for line in lines) > len(lines) / 2
+    pattern = f"{_ID}|{_TAG}" if has_ids else _TAG
+    tags += [tag for line in lines for tag in regex.findall(pattern, line)]
     lines = [regex.sub(pattern, " ", line) for line in lines]
     openings = [regex.match(_SPEAKER, line) for line in lines]
     names = [opening["name"] for opening in openings if opening and opening["name"]]

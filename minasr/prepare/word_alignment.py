@@ -1,15 +1,19 @@
 """`--align`: a time for every word of a transcript."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import accumulate, groupby
 
 from minasr.prepare.passages import NO_SPEECH, NO_TEXT, SIMILAR, Passage
-from minasr.prepare.transcripts import WrittenWord, joined
+from minasr.prepare.transcripts import joined
 from minasr.records import Word
 
 
 def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
-    """Each line's words. One that the model recognised takes its time, and those between two such share the rest."""
+    """Each line's words, or graphemes in a script without spaces. The text of each has any space that comes before it.
+
+    One that the model recognised takes its time, and those between two such share the rest.
+    """
     words: list[Word] = []
     for passage in passages:
         now = max(words[-1].end if words else 0.0, passage.phrases[0].start if passage.phrases else 0.0)
@@ -32,7 +36,11 @@ def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
             pace = min((end - start) / max(letters[-1], 1), 0.5)
             for word, before, after in zip(run.written, letters, letters[1:], strict=False):
                 words.append(Word(word.text, round(start + pace * before, 3), round(start + pace * after, 3), 0.0))
-    return _as_written(_in_order(words), [word for passage in passages for word in passage.written])
+
+    lines: dict[int, list[Word]] = {}
+    for word, own in zip(_in_order(words), (word for passage in passages for word in passage.written), strict=True):
+        lines.setdefault(own.line, []).append(replace(word, text=f" {word.text}") if own.spaced else word)
+    return lines
 
 
 def _rounded(word: Word) -> tuple[float, float]:
@@ -44,16 +52,16 @@ def _in_order(words: list[Word]) -> list[Word]:
     return [Word(word.text, times[2 * at], times[2 * at + 1], word.confidence) for at, word in enumerate(words)]
 
 
-def _as_written(parts: list[Word], written: list[WrittenWord]) -> dict[int, list[Word]]:
-    """Join the graphemes of a script without spaces again, into what stands between the transcript's spaces."""
-    lines: dict[int, list[Word]] = {}
-    for part, own in zip(parts, written, strict=True):
-        words = lines.setdefault(own.line, [])
-        if words and not own.spaced:
-            before = words.pop()
-            part = Word(before.text + part.text, before.start, part.end, min(before.confidence, part.confidence))
-        words.append(part)
-    return lines
+def between_spaces(lines: Iterable[list[Word]]) -> list[Word]:
+    """From `timed_lines`, the words as the transcript has them: a run of graphemes is one again."""
+    words: list[Word] = []
+    for line in lines:
+        for at, part in enumerate(line):
+            if at and not part.text.startswith(" "):
+                before = words.pop()
+                part = Word(before.text + part.text, before.start, part.end, min(before.confidence, part.confidence))
+            words.append(replace(part, text=part.text.lstrip()))
+    return words
 
 
 def faults(passages: list[Passage]) -> Iterator[tuple[str, float | None, float | None, str]]:

@@ -50,6 +50,7 @@ class FrozenLayers:
             self.precision = frozen_precision(lower)
         self.exact = variant("fp32")
         self.rough = self.exact if self.precision == "fp32" else variant(self.precision)
+        self.outputs.keep_only(weights)
 
     def within(self, checkpoint: Checkpoint, always_rough: bool = False) -> Checkpoint:
         """The same checkpoint, on the shared outputs. Out of training they are float32's, as `eval.py`'s are."""
@@ -61,7 +62,7 @@ class FrozenLayers:
 
 
 def frozen_layers(
-    checkpoint: Checkpoint, config: TrainConfig, seconds: float, device: torch.device
+    checkpoint: Checkpoint, config: TrainConfig, seconds: float, device: torch.device, ranks: int = 1
 ) -> FrozenLayers | None:
     """None if there are none, or if they would not give the same output each epoch. `seconds` is of the corpus."""
     audio_varies = config.augment or config.speed_perturb or config.noise or config.packing
@@ -71,7 +72,8 @@ def frozen_layers(
         return None
     width = max(len(each.weight) for each in encoder.lower.modules() if isinstance(each, nn.LayerNorm))
     needed = seconds / checkpoint.family.frame_seconds(checkpoint) * width * 4
-    if device.type != "cpu" and needed > config.cache_gb * 1e9:  # a GPU would do better on whole batches
+    often_misses = needed > config.cache_gb * 1e9 or ranks > 1  # clips go to other ranks in each epoch
+    if device.type != "cpu" and often_misses:  # a GPU would do better on whole batches
         return None
     log.info(
         "The frozen layers hear each clip once, and up to %g GB of their output is kept in memory.", config.cache_gb

@@ -53,7 +53,9 @@ def restyled(
     if not checkpoint.family.has_own_style(checkpoint):
         return data
     clips = [*data.train, *data.loss_clips]
-    foreign = _in_foreign_style(clips, data) if config.restyle and not checkpoint.meta.orthography else []
+    # A model that has learnt from labels in some style keeps to it. Once labels are stored, they are the run's.
+    learnt = None if world.on_rank_zero(path.exists) else checkpoint.meta.label_style
+    foreign = _in_foreign_style(clips, data, learnt) if config.restyle and not checkpoint.meta.orthography else []
     if foreign:
         key = f"{config.init}, {config.language}, {config.task}, {data.fingerprint}, {len(data.train)} usable"
         key += ", packed" if config.packing else ""
@@ -78,10 +80,11 @@ def restyled(
             log.info("For example: %r -> %r", clips[foreign[0]].text[:100], labels[foreign[0]][:100])
         clips = [clip._replace(text=label) for clip, label in zip(clips, labels, strict=True)]
         data = replace(data, train=Corpus(clips[: len(data.train)]), loss_clips=Corpus(clips[len(data.train) :]))
-    return replace(data, label_style=style_of([clip.text for clip in data.train.sample(2000) if clip.text]))
+    texts = [clip.text for clip in data.train.sample(2000) if clip.text]
+    return replace(data, label_style=style_of(texts, checkpoint.meta.orthography.letters))
 
 
-def _in_foreign_style(clips: list[Clip], data: Data) -> list[int]:
+def _in_foreign_style(clips: list[Clip], data: Data, learnt_style: str | None) -> list[int]:
     """The indices of the clips to restyle. People's labels and a teacher's are judged apart."""
 
     def is_teachers(clip: Clip) -> bool:
@@ -89,7 +92,8 @@ def _in_foreign_style(clips: list[Clip], data: Data) -> list[int]:
 
     sample, foreign = list(data.train.sample(2000)), []
     for by_teacher, whose in ((False, "The labels"), (True, "The teacher's labels")):
-        if style := foreign_style([clip.text for clip in sample if clip.text and is_teachers(clip) == by_teacher]):
+        texts = [clip.text for clip in sample if clip.text and is_teachers(clip) == by_teacher]
+        if (style := foreign_style(texts)) and style_of(texts) != learnt_style:
             log.info("%s are %s, which is not how this model writes and would make it worse.", whose, style)
             foreign += [index for index, clip in enumerate(clips) if is_teachers(clip) == by_teacher]
     return foreign

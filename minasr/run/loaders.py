@@ -13,10 +13,11 @@ from minasr.core.types import Batch, UserError
 from minasr.corpus import audio, augmentation
 from minasr.corpus.checks import Unusable, identity
 from minasr.corpus.corpus import Corpus
+from minasr.corpus.formats import arrow
 from minasr.corpus.loader import Loader, Random
 from minasr.corpus.mixing import draw_epoch
 from minasr.corpus.sampler import EpochPlan, Position, Sampler, StepPlan, in_turn, one_clip_each
-from minasr.corpus.shards import shard_blocks, shuffle_buffers
+from minasr.corpus.shards import SHARDS_AT_ONCE, shard_blocks, shuffle_buffers
 from minasr.corpus.split import into_regions, random_crop
 from minasr.distributed import World
 from minasr.families.checkpoint import Checkpoint
@@ -50,6 +51,8 @@ def make_feed(config: TrainConfig, checkpoint: Checkpoint, data: Data, world: Wo
     valid_loader = make_loader(config, checkpoint, data.loss_clips, data.checker.crop_seconds, found)
     if config.workers is None and world.device.type != "cpu":
         loader.workers = min(4, (os.cpu_count() or 1) // world.local_size)
+    if loader.workers and world.size > 1:  # a step of all the ranks can use up most of a buffer
+        arrow.keep_blocks(SHARDS_AT_ONCE * (loader.workers + 2))
     return Feed(make_sampler(config, checkpoint, clips, world), loader, valid_loader, found)
 
 

@@ -29,6 +29,7 @@ from minasr.run.retain import GeneralBatch
 from minasr.utils import log
 
 TEMPORARIES = 2.0  # a CPU's peak is taken as this many times the activations that the backward pass keeps
+USABLE_SHARE = 0.9  # of a GPU's free memory; the rest is lost between the allocator's blocks
 
 
 def available_memory() -> float:
@@ -53,20 +54,47 @@ def _try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, general: bool = 
         float(output.loss_sum.detach())  # waits for a GPU
 
 
+def _try_heaviest(job: Job, examples: EpochPlan, seconds: float) -> None:
+    for rows in heaviest_batches(examples, seconds):
+        for general in (False, True) if job.retention else (False,):
+            _try_batch(job, examples, rows, general=general)
+
+
+@contextmanager
+def _as_in_a_step(job: Job) -> Iterator[None]:
+    """A step's batches lie beside the gradients and AdamW's moments."""
+    zero_gradients(job.learner.optimizer)
+    moments = torch.empty(moments_to_come(job.learner.optimizer), dtype=torch.uint8, device=job.world.device)
+    yield
+    del moments
+
+
 def _fits_on_gpu(job: Job, examples: EpochPlan, seconds: float) -> bool:
-    """Try batches of this size as a step meets them: beside the gradients, AdamW's moments and any teacher."""
     try:
-        zero_gradients(job.learner.optimizer)
-        moments = torch.empty(moments_to_come(job.learner.optimizer), dtype=torch.uint8, device=job.world.device)
-        for rows in heaviest_batches(examples, seconds):
-            for general in (False, True) if job.retention else (False,):
-                _try_batch(job, examples, rows, general=general)
-        del moments
+        with _as_in_a_step(job):
+            _try_heaviest(job, examples, seconds)
     except RuntimeError as error:
         if not devices.is_out_of_memory(error):
             raise
         return False
     return True
+
+
+def _seconds_that_fit_in_shards(job: Job, examples: EpochPlan, wanted: float, longest: float) -> float:
+    """A rank that ran out in the middle of FSDP's exchanges would leave the others waiting, so none is let to."""
+    device = job.world.device
+
+    def share_of_free_memory(seconds: float) -> float:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before, free = torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0]
+        _try_heaviest(job, examples, seconds)
+        return max(job.world.gather((torch.cuda.max_memory_allocated(device) - before) / free))
+
+    with _as_in_a_step(job):
+        with job.learner.engine.whole_model():  # validation and saving need room for this
+            pass
+        return largest_by_growing(share_of_free_memory, wanted, longest)
 
 
 def moments_to_come(optimizer: torch.optim.Optimizer) -> int:
@@ -97,6 +125,17 @@ def largest_that_fits(fits: Callable[[float], bool], wanted: float, longest: flo
             return None
         seconds = max(seconds / 2, longest)
     return math.inf if seconds == wanted else seconds
+
+
+def largest_by_growing(share_used: Callable[[float], float], wanted: float, longest: float) -> float:
+    """The same, but it tries a size only if the one before, scaled up to it, would fit."""
+    seconds = longest
+    while seconds < wanted:
+        larger = min(2 * seconds, wanted)
+        if share_used(seconds) * larger / seconds > USABLE_SHARE:
+            return seconds
+        seconds = larger
+    return math.inf
 
 
 @contextmanager
@@ -141,6 +180,8 @@ def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
     longest = int(heaviest_batches(examples, 0)[0][0])
     max_cost = float(examples.costs[longest])
     heaviest = max(min(job.feed.sampler.batch_seconds, len(examples.costs) * max_cost), max_cost)
+    if job.world.device.type == "cuda" and job.config.shard and job.world.size > 1:
+        return _seconds_that_fit_in_shards(job, examples, heaviest, max_cost)
     if job.world.device.type != "cpu":
         fit = largest_that_fits(partial(_fits_on_gpu, job, examples), heaviest, max_cost)
     else:
@@ -227,6 +268,19 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
             "The run needs up to %.0f MB of disk, and only %.0f MB are free.", facts["disk_bytes"] / 1e6, free / 1e6
         )
     return facts
+
+
+@contextmanager
+def advice_before_step_one() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        raise UserError(
+            "The run does not fit in memory. Use --checkpointing, --lora 16, --train-layers, a lower --split-seconds, "
+            "--shard on several GPUs, or a smaller model."
+        ) from error
 
 
 @contextmanager

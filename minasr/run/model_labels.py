@@ -26,6 +26,7 @@ from minasr.transcribe.recognizer import SORTED_TOGETHER, Recognizer
 from minasr.utils import digest
 
 CLIPS_IN_A_PART = 32
+LONGEST_WHOLE_CLIP = long_rows.MAX_SECONDS  # any longer one is cut into rows
 CONFIDENT_SHARE = 0.7  # of the rows, for --trust confident. It is a share, since a weak model is sure of nothing.
 MOST_DISAGREEMENT = 0.1  # for --trust consistent: the share of characters that a change of speed may alter
 Row = dict[str, Any]  # `start`, `end`, `text`, `score` and perhaps `language` and `disagreement`
@@ -35,7 +36,7 @@ def label_recordings(
     clips: Corpus, teacher: Callable[[], Recognizer], config: TrainConfig, key: str, journal: Path, world: World
 ) -> list[Clip]:
     """Rows with text, whose `columns` say how sure the teacher is. `teacher` loads it, if there is work left."""
-    longest = min(config.max_seconds or long_rows.MAX_SECONDS, long_rows.MAX_SECONDS)
+    longest = min(config.max_seconds or LONGEST_WHOLE_CLIP, LONGEST_WHOLE_CLIP)
     # Clips of like length go together, but only from nearby rows, so that a shard is still read roughly in order.
     order = np.lexsort((clips.seconds, np.arange(len(clips)) // SORTED_TOGETHER))
     short = order[clips.seconds[order] <= longest].tolist()
@@ -47,7 +48,7 @@ def label_recordings(
     def label(group: list[int]) -> list[list[Row]]:
         some = [clips[index] for index in group]
         is_short = clips.seconds[group[0]] <= longest
-        found = _whole(some, teacher(), options()) if is_short else [_in_rows(some[0], teacher(), options())]
+        found = _whole(some, teacher(), options()) if is_short else [_in_rows(some[0], teacher(), options(), longest)]
         if config.trust == "consistent":
             _measure_disagreement(some, found, teacher(), options())
         return found
@@ -92,9 +93,11 @@ def _whole(clips: list[Clip], asr: Recognizer, options: DecodeOptions) -> list[l
     return found
 
 
-def _in_rows(clip: Clip, asr: Recognizer, options: DecodeOptions) -> list[Row]:
+def _in_rows(clip: Clip, asr: Recognizer, options: DecodeOptions, longest: float) -> list[Row]:
     phrases, _ = asr.phrases(_recording(clip), options)
-    rows = long_rows.rows_of(long_rows.model_labelled(phrases, min_confidence=0.0), clip.seconds or 0.0, by_model=True)
+    speech = longest - 2 * long_rows.MARGIN
+    passages = long_rows.model_labelled(phrases, min_confidence=0.0, longest=speech)
+    rows = long_rows.rows_of(passages, clip.seconds or 0.0, by_model=True, longest=speech)
     return [row._replace(start=clip.start + row.start, end=clip.start + row.end)._asdict() for row in rows]
 
 

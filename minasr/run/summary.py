@@ -37,6 +37,8 @@ def summarise(job: Job, resumed: bool) -> dict[str, Any]:
     earlier: dict[str, Any] = {}  # a finished run that is run again need not decode again
     with suppress(UserError):  # there is no summary yet, or it is damaged
         earlier = job.world.on_rank_zero(lambda: read_json(job.folder.path / "summary.json")) if resumed else {}
+    if (job.data.test or job.retention) and job.world.device.type != "cpu":
+        _make_room(job)
     if job.data.test:
         summary["test"] = _before_and_after(job, earlier.get("test"), *job.data.test, job.config.normalizer)
     if teacher := job.data.teacher:
@@ -50,6 +52,15 @@ def summarise(job: Job, resumed: bool) -> dict[str, Any]:
         summary["retain"] = _before_and_after(job, earlier.get("retain"), clips, 0, normalizer)
     job.world.on_rank_zero(lambda: job.folder.write("summary.json", summary))
     return summary
+
+
+def _make_room(job: Job) -> None:
+    """Scoring loads a saved model onto the GPU, and nothing of the training is needed there any more."""
+    job.learner.optimizer.zero_grad(set_to_none=True)
+    job.learner.optimizer.state.clear()
+    if not job.config.shard:
+        for checkpoint in (job.checkpoint, *([job.retention.teacher] if job.retention else [])):
+            checkpoint.model.cpu()
 
 
 def likely_cause(state: RunState) -> str:

@@ -18,7 +18,6 @@ from minasr import devices
 from minasr.config import TrainConfig
 from minasr.core.hf_files import ModelFiles
 from minasr.core.types import UserError
-from minasr.corpus.checks import identity, shared_audio
 from minasr.corpus.corpus import Corpus
 from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import open_corpus
@@ -28,13 +27,13 @@ from minasr.families.frozen import OutputCache
 from minasr.families.loading import adapted, load_trained
 from minasr.families.locating import locate
 from minasr.fast.training import frozen_precision
-from minasr.prepare import rows as long_rows
 from minasr.run.checksums import checksums_of
 from minasr.run.corpora import Checker, ModelLabels, label_problem, read_corpora, read_test_set
 from minasr.run.folder import RunFolder, writing_to
 from minasr.run.frozen_layers import frozen_layers, output_cache
 from minasr.run.journal import discard
-from minasr.run.model_labels import label_recordings, manifest_line, teacher_options, trusted
+from minasr.run.known_audio import without_known_audio
+from minasr.run.model_labels import LONGEST_WHOLE_CLIP, label_recordings, manifest_line, teacher_options, trusted
 from minasr.run.origin import FromInit
 from minasr.run.state import Report
 from minasr.scoring.evaluation import score_corpus
@@ -158,9 +157,8 @@ def _label(
     clips = checker.read(config.unlabelled, "train")
     checker.enforce_limit("unlabelled", len(clips))
     name, digests = config.teacher or str(first_best), digests | checker.digests
-    # A long recording loses only the rows that overlap, so those are left until it has been cut.
     known = held_out | {"train": human}
-    clips, left_out = _without_known_audio(clips, known, digests, world, only_under=long_rows.MAX_SECONDS)
+    clips, left_out = without_known_audio(clips, known, digests, world)
 
     settings = config.lm and digest(Path(config.lm).read_bytes()), config.hotwords, config.language, config.trust
     key = digest((name, ModelFiles.read(locate(name), name).contents, settings, config.max_seconds))
@@ -171,26 +169,25 @@ def _label(
     if world.on_rank_zero(lambda: account.exists() and read_json(account).get("key") == whole_key):
         return
 
-    teacher = cache(partial(_teacher, name, config, world, first_best, float(clips.seconds.sum())))
+    teacher = cache(partial(_teacher, name, config, world, first_best, clips))
     facts: dict[str, Any] = {"teacher": name, "trust": config.trust, "seconds": float(clips.seconds.sum())}
     log.info("Labelling %s of audio with %s.", human_time(facts["seconds"]), name)
     labelled = label_recordings(clips, teacher, config, key, folder.path / ".labelling", world)
     facts |= _teacher_scores(teacher(), config, held_out.get("valid"), world)
     teacher.cache_clear()  # which frees it
 
-    unheard, overlapping = _without_known_audio(Corpus(labelled), known, {}, world)
-    kept = trusted(list(unheard), config.trust or "")
+    kept = trusted(labelled, config.trust or "")
     with quiet():
         student = Student(first_best, _vocabulary_source(Corpus(kept), held_out, facts)) if kept else None
         checkpoint = student.start(config, Corpus(kept), World()) if student else None
     usable = [clip for clip in kept if checkpoint and not label_problem(checkpoint, clip, config.max_seconds)]
     facts |= {"rows": len(usable), "rows_seconds": sum(clip.seconds or 0 for clip in usable)}
-    facts |= {"distrusted": len(unheard) - len(kept), "unspellable": len(kept) - len(usable)}
-    facts["held_out"] = left_out + overlapping
+    facts |= {"distrusted": len(labelled) - len(kept), "unspellable": len(kept) - len(usable)}
+    facts["held_out"] = left_out
     log.info(
         "Of the teacher's %s, %d are kept (%s); %d are not trusted, and the student cannot train on %d.",
         *(
-            plural(len(unheard), "label"),
+            plural(len(labelled), "label"),
             len(usable),
             human_time(facts["rows_seconds"]),
             facts["distrusted"],
@@ -207,16 +204,17 @@ def _label(
     world.on_rank_zero(store)
 
 
-def _teacher(name: str, config: TrainConfig, world: World, first_best: Path | None, seconds: float) -> Recognizer:
+def _teacher(name: str, config: TrainConfig, world: World, first_best: Path | None, clips: Corpus) -> Recognizer:
     """In a low precision, unless the run asks for float32."""
     device = world.device
-    if first_best and not config.teacher:  # its frozen layers' outputs serve the second round too
+    are_whole = bool((clips.seconds <= LONGEST_WHOLE_CLIP).all())
+    if first_best and not config.teacher and are_whole:  # its frozen layers' outputs serve the second round too
         with quiet():
             checkpoint = load_trained(first_best)
         first = read_json(first_best.with_name("settings.json"))
         first_config = replace(config, **{name: first[name] for name in ("train_layers", "augment", "packing")})
         checkpoint.model.to(device)
-        if frozen := frozen_layers(checkpoint, first_config, seconds, device):
+        if frozen := frozen_layers(checkpoint, first_config, float(clips.seconds.sum()), device):
             return Recognizer(frozen.within(checkpoint, always_rough=True), device, fast=config.fast)
     precision = devices.training_precision(config.precision, device)
     with quiet():
@@ -235,28 +233,3 @@ def _teacher_scores(teacher: Recognizer, config: TrainConfig, valid: Corpus | No
     rates = 100 * result.capped_wer, 100 * result.capped_cer
     log.info("On %s, the teacher's WER is %.1f%% and its CER %.1f%%.", plural(len(clips), "validation clip"), *rates)
     return {"teacher_wer": result.capped_wer, "teacher_cer": result.capped_cer}
-
-
-def _without_known_audio(
-    clips: Corpus, known: dict[str, Corpus], digests: dict[Any, bytes], world: World, only_under: float = np.inf
-) -> tuple[Corpus, list[str]]:
-    """The clips that are not in a `known` corpus, and the names of those that were validation or test audio."""
-
-    def find(corpus: Corpus) -> list[int]:
-        copies = {identity(clip) for clip in shared_audio(corpus, clips, digests)}
-        whole = {digests.get(identity(clip)) for clip in corpus} - {None}
-        return [
-            index
-            for index, clip in enumerate(clips)
-            if identity(clip) in copies and ((clip.seconds or 0) <= only_under or digests.get(identity(clip)) in whole)
-        ]
-
-    keep, names = np.ones(len(clips), bool), []
-    for use, corpus in known.items():
-        if found := world.on_rank_zero(partial(find, corpus)):
-            keep[found] = False
-            names += [] if use == "train" else [clips[index].where for index in found]
-            say = log.info if use == "train" else log.warning
-            count, first = plural(len(found), "unlabelled clip"), "; ".join(clips[index].where for index in found[:3])
-            say("Leaving out %s that --%s has too, such as %s.", count, use, first)
-    return clips.select(keep), names

@@ -24,7 +24,7 @@ from minasr.run.labels import restyled
 from minasr.run.learner import Loss, make_learner
 from minasr.run.loaders import make_feed
 from minasr.run.logs import report_logger
-from minasr.run.memory import advice_if_out_of_memory, measure_costs
+from minasr.run.memory import advice_before_step_one, advice_if_out_of_memory, measure_costs
 from minasr.run.origin import origin_of
 from minasr.run.parallel import Engine, make_engine
 from minasr.run.retain import open_retention
@@ -96,7 +96,8 @@ def train(
         identity["corpus"] = data.fingerprint
 
         # 2. Put the labels into the model's style, and plan the batches.
-        frozen = frozen_layers(checkpoint, config, data.train.seconds.sum() + data.valid.seconds.sum(), world.device)
+        seconds = data.train.seconds.sum() + data.valid.seconds.sum()
+        frozen = frozen_layers(checkpoint, config, seconds, world.device, world.size)
         data = restyled(data, checkpoint, config, world, folder.path / "labels.jsonl", frozen, error_rate)
         feed = make_feed(config, checkpoint, data, world)
         total_steps = settings.count_steps(config, feed.sampler, state)
@@ -137,7 +138,7 @@ _train = train  # for use inside it, where its argument hides the name
 def _held_folder(config: TrainConfig) -> Iterator[tuple[World, RunFolder, Writer]]:
     """Join the other ranks, and keep other runs out of the folder."""
     folder = RunFolder(Path(config.out or ""))
-    with join_world(devices.choose_device(config.device)) as world, ExitStack() as stack:
+    with join_world(devices.choose_device(config.device)) as world, advice_before_step_one(), ExitStack() as stack:
         world.on_rank_zero(lambda: stack.enter_context(claimed(folder.path, "settings.json")))
         stack.enter_context(devices.cuda_settings(world.device, tf32=config.precision != "fp32"))
         yield world, folder, stack.enter_context(closing(Writer(world)))

@@ -50,9 +50,8 @@ def validate(job: Job, interrupted: Callable[[], bool]) -> dict[str, Any]:
         # Exactly what `minasr.load` would make of the saved model, so that the two give the same WER.
         snapshot = job.snapshot(job.checkpoint.model)
         precision = "fp32" if job.world.device.type == "cpu" else config.valid_precision
-        asr = Recognizer(
-            job.frozen.within(snapshot) if job.frozen else snapshot, job.world.device, precision, config.fast
-        )
+        snapshot = job.frozen.within(snapshot, always_rough=precision != "fp32") if job.frozen else snapshot
+        asr = Recognizer(snapshot, job.world.device, precision, config.fast)
         options = DecodeOptions(language=config.language)
         result = score_corpus(
             asr, job.data.valid, options, config.normalizer, config.max_unusable, job.world, interrupted, warn=False

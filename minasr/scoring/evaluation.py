@@ -1,5 +1,6 @@
 """Score a recogniser on a corpus. `eval.py` and validation during training both come here."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.corpus import audio
 from minasr.corpus.checks import Unusable, measure, warn_of_model_labels
 from minasr.corpus.corpus import Corpus
+from minasr.corpus.formats.arrow import BLOCK_ROWS
 from minasr.corpus.formats.columns import ReadOptions
 from minasr.corpus.formats.sources import Sources, open_corpus
 from minasr.corpus.normalizers import get_normalizer
@@ -79,7 +81,7 @@ def score_corpus(
         unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
 
     stand_ins = asr.family.stand_in_languages(asr.checkpoint, clips, options.language)
-    mine = _decode(asr, clips, stand_ins, range(world.rank, len(clips), world.size), options)
+    mine = _decode(asr, clips, stand_ins, _own_share(clips, world), options)
     shares = world.gather(list(takewhile(lambda _: not interrupted(), mine)))
     results = sorted(_Outcome(*result) for share in shares for result in share)
     decode_seconds = time.perf_counter() - began
@@ -105,6 +107,12 @@ def score_corpus(
     return replace(totalled(rows, normalizer, len(unusable.rows), decode_seconds), orthography=orthography)
 
 
+def _own_share(clips: list[Clip], world: World) -> list[int]:
+    """Ranks take clips in turn; or runs of them from shards, where neighbours are read together."""
+    run = min(BLOCK_ROWS, math.ceil(len(clips) / world.size)) if clips and clips[0].embedded else 1
+    return [index for index in range(len(clips)) if index // run % world.size == world.rank]
+
+
 class _Outcome(NamedTuple):
     """One clip's outcome, as plain data that can travel between ranks."""
 
@@ -118,7 +126,7 @@ class _Outcome(NamedTuple):
 
 
 def _decode(
-    asr: Recognizer, clips: list[Clip], stand_ins: dict[str, str], indices: range, options: DecodeOptions
+    asr: Recognizer, clips: list[Clip], stand_ins: dict[str, str], indices: list[int], options: DecodeOptions
 ) -> Iterator[_Outcome]:
     seconds, faults = dict[int, float](), dict[int, str]()
 

@@ -18,7 +18,7 @@ Key = Callable[[Clip], Hashable]
 def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     """One hypothesis for each reference."""
     if NO_AUDIO in (references[0].audio, hypotheses[0].audio):
-        return _in_order(references, hypotheses)
+        return _by_shared_column(references, hypotheses) or _in_order(references, hypotheses)
     exact = _with_times(lambda clip: (clip.audio, clip.embedded and clip.embedded[1]), references, hypotheses)
     if list(map(exact, references)) == list(map(exact, hypotheses)) and _has_audio(references):
         return hypotheses  # as eval --hypotheses writes them, even if a clip is listed twice
@@ -32,8 +32,7 @@ def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
         elif unmatched:
             missing = min(missing, unmatched, key=len)
         else:
-            if extra := len(hypotheses) - len(references):
-                log.warning("Leaving out %s with no reference.", plural(extra, "transcript"))
+            _say_unmatched(len(hypotheses) - len(references))
             return [by_key[key(clip)] for clip in references]
     if repeated and len(missing) == len(references):
         first, second = repeated
@@ -47,6 +46,26 @@ def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     )
 
 
+def _by_shared_column(references: list[Clip], hypotheses: list[Clip]) -> list[Clip] | None:
+    """A column of any name is an id if it tells the rows apart in both files. One that only numbers them comes last."""
+    first = references[0].columns or {}
+    for name in sorted(first, key=lambda name: first[name].isdigit()):
+        wanted = [(clip.columns or {}).get(name) for clip in references]
+        by_value = {(clip.columns or {}).get(name): clip for clip in hypotheses}
+        is_scored_text = all(value == clip.text for value, clip in by_value.items())
+        are_unique = len(set(wanted)) == len(references) and len(by_value) == len(hypotheses)
+        if are_unique and not is_scored_text and set(wanted) <= by_value.keys():
+            log.info("Matching the rows by their column %r.", name)
+            _say_unmatched(len(hypotheses) - len(references))
+            return [by_value[value] for value in wanted]
+    return None
+
+
+def _say_unmatched(count: int) -> None:
+    if count:
+        log.warning("Leaving out %s with no reference.", plural(count, "transcript"))
+
+
 def _in_order(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     while len(hypotheses) > len(references) and not hypotheses[-1].text:  # blank lines at the end
         hypotheses = hypotheses[:-1]
@@ -55,6 +74,8 @@ def _in_order(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
             f"With no ids, rows are matched by their order, and there are {plural(len(references), 'reference')} and "
             f"{plural(len(hypotheses), 'transcript')}. Give each clip one line in both files, or an id."
         )
+    if len(references) > 1:
+        log.info("With no ids in common, rows are matched by their order.")
     return hypotheses
 
 

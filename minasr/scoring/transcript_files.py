@@ -12,10 +12,10 @@ from minasr.corpus.audio import AUDIO_SUFFIXES
 from minasr.corpus.formats.beside import with_point
 from minasr.corpus.formats.columns import NO_AUDIO, ReadOptions, role_of, simplified
 from minasr.corpus.formats.folders import walk
-from minasr.corpus.formats.sources import FILE_READERS, open_corpus
+from minasr.corpus.formats.sources import FILE_READERS, open_corpus, scored_only
 from minasr.corpus.formats.tables import DELIMITERS, MAX_TITLE_LINES
 from minasr.corpus.formats.textfile import format_suffix, numbered_lines
-from minasr.prepare.transcripts import read_lines
+from minasr.prepare.transcripts import SUBTITLES, read_lines, split_word
 from minasr.records import Clip
 from minasr.utils import is_stream
 
@@ -87,17 +87,22 @@ def _from_column(source: str, clips: list[Clip], candidates: list[str], what: st
 
 def _refuse_copy_of_references(texts: Texts, references: Texts, used: str) -> None:
     """A file of results often repeats the references under `text`, and has its own under a name that says nothing."""
-    known = {basic(clip.text) for clip in references.clips}
-    if any(basic(clip.text) not in known for clip in texts.clips):
+    known, given = ({basic(clip.text) for clip in side.clips} for side in (references, texts))
+    if not (given <= known or known <= given):  # either file may have more rows
         return
-    vocabulary = {word for text in known for word in text.split() if not word.isdigit()}
+    vocabulary = {word for word in _units(" ".join(known | given)) if not word.isdigit()}
     for name in texts.clips[0].columns or ():
-        words = basic(" ".join((clip.columns or {}).get(name, "") for clip in texts.clips[:500])).split()
+        words = _units(" ".join((clip.columns or {}).get(name, "") for clip in texts.clips[:500]))
         if name != used and words and sum(word in vocabulary for word in words) >= 0.2 * len(words):
             raise UserError(
                 f"{texts.origin} holds the references themselves. If {name!r} has the transcripts to score, use "
                 f"--hypothesis-column {name}."
             )
+
+
+def _units(text: str) -> list[str]:
+    """Words, or the graphemes of a script without spaces."""
+    return [unit for word in basic(text).split() for unit in split_word(word)]
 
 
 def _read(source: str, options: ReadOptions, more_names: tuple[str, ...]) -> tuple[list[Clip], str]:
@@ -108,6 +113,9 @@ def _read(source: str, options: ReadOptions, more_names: tuple[str, ...]) -> tup
     )
     if path.is_dir() and (clips := _transcript_folder(path, options)):
         return clips, ", a file for each recording"
+    if path.is_file() and format_suffix(path) in SUBTITLES:
+        text = " ".join(" ".join(read_lines(path, options.encoding)).split())
+        return [Clip(NO_AUDIO, text, source=str(path), line=1)], ", its cues as one text"
     if (path.is_file() or is_stream(path)) and format_suffix(path) not in FILE_READERS:
         lines = [line for _, line in numbered_lines(path, options.encoding)]
         if not _is_table(lines, options):
@@ -154,7 +162,7 @@ def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     sclite = [(number, re.fullmatch(r"(?P<text>.*?)\s*\((?P<id>[^()\s]+)\)\s*", line)) for number, line in filled]
     # An id has a digit or an underscore, unless the file's name says that it is Kaldi's.
-    pattern = r"\S+" if path.name == "text" else r"(?=\S*[\d_])\S+|\S+\.\w{3,4}(?=\t)"
+    pattern = r"\S+" if path.name == "text" else r"[^\t]+\.\w{3,4}(?=\t)|(?=\S*[\d_])\S+"
     kaldi = [(number, re.fullmatch(rf"\s*(?P<id>{pattern})(\s+|$)(?P<text>.*)", line)) for number, line in filled]
     for rows, kind in ((sclite, "sclite's text and id"), (kaldi, "an id and its text")):
         if rows and all(found for _, found in rows):
@@ -163,7 +171,7 @@ def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
                 for number, found in rows
                 if found
             ]
-            return clips, f", {kind} on each line"
+            return list(scored_only(clips, str(path))) or clips, f", {kind} on each line"
     if not filled and not lines:
         raise UserError(f"{path} is empty. Check the path.")
     return [

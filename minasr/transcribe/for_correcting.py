@@ -14,7 +14,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from minasr.corpus.formats.annotations import TEXT_TIER
+from minasr.corpus.formats.annotations import TEXT_TIER, WORD_TIER
 from minasr.corpus.formats.columns import FORMULA
 from minasr.prepare.rows import MARGIN
 from minasr.records import Segment, Word
@@ -69,7 +69,8 @@ def as_csv(rows: Sequence[Row], audio: str, header: bool, choices: dict[str, int
 
 
 def _tiers(rows: list[Row], words: Sequence[Word]) -> dict[str, list[Row]]:
-    return {TEXT_TIER: rows, "words": _apart([Row(word.start, word.end, word.text, word.confidence) for word in words])}
+    word_rows = [Row(word.start, word.end, word.text, word.confidence) for word in words]
+    return {TEXT_TIER: rows, WORD_TIER: _apart(word_rows)}
 
 
 def as_textgrid(rows: list[Row], words: Sequence[Word], seconds: float) -> str:

@@ -20,7 +20,7 @@ from minasr.fast.graphs import fixed_shape_search
 from minasr.fast.inference import for_inference
 from minasr.prepare.passages import Phrase, passages_of, phrases_of
 from minasr.prepare.transcripts import written_words
-from minasr.prepare.word_alignment import faults, timed_lines
+from minasr.prepare.word_alignment import between_spaces, faults, timed_lines
 from minasr.records import Decoded, DecodeOptions, Progress, Recording, Word
 from minasr.transcribe import vad
 from minasr.transcribe.float32_retry import Float32Retry
@@ -123,12 +123,12 @@ class Recognizer:
         """When each word of a known transcript is said. Logs a warning wherever the speech and the text disagree."""
         recording = as_recording(audio, sample_rate, channel, track)
         lines = self.align_lines(recording, text.splitlines(), self.options(language=language, vad=vad))
-        return [word for words in lines.values() for word in words]
+        return between_spaces(lines.values())
 
     def align_lines(
         self, recording: Recording, lines: Iterable[str], options: DecodeOptions, explain: bool = True
     ) -> dict[int, list[Word]]:
-        """The same, by the number of each line that has words."""
+        """The same as `timed_lines` gives it, by the number of each line that has words."""
         phrases, _ = self.phrases(recording, options)
         if options.vad and not phrases:  # the transcript says that there is speech, such as a song or one cut word
             phrases, _ = self.phrases(recording, replace(options, vad=False))

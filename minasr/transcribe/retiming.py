@@ -1,6 +1,7 @@
 """`--retime`: the same subtitle file, with new times. Nothing else in it changes, not even its encoding."""
 
 import codecs
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from minasr.transcribe.subtitles import GAP, clock
 from minasr.utils import log
 
 LEAST_RECOGNISED = 0.3  # of a cue's words, for it to count as found
+MOST_DRIFT = 0.25  # seconds in a second; between 24 and 30 frames a second, it is this much
 SHORTEST = 0.2  # seconds that a cue lasts at least
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
@@ -45,6 +47,9 @@ class SubtitleFile:
             text = " ".join(self.cues[at].lines)[:80]
             log.warning("Cue %d was not found in the speech, so it moves with its neighbours: %r", at + 1, text)
 
+        if re.search(r"<\d[\d:.]*>", self.text):
+            log.warning("%s has times for words inside its cues. Those stay as they were.", self.path)
+
         parts, copied = [], 0
         for cue, new in zip(self.cues, times, strict=True):
             for (first, last), seconds in zip((cue.start_at, cue.end_at), new, strict=True):
@@ -57,6 +62,10 @@ def _is_found(words: list[Word]) -> bool:
     return sum(word.confidence > 0 for word in words) >= LEAST_RECOGNISED * len(words)
 
 
+def _distance(one: Cue, other: Cue) -> float:
+    return max(one.start - other.end, other.start - one.end)
+
+
 def _new_times(cues: list[Cue], found: dict[int, list[Word]]) -> list[tuple[float, float]]:
     """A cue that was found starts with its first word. Any other moves as far as the found ones around it do."""
     anchors = sorted(found)
@@ -65,12 +74,16 @@ def _new_times(cues: list[Cue], found: dict[int, list[Word]]) -> list[tuple[floa
     for at, cue in enumerate(cues):
         after = int(np.searchsorted(anchors, at))
         near = slice(max(after - 1, 0), after + 1)
-        start = cue.start + float(np.interp(cue.start, old[near], (new - old)[near]))
+        shifts = (new - old)[near]
+        start = cue.start + float(np.interp(cue.start, old[near], shifts))
+        if np.ptp(shifts) > max(1, MOST_DRIFT * np.ptp(old[near])):  # a scene was cut or added between the two
+            start = cue.start + float(shifts[np.argmin([_distance(cue, cues[other]) for other in anchors[near]])])
         starts.append(found[at][0].start if at in found else max(start, 0.0))
 
     times = []
     for at, (cue, start) in enumerate(zip(cues, starts, strict=True)):
-        end = max(start + cue.end - cue.start, found[at][-1].end if at in found else 0.0)  # it stays as long as it did
+        recognised = [word.end for word in found.get(at, ()) if word.confidence > 0]
+        end = max([start + cue.end - cue.start, *recognised])  # it stays as long as it did
         if at + 1 < len(cues) and cues[at + 1].start >= cue.end - 0.001:  # those that overlapped may go on doing so
             end = max(min(end, starts[at + 1] - GAP), min(start + SHORTEST, starts[at + 1]))
         times.append((start, max(end, start + 0.001)))

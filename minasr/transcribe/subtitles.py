@@ -3,6 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from html import escape
 
@@ -26,6 +27,7 @@ der die das den dem des ein eine einen einem einer und oder aber mit von für au
 les une aux dans pour par sur avec que qui los las del una con por para dos uma com gli della che per het een van met
 """
 FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
+TITLES = ("mr.", "mrs.", "ms.", "dr.", "prof.", "st.", "sr.", "sra.")
 
 
 @lru_cache(maxsize=4096)
@@ -38,15 +40,18 @@ def width_of(text: str) -> int:
 
 @lru_cache(maxsize=4096)
 def _break_cost(text: str) -> float:
-    """How much it hurts reading to break after this text."""
-    if regex.search(r"[\p{Sentence_Terminal}…]\p{P}*$", text) and not regex.search(r"\b\p{Lu}\p{Ll}?s?\.$", text):
-        return 0.0  # but not after "Mr." or an initial
+    """How much it hurts reading to break after this text, which has any space that follows it."""
+    at_space, text = text.endswith(" "), text.strip()
+    word = text.rpartition(" ")[2].lower()
+    if word in TITLES:
+        return 8.0
+    if regex.search(r"[\p{Sentence_Terminal}…]\p{P}*$", text) and not regex.search(r"\b\p{Lu}\.$", text):
+        return 0.0  # but not after an initial
     if regex.search(r"[\p{Terminal_Punctuation}—–]\p{P}*$", text):
         return 1.0
-    word = text.rpartition(" ")[2].lower()
-    is_function_word = word in FUNCTION_WORDS or regex.fullmatch(
-        r"[\p{Cased}\p{Arabic}\p{Hebrew}]{1,2}|m[rs]s?\.|dr\.", word
-    )
+    if at_space and written_without_spaces(word):  # where a space ends a clause, as in Thai
+        return 1.0
+    is_function_word = word in FUNCTION_WORDS or regex.fullmatch(r"[\p{Cased}\p{Arabic}\p{Hebrew}]{1,2}", word)
     return 8.0 if is_function_word else 3.0
 
 
@@ -59,37 +64,60 @@ def lines_of(text: str, width: int) -> list[str] | None:
     # Never before a mark or inside a cluster, nor after a Thai vowel that is written before its consonant.
     # Nor inside a Latin word or a number, or after a mark that opens something.
     between = (
-        r"\X(?<![เ-ไ\p{Ps}\p{Pi}])(?![\p{Po}\p{Pe}\p{Pf}\p{Pd}ー])(?!(?<=[\p{Latin}0-9])[\p{Latin}0-9])"
+        r"\X(?<![เ-ไ\p{Ps}\p{Pi}])(?![\p{Po}\p{Pe}\p{Pf}\p{Pd}ー])(?!(?<=[\p{Latin}0-9]|\d[.,:])[\p{Latin}0-9])"
         if written_without_spaces(text)
         else " "
     )
-    splits = [(text[: found.end()].strip(), text[found.end() :].strip()) for found in regex.finditer(between, text)]
-    fitting = [split for split in splits if all(0 < width_of(line) <= width for line in split)]
-    best = min(
-        fitting,
-        key=lambda split: abs(width_of(split[0]) - width_of(split[1])) + 8 * _break_cost(split[0]),
-        default=None,
-    )
-    return list(best) if best else None
+    options = []
+    for at in (found.end() for found in regex.finditer(between, text)):
+        lines = [text[:at].strip(), text[at:].strip()]
+        first, second = map(width_of, lines)
+        if 0 < first <= width and 0 < second <= width:
+            options.append((abs(first - second) + 8 * _break_cost(text[:at]), at, lines))
+    return min(options)[2] if options else None
 
 
-def cues(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MAX_SECONDS) -> list[Segment]:
-    """Words in groups that each fit the screen, with the lowest total cost, by dynamic programming."""
+def cues(
+    words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MAX_SECONDS, text: str = ""
+) -> list[Segment]:
+    """`text` is the whole transcript. It says where the spaces are, in a script that has few."""
+    spaced, previous, at = [], "", 0
+    for word in _whole_clusters(words):
+        start = text.find(word.text, at)
+        if start >= 0 and not text[at:start].strip():
+            has_space, at = start > at, start + len(word.text)
+        else:
+            has_space = join_texts([previous, word.text]) != previous + word.text
+        spaced.append(replace(word, text=f" {word.text}") if has_space else word)
+        previous = word.text
+    return _best_cues(spaced, width, max_seconds)
+
+
+def _text_of(words: Iterable[Word]) -> str:
+    return "".join(word.text for word in words).strip()
+
+
+def _best_cues(words: Sequence[Word], width: int, max_seconds: float) -> list[Segment]:
+    """Groups that each fit the screen, with the lowest total cost, by dynamic programming.
+
+    Each word's text has any space that comes before it.
+    """
     if not words:
         return []
     words = _whole_clusters(words)
     pauses = [after.start - before.end for before, after in zip(words, words[1:], strict=False)] + [math.inf]
+    spaces_after = [" " if word.text.startswith(" ") else "" for word in words[1:]] + [""]
     break_costs = [
-        _break_cost(word.text) * max(1 - max(pause, 0) / 0.8, 0.1) for word, pause in zip(words, pauses, strict=True)
+        _break_cost(word.text + space) * max(1 - max(pause, 0) / 0.8, 0.1)
+        for word, space, pause in zip(words, spaces_after, pauses, strict=True)
     ]
 
-    best: list[tuple[float, int]] = [
-        (0.0, 0)
-    ]  # for the first n words: the lowest cost, and where their last cue starts
+    best = [(0.0, 0)]  # for the first n words: the lowest cost, and where their last cue starts
     for end in range(1, len(words) + 1):
-        options, inside, text = [], 0.0, ""
+        options, inside, spaced = [], 0.0, ""
         for start in range(end - 1, max(end - 1 - MOST_WORDS, -1), -1):
-            text = join_texts([words[start].text, text])
+            spaced = words[start].text + spaced
+            text = spaced.strip()
             lines = lines_of(text, width)
             if start < end - 1:
                 too_long = words[end - 1].end - words[start].start > max_seconds
@@ -109,9 +137,7 @@ def cues(words: Sequence[Word], width: int = LINE_WIDTH, max_seconds: float = MA
     found, end = [], len(words)
     while end:
         start = best[end][1]
-        found.append(
-            Segment(join_texts(word.text for word in words[start:end]), words[start].start, words[end - 1].end)
-        )
+        found.append(Segment(_text_of(words[start:end]), words[start].start, words[end - 1].end))
         end = start
     return found[::-1]
 
@@ -120,24 +146,26 @@ def _whole_clusters(words: Sequence[Word]) -> list[Word]:
     """A token can be a bare tone mark or a comma, which must stay with the letter before it."""
     whole: list[Word] = []
     for word in words:
-        if whole and (regex.match(r"[\p{M}ำ]|[、。，！？]", word.text) or regex.search(r"[เ-ไ]$", whole[-1].text)):
-            whole[-1] = Word(whole[-1].text + word.text, whole[-1].start, word.end, whole[-1].confidence)
+        text = word.text.lstrip()
+        if whole and (regex.match(r"[\p{M}ำ]|[、。，！？]", text) or regex.search(r"[เ-ไ]$", whole[-1].text)):
+            whole[-1] = Word(whole[-1].text + text, whole[-1].start, word.end, whole[-1].confidence)
         else:
             whole.append(word)
     return whole
 
 
 def cues_of_lines(lines: Iterable[Sequence[Word]], width: int, max_seconds: float) -> list[Segment]:
-    """A script whose lines fit the screen keeps them as its cues. Any other is one text."""
+    """From `timed_lines`. A script whose lines fit the screen keeps them as its cues, and any other is one text."""
     lines = list(lines)
-    whole = [Segment(join_texts(word.text for word in line), line[0].start, line[-1].end) for line in lines]
+    whole = [Segment(_text_of(line), line[0].start, line[-1].end) for line in lines]
     fits = [lines_of(each.text, width) is not None for each in whole]
     if len(lines) < 2 or sum(fits) < len(lines) / 2:
-        return cues([word for line in lines for word in line], width, max_seconds)
+        words = [replace(word, text=word.text.lstrip()) for line in lines for word in line]
+        return cues(words, width, max_seconds, join_texts(each.text for each in whole))
     return [
         cue
         for line, one, fit in zip(lines, whole, fits, strict=True)
-        for cue in ([one] if fit else cues(line, width, max_seconds))
+        for cue in ([one] if fit else _best_cues(line, width, max_seconds))
     ]
 
 

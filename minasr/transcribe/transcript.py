@@ -13,7 +13,7 @@ class Transcript(Decoded):
     segments: list[Segment] = field(default_factory=list)  # made from `words`
 
     def __post_init__(self) -> None:
-        self.segments = self.segments or subtitles.cues(self.words)
+        self.segments = self.segments or subtitles.cues(self.words, text=self.text)
 
     def srt(self, line_width: int = LINE_WIDTH, cue_seconds: float = MAX_SECONDS, max_cps: float = MAX_CPS) -> str:
         return subtitles.srt(self._cues(line_width, cue_seconds), line_width, cue_seconds, max_cps)
@@ -24,4 +24,4 @@ class Transcript(Decoded):
     def _cues(self, line_width: int, cue_seconds: float) -> list[Segment]:
         if self.text and not self.words:
             raise UserError("Subtitles need word times. Transcribe with words=True.")
-        return subtitles.cues(self.words, line_width, cue_seconds)
+        return subtitles.cues(self.words, line_width, cue_seconds, self.text)

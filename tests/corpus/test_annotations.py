@@ -62,6 +62,14 @@ def test_among_several_tiers_one_must_be_named(save):
     assert read(path, tier="speech") == INTERVALS
 
 
+def test_corrected_output_is_read_beside_files_with_another_tier():
+    assert read(save_elan({"transcript": INTERVALS, "words": INTERVALS[:1]}), tier="tx") == INTERVALS
+
+
+def test_as_unlabelled_audio_a_file_stands_for_its_whole_recording():
+    assert read(save_elan({"tx": INTERVALS}), needs_text=False) == [(0, None, "")]
+
+
 @pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
 def test_textgrids_as_praat_saves_them(form, encoding):

@@ -10,8 +10,8 @@ from minasr.families.fusion.hotwords import HotwordScorer, OnceEach
 from helpers import sung
 
 
-def reward(hotwords, pieces, wrap=lambda scorer: scorer):
-    scorer = wrap(HotwordScorer(hotwords, [piece.encode() for piece in pieces], weight=1.0))
+def reward(hotwords, pieces, wrap=lambda scorer: scorer, letters=""):
+    scorer = wrap(HotwordScorer(hotwords, [piece.encode() for piece in pieces], weight=1.0, letters=letters))
     state, total = scorer.start(), 0.0
     for token in range(len(pieces)):
         state, score = scorer.extend(state, token)
@@ -37,6 +37,8 @@ def test_only_whole_words_keep_their_reward_however_they_are_tokenised(hotwords,
         (["new york", "yore"], "new yore", 4),
         (["Émile"], "émile", 5),
         (["北京"], "我在北京住", 2),
+        (["नमस्ते"], "नमस्ते।", 6),
+        (["ada"], "¿Ada? Ada’s d'ada", 6),
     ],
 )
 def test_phrases_case_punctuation_and_scripts_without_spaces(hotwords, text, letters):
@@ -57,3 +59,7 @@ def test_every_family_writes_a_heavy_hotword(folders, name):
 )
 def test_a_decoder_gains_nothing_by_repeating_a_hotword(hotwords, pieces, letters):
     assert reward(hotwords, pieces, OnceEach) == pytest.approx(letters)
+
+
+def test_a_mark_that_is_a_letter_does_not_end_a_word():
+    assert reward(["kaba"], list("kaba:ni !kaba kaba."), letters=":!") == pytest.approx(4)

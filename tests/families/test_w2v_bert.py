@@ -69,3 +69,8 @@ def test_a_larger_corpus_uses_more_of_the_model(folders, hours, layers, trained)
 def test_a_clip_shorter_than_a_frame_gets_no_text(folders):
     results = minasr.load(folders["w2v-bert"]).transcribe([noise(10), noise(401), WAVES[0]], 16000, guards=False)
     assert [bool(result.text) for result in results] == [False, False, True]
+
+
+def test_every_layer_that_is_to_be_trained_is_kept(folders, quick):
+    run_training(**quick | {"init": folders["w2v-bert-encoder"], "max_steps": 1}, train_layers=4)
+    assert json.loads((quick["out"] / "last/config.json").read_text())["num_hidden_layers"] == 4

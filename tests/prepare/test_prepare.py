@@ -14,7 +14,7 @@ from minasr.core.types import UserError
 from minasr.prepare import rows
 from minasr.prepare.passages import MISMATCH, NO_SPEECH, NO_TEXT, passages_of, phrases_of
 from minasr.prepare.transcripts import joined, read_lines, transcript_beside, written_words
-from minasr.prepare.word_alignment import faults, timed_lines
+from minasr.prepare.word_alignment import between_spaces, faults, timed_lines
 from minasr.records import Word
 
 from helpers import WORDS, noise, read_jsonl, sung
@@ -104,7 +104,7 @@ _words = st.lists(st.sampled_from(["harbour", "boats", "a", "storm.", "the", "9"
 @given(_words, _words)
 def test_every_written_word_is_timed_once_and_in_order(speech, text):
     passages, written = aligned(speech, text), written_words([text])[0]
-    words = sum(timed_lines(passages).values(), [])
+    words = between_spaces(timed_lines(passages).values())
     times = [time for word in words for time in (word.start, word.end)]
     assert [word.text for word in words] == [word.text for word in written] and times == sorted(times)
     found = list(rows.rows_of(passages, 1000, by_model=False))
@@ -186,9 +186,8 @@ def test_the_transcript_beside_a_recording_is_found_or_asked_about(tmp_path):
 def test_text_comes_back_as_it_was_written_or_recognised(text):
     words = [Word(word, at * 0.35, at * 0.35 + 0.3, 0.9) for at, word in enumerate(text.split())]
     (row,) = rows.rows_of(rows.model_labelled(phrases_of(words, None), 0.5), 1000, by_model=True)
-    assert (
-        row.text == text == " ".join(word.text for line in timed_lines(aligned(text, text)).values() for word in line)
-    )
+    timed = between_spaces(timed_lines(aligned(text, text)).values())
+    assert row.text == text == " ".join(word.text for word in timed)
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ import pytest
 import soundfile
 
 from minasr.cli import prepare, transcribe
+from minasr.corpus.formats.columns import ReadOptions
+from minasr.corpus.formats.folders import read_transcript
 from minasr.prepare.journal import only_writer
 from minasr.prepare.transcripts import joined, key_of, transcript_beside, written_words
 
@@ -103,3 +105,32 @@ def test_average_on_a_full_disk_gives_one_message_and_the_rerun_works(folders, c
         patch.setattr("minasr.core.hf.write_weights", full)
         status, _, err = cli(*command)
     assert status == 2 and "No space" in err and cli(*command)[0] == 0
+
+
+@pytest.mark.parametrize("flags", [["--channel", "0"], ["--min-confidence", "1"]])
+def test_a_rerun_that_would_lose_a_recordings_rows_is_refused(prepare_in, flags):
+    assert prepare_in("in", "--min-confidence", "0")[0] == 0
+    before = Path("p.jsonl").read_text()
+    status, _, err = prepare_in("in", *flags)
+    assert status == 2 and "would lose" in err and Path("p.jsonl").read_text() == before != ""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0:06 good day\n0:09 to you",
+        "[00:00.000 --> 00:03.000]  good day to you",
+        "Anna Lee  0:03\ngood day\n\nSpeaker 2  1:07\nto you",
+        "1\n00:00:01,000 --> 00:00:02,000\ngood day\n\n2\n00:00:02,000 --> 00:00:03,000\nto you",
+    ],
+)
+def test_timestamps_are_no_words_for_prepare_or_in_a_folder(text):
+    Path("a.txt").write_text(text)
+    assert joined(written_words(text.split("\n"))[0]) == "good day to you"
+    assert read_transcript(Path("a.txt"), ReadOptions()) == "good day to you"
+
+
+@pytest.mark.parametrize("text", ["3:15 is when we met", "We met at 3:15", "3:15"])
+def test_a_time_that_is_said_stays_in_a_label(text):
+    Path("a.txt").write_text(text)
+    assert read_transcript(Path("a.txt"), ReadOptions()) == text

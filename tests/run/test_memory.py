@@ -57,3 +57,21 @@ def test_the_probe_tries_the_longest_clip_and_the_fullest_batch():
     examples = one_clip_each(np.array([5.0, 11.0, 5.0, 5.0, 1.0, 5.0]))
     tried = [examples.costs[rows].tolist() for rows in memory.heaviest_batches(examples, 20)]
     assert tried == [[11], [5, 5, 5, 5]]
+
+
+@pytest.mark.parametrize(("room", "seconds"), [(600, math.inf), (500, 240), (100, 60), (31, 30)])
+def test_sharded_ranks_never_try_a_batch_that_does_not_fit(room, seconds):
+    def share_used(tried):
+        assert tried <= room
+        return tried / room
+
+    assert memory.largest_by_growing(share_used, wanted=480, longest=30) == seconds
+
+
+def test_running_out_of_memory_before_step_one_gives_the_cure(quick, monkeypatch):
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(memory, "_try_batch", run_out)
+    with pytest.raises(UserError, match="--checkpointing"):
+        run_training(**quick, split_seconds=1)

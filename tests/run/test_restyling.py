@@ -1,11 +1,14 @@
 """Putting labels into a model's own style."""
 
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import minasr
 from minasr.core.text import basic
-from minasr.corpus.restyle import foreign_style, restyle, restyle_together
+from minasr.corpus.restyle import foreign_style, in_style, restyle, restyle_together
 
 from helpers import read_jsonl, run_training
 
@@ -55,3 +58,15 @@ def test_restyling_a_window_gives_each_clip_its_own_sentence():
 @given(st.lists(st.text("abIİß' -.,É1").map(str.strip), max_size=4), st.text("abAB' -.,?…É"))
 def test_restyling_a_window_never_changes_the_words(references, transcript):
     assert list(map(basic, restyle_together(references, transcript))) == list(map(basic, references))
+
+
+def test_a_model_keeps_to_the_style_that_it_has_learnt(quick, folders):
+    settings = quick | {"language": "en", "max_steps": 1}
+    run_training(**settings | {"init": folders["whisper"], "out": "first"}, restyle=False)
+    run_training(**settings | {"init": "first/last", "out": "second"})
+    assert not Path("second/labels.jsonl").exists()
+    assert minasr.load_checkpoint("second/last").meta.label_style == "lower"
+
+
+def test_text_for_a_language_model_keeps_marks_that_are_letters():
+    assert in_style("'A'ole 'o ia, ma'.", "lower", letters="'") == "'a'ole 'o ia ma'"

@@ -9,8 +9,11 @@ import pytest
 import soundfile
 
 import minasr
+from minasr.corpus.corpus import Corpus
+from minasr.distributed import World
 from minasr.records import Clip
 from minasr.run import model_labels
+from minasr.run.known_audio import without_known_audio
 
 from helpers import flags_of, noise, read_jsonl, run_training, same_weights, sung, tone_corpus
 
@@ -101,3 +104,23 @@ def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
 def test_a_weak_teacher_always_keeps_some_rows(trust, kept):
     rows = [Clip("a", line=at, columns={"score": at / 100, "disagreement": 0.5 + at}) for at in range(10)]
     assert [clip.line for clip in model_labels.trusted(rows, trust)] == list(kept)
+
+
+def test_a_partly_labelled_recording_loses_only_its_labelled_stretches():
+    session = Corpus([Clip("a.wav", seconds=100.0), Clip("b.wav", seconds=50.0), Clip("c.wav", seconds=5.0)])
+    train = Corpus([Clip("a.wav", "do", 10.0, 0.0, 10.0), Clip("c.wav", "re", 2.0, 1.0, 3.0)])
+    valid = Corpus([Clip("a.wav", "mi", 10.0, 40.0, 50.0), Clip("a.wav", "fa", 9.5, 50.5, 60.0)])
+    clips, named = without_known_audio(session, {"train": train, "valid": valid}, {}, World())
+    assert [(clip.audio, clip.start, clip.end) for clip in clips] == [
+        ("a.wav", 10, 40),
+        ("a.wav", 60, 100),
+        ("b.wav", 0, None),
+    ]
+    assert len(named) == 1
+
+
+def test_rows_of_a_long_recording_keep_to_max_seconds(taught):
+    soundfile.write("long.wav", np.concatenate([sung("do re mi fa"), 0.01 * noise(8000)] * 12), 16000)
+    run_training(**taught | {"unlabelled": "long.wav", "max_seconds": 5})
+    rows = labels_of(taught)
+    assert sum(len(row["text"].split()) for row in rows) >= 44 and all(row["duration"] <= 5 for row in rows)

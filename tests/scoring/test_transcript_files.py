@@ -68,3 +68,27 @@ def test_every_usual_layout_gives_the_same_wer(score, files):
 )
 def test_rows_that_do_not_pair_up_are_named(score, files, message):
     assert message in score(files)
+
+
+@pytest.mark.parametrize(
+    ("references", "results"),
+    [
+        (REFERENCES, "id,text,whisper\nu1,do re,do re\nu2,mi fa,mi do\nu3,so,so\n"),
+        ("id,text\nu1,今天天气很好\n", "id,text,whisper\nu1,今天天气很好,今天天汽很好\n"),
+    ],
+)
+def test_a_copy_of_the_references_is_noticed_in_a_longer_file_or_without_spaces(score, references, results):
+    assert "--hypothesis-column whisper" in score({"r.csv": references, "h.csv": results})
+
+
+@pytest.mark.parametrize(
+    ("files", "wer"),
+    [
+        ({"r.csv": "segment_id,text\na,do re\nb,mi fa\n", "h.csv": "segment_id,pred\nb,mi do\na,do re\n"}, 0.25),
+        ({"r.csv": "audio,text\nmy a.wav,do re\nb.wav,mi fa\n", "h.txt": "b.wav\tmi do\nmy a.wav\tdo re\n"}, 0.25),
+        ({f"{word}.srt": f"1\n00:00:01,000 --> 00:00:02,000\ndo {word}\n" for word in ("re", "mi")}, 0.5),
+        ({"r.txt": "u1 do re\nu2 ignore_time_segment_in_scoring\n", "h.txt": "u1 do mi\nu2 fa fa\n"}, 0.5),
+    ],
+)
+def test_ids_and_markup_are_not_scored(score, files, wer):
+    assert score(files) == wer

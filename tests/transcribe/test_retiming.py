@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 import soundfile
 
+from minasr.prepare.passages import passages_of, phrases_of
 from minasr.prepare.subtitle_files import cues_in
-from minasr.transcribe.subtitles import clock
+from minasr.prepare.transcripts import written_words
+from minasr.prepare.word_alignment import timed_lines
+from minasr.records import Word
+from minasr.transcribe.retiming import SubtitleFile
+from minasr.transcribe.subtitles import clock, cues_of_lines
 
 from helpers import sung
 
@@ -53,3 +58,39 @@ def test_align_keeps_a_scripts_lines_and_says_what_it_leaves_out(transcribe):
     Path("script.txt").write_text("\n".join([*lines[:3], "[music]", *lines[3:]]))
     _, out, err = transcribe("--align", "script.txt", "--format", "srt")
     assert [" ".join(cue.lines) for cue in cues_in(out)] == lines and "[music]" in err
+
+
+def aligner(*heard):
+    """In place of a model, which hears these (start, words) and takes 0.3 s for each word."""
+    words = [
+        Word(word, start + 0.3 * at, start + 0.3 * (at + 1), 0.9)
+        for start, said in heard
+        for at, word in enumerate(said)
+    ]
+    return lambda lines: timed_lines(passages_of(phrases_of(words, None), written_words(lines)[0]))
+
+
+def retimed(cues, align):
+    blocks = (f"1\n{clock(start, ',')} --> {clock(end, ',')}\n{text}\n\n" for start, end, text in cues)
+    Path("old.srt").write_text("".join(blocks), encoding="utf-8")
+    return cues_in(SubtitleFile(Path("old.srt"), None).retimed(align).decode())
+
+
+def test_one_misheard_character_does_not_lose_a_chinese_cue():
+    cues = [(4, 8, "今天天气很好我们去公园吧"), (9, 13, "明天可能下雨记得带上雨伞")]
+    found = retimed(cues, aligner((1, "今天天汽很好我们去公园吧"), (7, "明天可能下雨记得戴上雨伞")))
+    assert [cue.start for cue in found] == pytest.approx([1, 7])
+
+
+def test_a_chinese_paragraph_is_aligned_into_cues_that_fit():
+    text = "今天天气很好我们去公园吧。明天可能下雨记得带上雨伞。后天学校放假大家在家休息。周末我们一起去看一场电影。"
+    cues = cues_of_lines(aligner((0, text.replace("。", "")))([text]).values(), 42, 7.0)
+    assert "".join(cue.text for cue in cues) == text and all(cue.text.endswith("。") for cue in cues)
+    assert all(cue.end - cue.start <= 7 for cue in cues)
+
+
+def test_a_cue_with_no_speech_stays_by_its_neighbour_across_an_added_scene():
+    first, second = "the boats came into the harbour", "nobody counted them until morning"
+    cues = [(1, 3, first), (3.2, 4, "[door slams]"), (9, 11, second)]
+    found = retimed(cues, aligner((1, first.split()), (69, second.split())))
+    assert [cue.start for cue in found] == pytest.approx([1, 3.2, 69])

@@ -111,3 +111,13 @@ def test_chinese_breaks_after_its_comma_and_arabic_keeps_its_full_stop_at_its_en
     ]
     assert [lines for *_, lines in shown(words)] == [["我们今天下午去了图书馆，", "然后在公园里散步聊天到很晚。"]]
     assert "البيت.\N{RIGHT-TO-LEFT MARK}\n" in written("srt", spoken("ذهب إلى البيت."))
+
+
+def test_thai_keeps_its_spaces():
+    text, words = "สวัสดีครับ วันนี้อากาศดี", spoken("สวัสดี ครับ วันนี้ อากาศ ดี")
+    assert [cue.text for cue in subtitles.cues(words, text=text)] == [text]
+
+
+def test_no_line_ends_in_a_title_or_inside_a_number():
+    assert not subtitles.lines_of("Later that day we met Mr. Smith near the old mill", 42)[0].endswith("Mr.")
+    assert not subtitles.lines_of("今年全国的经济总量增长了3.5个百分点比去年更高一些", 42)[0].endswith("3.")

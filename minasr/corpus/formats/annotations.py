@@ -20,7 +20,7 @@ from minasr.records import Clip
 from minasr.utils import log, require
 
 SUFFIXES = (".eaf", ".textgrid")
-TEXT_TIER = "transcript"  # which `transcribe` writes, beside one of words
+TEXT_TIER, WORD_TIER = "transcript", "words"  # which `transcribe` writes
 _CLOCK = re.compile(r"\d+:\d\d:\d\d\.\d+")
 
 
@@ -84,6 +84,8 @@ def _chosen_tiers(path: Path, tiers: Tiers, asked: str | None) -> list[str]:
         name for name, plain in names.items() if plain.partition("@")[0] == wanted or fnmatchcase(plain, wanted)
     ]:
         return found
+    if TEXT_TIER in tiers and tiers.keys() <= {TEXT_TIER, WORD_TIER}:  # corrected output, beside the user's own files
+        return [TEXT_TIER]
     problem = f"has no tier {asked!r}" if asked else "has several tiers"
     raise UserError(f"{path} {problem}. Name the one with the transcript with --tier: {', '.join(filled)}.")
 
@@ -164,12 +166,14 @@ def recording_of(path: Path) -> Path:
 
 
 def read_annotated(path: Path, options: ReadOptions, recording: Path | None = None) -> Iterator[Clip]:
-    intervals = read_intervals(path, options.tier, options.encoding)
-    if not intervals:
-        log.warning("%s has no interval with text, so none of its recording is used.", path)
+    intervals = read_intervals(path, options.tier, options.encoding) if options.needs_text else []
     audio = os.path.abspath(recording or (recording_of(path) if options.needs_audio else path.with_suffix("")))
+    if not options.needs_text:  # what nobody has transcribed is wanted too
+        yield Clip(audio, source=str(path), line=1)
+    elif not intervals:
+        log.warning("%s has no interval with text, so none of its recording is used.", path)
     for number, (start, end, text, speaker) in enumerate(intervals, 1):
-        yield Clip(audio, text if options.needs_text else "", end - start, start, end, speaker, None, str(path), number)
+        yield Clip(audio, text, end - start, start, end, speaker, None, str(path), number)
 
 
 def read_stm(path: Path, options: ReadOptions) -> Iterator[Clip]:

@@ -98,13 +98,19 @@ def block_of(path: str, row: int) -> int:
     return bisect(_block_starts(path, os.stat(path).st_mtime_ns)[0], row) - 1
 
 
-@lru_cache(maxsize=BLOCKS_IN_MEMORY)
-def _block(path: str, version: int, column: str, number: int) -> Any:
+def _read_block(path: str, version: int, column: str, number: int) -> Any:
     _, groups = _block_starts(path, version)
     return _parquet(path).read_row_groups(range(*groups[number : number + 2]), [column], use_threads=False)[column]
 
 
+_block = lru_cache(maxsize=BLOCKS_IN_MEMORY)(_read_block)
 _mapped_table = lru_cache(maxsize=256)(_arrow_table)
+
+
+def keep_blocks(count: int) -> None:
+    """For threads that load so far ahead that they are in several shuffle buffers at once."""
+    global _block
+    _block = lru_cache(maxsize=max(count, BLOCKS_IN_MEMORY))(_read_block)
 
 
 def embedded_audio(path: str, column: str, row: int) -> bytes:

@@ -12,10 +12,9 @@ from minasr.corpus.formats import annotations
 from minasr.corpus.formats.beside import files_named_as, transcript_of, with_point
 from minasr.corpus.formats.columns import ReadOptions, chosen_channels, parse_seconds, resolve_audio
 from minasr.corpus.formats.textfile import numbered_lines
+from minasr.corpus.formats.timestamps import without_timestamps
 from minasr.records import Clip
 from minasr.utils import log, plural
-
-TIME_ALONE = r"\s*[\[(]?(\d\d?:)?\d\d?:\d\d([.,]\d+)?[\])]?\s*"  # a line of a transcript that was copied from a player
 
 
 def walk(folder: Path, skip: Container[str] = ()) -> list[Path]:
@@ -47,10 +46,11 @@ def transcript_suffixes(options: ReadOptions) -> tuple[str, ...]:
 
 def read_transcript(path: Path, options: ReadOptions) -> str:
     lines = [line for _, line in numbered_lines(path, options.encoding) if line.strip()]
-    spoken = [line for line in lines if not re.fullmatch(TIME_ALONE, line)]
-    if len(lines) > len(spoken) > 0:  # a time with nothing else is what somebody says
-        log.info("%s: leaving out %s with only a time.", path, plural(len(lines) - len(spoken), "line"))
-    return " ".join(" ".join(spoken or lines).split())
+    spoken, times = without_timestamps(lines)
+    if times and any(map(str.strip, spoken)):  # a time with nothing else is what somebody says
+        log.info("%s: leaving out %s, such as %r.", path, plural(len(times), "timestamp"), times[0])
+        lines = spoken
+    return " ".join(" ".join(lines).split())
 
 
 def _keyed_lines(path: Path, options: ReadOptions) -> dict[str, tuple[int, str]]:

@@ -78,10 +78,10 @@ def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpu
         return sources
     if are_rows(sources):
         name = f"the {use} data"
-        return Corpus(with_right_times(_scored_only(read_rows(sources, name, options), name), name, options.precut))
+        return Corpus(with_right_times(scored_only(read_rows(sources, name, options), name), name, options.precut))
 
     def clips(number: int, source: str) -> Iterator[Clip]:
-        rows = with_right_times(_scored_only(_read_source(source, use, options), source), source, options.precut)
+        rows = with_right_times(scored_only(_read_source(source, use, options), source), source, options.precut)
         if (first := next(rows, None)) is None:
             raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
         return (clip._replace(corpus=number) if number else clip for clip in chain([first], rows))
@@ -89,7 +89,7 @@ def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpu
     return Corpus(chain.from_iterable(starmap(clips, enumerate(as_list(sources)))))
 
 
-def _scored_only(clips: Iterable[Clip], source: str) -> Iterator[Clip]:
+def scored_only(clips: Iterable[Clip], source: str) -> Iterator[Clip]:
     gaps = 0
     for clip in clips:
         if clip.text.lower() == UNSCORED:

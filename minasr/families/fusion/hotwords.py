@@ -7,25 +7,26 @@ import string
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from minasr.core.text import is_punctuation
 from minasr.corpus.normalizers import written_without_spaces
 
 MOST_REWARDED_LETTERS = 8  # of a hotword, or a long one would be written whatever is said
-WORD_ENDS = frozenset((string.whitespace + string.punctuation).encode()) - set(b"'")
+APOSTROPHE = ord("'")  # which does not begin a word, but may end one, as in "Ada's"
 
 # The bytes since a match began, which are a node of the trie; or None in the middle of some other word.
 State = bytes | None
 
 
-def _lower(piece: bytes) -> bytes:
-    return piece.decode(errors="surrogateescape").lower().encode(errors="surrogateescape")
-
-
 class HotwordScorer:
     """Case does not matter. The trie is the set of all the hotwords' beginnings, so their number costs no time."""
 
-    def __init__(self, phrases: Iterable[str], pieces: Sequence[bytes], weight: float) -> None:
-        self.pieces, self.weight = pieces, weight
+    def __init__(self, phrases: Iterable[str], pieces: Sequence[bytes], weight: float, letters: str = "") -> None:
+        """`letters` are marks that this language spells with."""
+        self.pieces, self.weight, self.letters = pieces, weight, letters
+        self.word_ends = frozenset((string.whitespace + string.punctuation).encode()) - set(letters.encode())
+        self.separators = self.word_ends - {APOSTROPHE}
         # A capital that comes as two tokens cannot be put into lower case, so such spellings are listed too.
+        phrases = map(self._with_ascii_marks, phrases)
         forms = {form for phrase in phrases for form in (phrase.lower(), phrase.capitalize(), phrase) if form}
         self.phrases = {form.encode() for form in forms}
         self.trie = {phrase[:count] for phrase in self.phrases for count in range(len(phrase) + 1)}
@@ -44,7 +45,13 @@ class HotwordScorer:
         return self._add(state, ord("\n"))[1]
 
     def _extend(self, state: State, token: int) -> tuple[State, float]:
-        return self._add_all(state, _lower(self.pieces[token]))
+        text = self._with_ascii_marks(self.pieces[token].decode(errors="surrogateescape")).lower()
+        return self._add_all(state, text.encode(errors="surrogateescape"))
+
+    def _with_ascii_marks(self, text: str) -> str:
+        """The trie takes a byte at a time, so a mark such as ¿ or । has to become one."""
+        marks = {each for each in text if not each.isascii() and is_punctuation(each)} - set(self.letters)
+        return text.translate({ord(mark): "'" if mark == "’" else "." for mark in marks})
 
     def _add_all(self, state: State, text: bytes) -> tuple[State, float]:
         total = 0.0
@@ -55,22 +62,20 @@ class HotwordScorer:
 
     def _add(self, state: State, byte: int) -> tuple[State, float]:
         if state is None and byte not in self.unspaced_starts:
-            return b"" if byte in WORD_ENDS else None, 0.0
+            return b"" if byte in self.separators else None, 0.0
         state = state or b""
         longer = state + bytes([byte])
         if longer in self.trie:
             return None if longer in self.unspaced else longer, self.bonus(longer) - self.bonus(state)
-        if state in self.phrases and byte in WORD_ENDS:
-            return b"", 0.0
-        if not state:
-            return b"" if byte in WORD_ENDS else None, 0.0
+        if not state or (state in self.phrases and byte in self.word_ends):
+            return b"" if byte in self.separators else None, 0.0
         # The match has failed. Its first words may be a hotword themselves, and its later ones may begin another.
         whole = next((state[:at] for at in range(len(state) - 1, 0, -1) if self._is_whole(state, at)), b"")
         after, score = self._add_all(None, longer[len(whole) or 1 :])
         return after, self.bonus(whole) - self.bonus(state) + score
 
     def _is_whole(self, state: bytes, length: int) -> bool:
-        return state[length] in WORD_ENDS and state[:length] in self.phrases
+        return state[length] in self.word_ends and state[:length] in self.phrases
 
 
 class OnceEach:

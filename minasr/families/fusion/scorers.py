@@ -41,8 +41,8 @@ def scorers_for(checkpoint: Checkpoint, options: DecodeOptions) -> list[Scorer]:
             TokenScorer(model, weight, bonus) if isinstance(model, TokenModel) else WordScorer(model, weight, bonus)
         )
     if options.hotwords:
-        hotwords = tuple(options.hotwords)
-        scorers.append(_hotword_scorer(hotwords, checkpoint.tokenizer, pieces_of(checkpoint), options.hotword_weight))
+        hotwords, pieces, letters = tuple(options.hotwords), pieces_of(checkpoint), checkpoint.meta.orthography.letters
+        scorers.append(_hotword_scorer(hotwords, checkpoint.tokenizer, pieces, options.hotword_weight, letters))
     return scorers
 
 
@@ -54,11 +54,13 @@ def _language_model(path: str, version: int, tokenizer: Any, pieces: Sequence[by
 
 
 @lru_cache(maxsize=1)
-def _hotword_scorer(hotwords: Sequence[str], tokenizer: Any, pieces: Sequence[bytes], weight: float) -> HotwordScorer:
+def _hotword_scorer(
+    hotwords: Sequence[str], tokenizer: Any, pieces: Sequence[bytes], weight: float, letters: str
+) -> HotwordScorer:
     phrases = []
     for word in hotwords:
         try:
             phrases.append(tokenizer.decode(tokenizer.encode(word)))  # as the model would write it
         except UserError as error:
             raise UserError(f"The hotword {word!r} cannot be written: {error}. Spell it out.") from None
-    return HotwordScorer(phrases, pieces, weight)
+    return HotwordScorer(phrases, pieces, weight, letters)

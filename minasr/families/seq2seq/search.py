@@ -54,7 +54,8 @@ def search(
     cache.cross_queries = [] if options.words else None
     scorers = [OnceEach(each) if isinstance(each, HotwordScorer) else each for each in scorers_for(checkpoint, options)]
     # A reward can draw a stray word into the beam, and dividing by the length would then favour a loop of it.
-    length_penalty = 0.0 if options.hotwords and not options.given("length_penalty") else options.length_penalty
+    usual_penalty = 0.0 if options.hotwords else 1.0
+    length_penalty = usual_penalty if options.length_penalty is None else options.length_penalty
     fusion = Fusion(scorers, checkpoint.tokenizer.end, beam, top_indices) if scorers else None
     inputs, max_tokens = to_device(torch.tensor(prompts), memory.device), model.max_length - len(prompts[0])
     if checkpoint.greedy_search and beam == 1 and not (filters or fusion or temperature):

@@ -74,7 +74,7 @@ class W2vBertFamily(CTCFamily):
     ) -> Checkpoint:
         if weights is not None and "lm_head.weight" not in weights:
             weights = with_prefix(weights, PREFIX)
-            _cut_top_off(files, weights, config.keep_layers, tier_of(corpus, config).kept)
+            _cut_top_off(files, weights, config, tier_of(corpus, config).kept)
             files.update("config.json", hidden_dropout=0.1)
             if tier_of(corpus, config) is HEAD_ALONE:
                 _add_adapter(files, weights)
@@ -91,19 +91,22 @@ class W2vBertFamily(CTCFamily):
         chosen = Recipe(tier.lr, scaled_batch_seconds(corpus.seconds, 8, min_clips=1), tier.epochs, min_steps=400)
         asked = layers if config.freeze in ("none", "front-end") else config.train_layers or 0
         if asked > math.ceil(tier.trained * layers):  # more layers need smaller steps
-            chosen.lr = min(tier.lr, next(each.lr for each in TIERS if asked <= math.ceil(each.trained * layers)))
+            rates = (each.lr for each in TIERS if asked <= math.ceil(each.trained * layers))
+            chosen.lr = min(tier.lr, next(rates, TIERS[-1].lr))
         if checkpoint.random_weights == "none":
-            chosen.lr, chosen.epochs, chosen.min_steps = chosen.lr / 2, chosen.epochs // 2, 100
+            chosen.epochs, chosen.min_steps = chosen.epochs // 2, 100
+            if not config.unlabelled:  # a first round on a few labels leaves much to learn
+                chosen.lr /= 2
         if tier.trained == 1:
             return replace(chosen, augment=True)
         return replace(chosen, train_layers=math.ceil(round(tier.trained * layers, 6)), layerdrop=0.0)
 
 
-def _cut_top_off(files: ModelFiles, weights: Weights, asked: int | None, share: float) -> None:
-    layers = files.config(W2vBertConfig).num_hidden_layers
+def _cut_top_off(files: ModelFiles, weights: Weights, config: TrainConfig, share: float) -> None:
+    layers, asked = files.config(W2vBertConfig).num_hidden_layers, config.keep_layers
     if (asked or 0) > layers:
         raise UserError(f"--keep-layers is {asked}, and {files.source} has only {layers} layers.")
-    kept = asked or math.ceil(round(share * layers, 6))
+    kept = asked or max(math.ceil(round(share * layers, 6)), min(config.train_layers or 0, layers))
     if kept < layers:
         log.info("Keeping the lowest %d of the encoder's %d layers. --keep-layers chooses.", kept, layers)
     dropped = tuple(f"{PREFIX}.encoder.layers.{index}." for index in range(kept, layers))

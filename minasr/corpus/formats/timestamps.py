@@ -1,0 +1,29 @@
+"""The times that a transcript has when it was copied from a player, a meeting tool or subtitles. Nobody says them."""
+
+import regex
+
+_TIME = r"(?:\d\d?:)?\d\d?:\d\d(?:[.,]\d+)?"
+_STAMP = rf"[\[(]?{_TIME}(?:\s*-+>\s*{_TIME})?[\])]?"
+_ALONE = regex.compile(rf"\s*{_STAMP}\s*$")
+_FIRST = regex.compile(rf"\s*{_STAMP}(?=\s)")  # as in "0:06 text"
+_HEADING = regex.compile(rf"\s*\p{{Lu}}[\w.'’-]*(?:,? [\p{{Lu}}\d][\w.'’-]*){{0,2}}\s+{_STAMP}\s*$")  # "Anna Lee  0:03"
+
+
+def without_timestamps(lines: list[str]) -> tuple[list[str], list[str]]:
+    """As many lines, some now empty; and what was taken out. A time that may be speech goes only if it is a habit."""
+    patterns = [_ALONE]
+    openings = [found[0] for line in lines if (found := _FIRST.match(line))]
+    are_usual = len(openings) > len(list(filter(str.strip, lines))) / 2
+    if are_usual and (len(openings) > 1 or not regex.fullmatch(_TIME, openings[0].strip())):
+        patterns.append(_FIRST)
+    if sum(bool(_HEADING.match(line)) for line in lines) > 1 and _HEADING.match(next(filter(str.strip, lines))):
+        patterns.append(_HEADING)
+
+    kept, removed = list(lines), []
+    for at, line in enumerate(lines):
+        if found := next(filter(None, (pattern.match(line) for pattern in patterns)), None):
+            kept[at] = line[found.end() :]
+            removed.append(found[0].strip())
+            if ">" in found[0] and at and kept[at - 1].strip().isdecimal():  # a cue's number
+                kept[at - 1] = ""
+    return kept, removed
