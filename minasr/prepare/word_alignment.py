@@ -38,8 +38,8 @@ def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
                 words.append(Word(word.text, round(start + pace * before, 3), round(start + pace * after, 3), 0.0))
 
     lines: dict[int, list[Word]] = {}
-    for word, own in zip(_in_order(words), (word for passage in passages for word in passage.written), strict=True):
-        lines.setdefault(own.line, []).append(replace(word, text=f" {word.text}") if own.spaced else word)
+    for timed, own in zip(_in_order(words), (word for passage in passages for word in passage.written), strict=True):
+        lines.setdefault(own.line, []).append(replace(timed, text=f" {timed.text}") if own.spaced else timed)
     return lines
 
 

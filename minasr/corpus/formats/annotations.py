@@ -84,7 +84,7 @@ def _chosen_tiers(path: Path, tiers: Tiers, asked: str | None) -> list[str]:
         name for name, plain in names.items() if plain.partition("@")[0] == wanted or fnmatchcase(plain, wanted)
     ]:
         return found
-    if TEXT_TIER in tiers and tiers.keys() <= {TEXT_TIER, WORD_TIER}:  # corrected output, beside the user's own files
+    if TEXT_TIER in filled and set(filled) <= {TEXT_TIER, WORD_TIER}:  # corrected output, beside the user's own files
         return [TEXT_TIER]
     problem = f"has no tier {asked!r}" if asked else "has several tiers"
     raise UserError(f"{path} {problem}. Name the one with the transcript with --tier: {', '.join(filled)}.")
