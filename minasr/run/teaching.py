@@ -207,8 +207,8 @@ def _label(
 def _teacher(name: str, config: TrainConfig, world: World, first_best: Path | None, clips: Corpus) -> Recognizer:
     """In a low precision, unless the run asks for float32."""
     device = world.device
-    are_whole = bool((clips.seconds <= LONGEST_WHOLE_CLIP).all())
-    if first_best and not config.teacher and are_whole:  # its frozen layers' outputs serve the second round too
+    mostly_whole = clips.seconds[clips.seconds <= LONGEST_WHOLE_CLIP].sum() > clips.seconds.sum() / 2
+    if first_best and not config.teacher and mostly_whole:  # its frozen layers' outputs serve the second round too
         with quiet():
             checkpoint = load_trained(first_best)
         first = read_json(first_best.with_name("settings.json"))
