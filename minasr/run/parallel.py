@@ -4,6 +4,7 @@ An engine wraps the model, and sums the ranks' gradients while the backward pass
 is a model like any other.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -147,6 +148,8 @@ class Sharded(Replicated):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        # It is about in-place changes to such an output, which none of the models makes.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         outside = [module for name, module in model.named_modules() if self.units and name.endswith(self.units)]
         for module in (*outside, *(layer for stack in self.stacks for layer in stack)):
