@@ -14,6 +14,8 @@ import soundfile
 import torch
 import transformers as hf
 
+from minasr.fast.int8 import has_vnni
+
 from harness import finish, read_manifest
 
 CALIBRATION_CLIPS = 8  # on which OpenVINO measures the ranges of its activations
@@ -67,6 +69,7 @@ def to_onnx_runtime(model: str, folder: Path, waves: list[Any]) -> None:
     export_onnx(model, folder, waves)
     # Its integer convolutions are slower than its float ones, so only the matmuls are quantised.
     settings = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "use_external_data_format": True}
+    settings["reduce_range"] = not has_vnni()  # to 7 bits, or its sums overflow
     quantize_dynamic(folder / "float32.onnx", folder / "int8.onnx", **settings)
 
 
