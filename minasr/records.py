@@ -116,7 +116,7 @@ class Decoded:
 class DecodeOptions:
     beam: int = 1
     nbest: int = 1
-    length_penalty: float | None = None  # 1, or 0 with hotwords
+    length_penalty: float | None = None  # 1, or 0 with a language model or hotwords
     language: str | None = None
     task: str | None = None
     prompt: str | None = None

@@ -109,3 +109,13 @@ def test_a_model_for_other_tokens_or_a_cut_file_is_refused(folders, cli):
     Path("cut.arpa").write_text(Path("lm.arpa").read_text()[:-10])
     with pytest.raises(UserError, match="Make it again"):
         minasr.load(folders["layer"]).transcribe(sung("do"), 16000, lm="cut.arpa")
+
+
+def test_a_loop_under_a_language_model_gives_way_to_greedy_search(folders, cli, monkeypatch):
+    Path("text.txt").write_text("fox fox\n")
+    assert cli("lm", "text.txt", "--checkpoint", folders["s2t"], "--out", "lm.arpa")[0] == 0
+    asr, wave = minasr.load(folders["s2t"]), sung("do re mi fa")
+    greedy = asr.transcribe(wave, 16000, guards=False).text
+    assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text != greedy
+    monkeypatch.setattr("minasr.families.seq2seq.search.is_loop", lambda text: True)
+    assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text == greedy

@@ -37,9 +37,10 @@ def scorers_for(checkpoint: Checkpoint, options: DecodeOptions) -> list[Scorer]:
         model = _language_model(options.lm, version, checkpoint.tokenizer, pieces_of(checkpoint))
         weight = model.weight if options.lm_weight is None else options.lm_weight
         bonus = model.bonus(weight) if options.lm_bonus is None else options.lm_bonus
-        scorers.append(
-            TokenScorer(model, weight, bonus) if isinstance(model, TokenModel) else WordScorer(model, weight, bonus)
-        )
+        if not isinstance(model, TokenModel):
+            scorers.append(WordScorer(model, weight, bonus))
+        elif weight or bonus:  # with neither, the search is the plain one
+            scorers.append(TokenScorer(model, weight, bonus))
     if options.hotwords:
         hotwords, pieces, letters = tuple(options.hotwords), pieces_of(checkpoint), checkpoint.meta.orthography.letters
         scorers.append(_hotword_scorer(hotwords, checkpoint.tokenizer, pieces, options.hotword_weight, letters))

@@ -53,8 +53,8 @@ def search(
     cache = model.decoder.new_cache(memory, frames, beam, capacity=model.max_length)
     cache.cross_queries = [] if options.words else None
     scorers = [OnceEach(each) if isinstance(each, HotwordScorer) else each for each in scorers_for(checkpoint, options)]
-    # A reward can draw a stray word into the beam, and dividing by the length would then favour a loop of it.
-    usual_penalty = 0.0 if options.hotwords else 1.0
+    # A scorer can draw a stray phrase into the beam, and dividing by the length would then favour a loop of it.
+    usual_penalty = 0.0 if scorers else 1.0
     length_penalty = usual_penalty if options.length_penalty is None else options.length_penalty
     fusion = Fusion(scorers, checkpoint.tokenizer.end, beam, top_indices) if scorers else None
     inputs, max_tokens = to_device(torch.tensor(prompts), memory.device), model.max_length - len(prompts[0])
@@ -81,8 +81,8 @@ def search(
         for best, *_ in results:
             best.steps = _steps(best, by_step)
     for row, (best, *_) in enumerate(results if fusion else ()):
-        if best.truncated and is_loop(checkpoint.tokenizer.decode(best.tokens)):  # the scorers may have led it astray
-            alone, unaided = slice(row, row + 1), replace(options, lm=None, hotwords=())
+        if is_loop(checkpoint.tokenizer.decode(best.tokens)):  # the scorers may have led it astray
+            alone, unaided = slice(row, row + 1), replace(options, lm=None, hotwords=(), beam=1, nbest=1)
             (results[row],) = search(
                 checkpoint, memory[alone], frames[alone], prompts[alone], unaided, filters, temperature
             )
