@@ -235,7 +235,7 @@ def add_fusion(add: Callable[..., None]) -> None:
     add(
         "--hotword-weight",
         "Reward each letter of a hotword this much",
-        "1; 0.5 for an encoder-decoder",
+        "1; 0.7 for a transducer, 0.5 for an encoder-decoder",
         type=float,
         metavar="X",
     )

@@ -37,6 +37,7 @@ class TransducerFamily(SegmentingFamily):
     model_types = tuple(ARCHITECTURES)
     default_init = "nvidia/parakeet-tdt-0.6b-v3"
     fusion_beam = 4
+    hotword_weight = 0.7  # a full reward puts more stray words in than it mends
     freezable = FREEZABLE | {"decoder": r"decoder\.|joint\."}
     heads = ("encoder_projector",)
     space = {"dropout": {"low": 0.0, "high": 0.2}}
