@@ -1,14 +1,11 @@
-"""Know the cost before step 1: whether the heaviest batch fits in memory, and the time and disk it will take."""
+"""How much audio fits in memory at once, and what to say when it does not."""
 
 import math
-import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import psutil
@@ -16,17 +13,13 @@ import torch
 from torch import nn
 
 from minasr import devices
-from minasr.core.batching import Groups, fill_batches
 from minasr.core.layers import LayerStack
 from minasr.core.loop import autocast, zero_gradients
 from minasr.core.types import UserError
-from minasr.corpus.corpus import Corpus
 from minasr.corpus.sampler import EpochPlan, Position, StepPlan
-from minasr.fast.training import has_bf16_layers, has_int8
 from minasr.records import TrainingError
 from minasr.run.job import Job
 from minasr.run.retain import GeneralBatch
-from minasr.utils import log
 
 TEMPORARIES = 2.0  # a CPU's peak is taken as this many times the activations that the backward pass keeps
 USABLE_SHARE = 0.9  # of a GPU's free memory; the rest is lost between the allocator's blocks
@@ -41,7 +34,7 @@ def available_memory() -> float:
     return free
 
 
-def _try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, general: bool = False) -> None:
+def try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, general: bool = False) -> None:
     """`general` takes the batch as one of --retain's. With several ranks, all must try the same."""
     engine, plan = job.learner.engine, StepPlan(0, [[examples.clips[row] for row in rows]], Position())
     model = engine if job.config.shard else engine.model  # only sharded weights need the other ranks
@@ -57,7 +50,7 @@ def _try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, general: bool = 
 def _try_heaviest(job: Job, examples: EpochPlan, seconds: float) -> None:
     for rows in heaviest_batches(examples, seconds):
         for general in (False, True) if job.retention else (False,):
-            _try_batch(job, examples, rows, general=general)
+            try_batch(job, examples, rows, general=general)
 
 
 @contextmanager
@@ -139,7 +132,7 @@ def largest_by_growing(share_used: Callable[[float], float], wanted: float, long
 
 
 @contextmanager
-def _every_layer(model: nn.Module) -> Iterator[None]:
+def every_layer(model: nn.Module) -> Iterator[None]:
     """LayerDrop would make a trial lighter than the heaviest real step."""
     stacks = {module: module.layerdrop for module in model.modules() if isinstance(module, LayerStack)}
     for stack in stacks:
@@ -169,7 +162,7 @@ def _activation_bytes(job: Job, examples: EpochPlan, row: int) -> int:
     return sum(sizes)
 
 
-def _bytes_of(model: nn.Module) -> tuple[int, int]:
+def bytes_of(model: nn.Module) -> tuple[int, int]:
     """Of all the weights, and of those that are trained."""
     parameters = list(model.parameters())
     return sum(each.nbytes for each in parameters), sum(each.nbytes for each in parameters if each.requires_grad)
@@ -186,7 +179,7 @@ def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
         fit = largest_that_fits(partial(_fits_on_gpu, job, examples), heaviest, max_cost)
     else:
         # Ranks on one machine share its memory. Gradients, AdamW's two moments and validation's copy are still to come.
-        weights, trained = _bytes_of(job.checkpoint.model)
+        weights, trained = bytes_of(job.checkpoint.model)
         to_come = trained + moments_to_come(job.learner.optimizer) + (trained if job.frozen else weights)
         room = available_memory() / job.world.local_size - to_come
         estimate = room * max_cost / max(TEMPORARIES * _activation_bytes(job, examples, longest), 1)
@@ -201,77 +194,9 @@ def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
     return fit
 
 
-def seconds_per_step(job: Job, examples: EpochPlan, batches: Groups) -> float:
-    """A rough figure, from timing a typical micro-batch."""
-    typical = sorted(batches, key=lambda batch: examples.costs[batch].sum())[len(batches) // 2]
-    parts = fill_batches(typical, examples.costs, job.feed.sampler.split_seconds)
-    for _ in range(2):
-        began = time.perf_counter()
-        _try_batch(job, examples, parts[0])
-        took = max(job.world.gather(time.perf_counter() - began))
-        if took > 1.5 and not job.frozen:  # too slow to notice a first run's one-off work
-            break
-    return 1.2 * took * len(parts) * job.config.accumulate  # a fifth more, for the optimiser
-
-
-def padding_share(examples: EpochPlan, batches: Groups, clip_seconds: np.ndarray) -> float:
-    padded = sum(len(batch) * examples.costs[batch].max() for batch in batches)
-    speech = sum(clip_seconds[examples.clips[row] % len(clip_seconds)].sum() for batch in batches for row in batch)
-    return float(1 - speech / padded)
-
-
-def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
-    """The facts to report at a run's start. It also tells the sampler how to split batches that would not fit."""
-    config, sampler, model = job.config, job.feed.sampler, job.checkpoint.model
-    train, valid, examples = job.data.train, job.data.valid, sampler.examples(0)
-    some_batches = sampler.remaining(Position())[0].select(slice(2000))  # they are shuffled, so these stand for all
-    weights, trained = _bytes_of(model)
-    facts: dict[str, Any] = {
-        "init": config.init,
-        "device": devices.describe(job.world.device),
-        "precision": "bf16" if has_bf16_layers(job.learner.model) else job.learner.precision,
-        "frozen_precision": job.frozen.precision if job.frozen else "int8" if has_int8(job.learner.model) else None,
-        "ranks": job.world.size,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "trained_parameters": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
-        "train_clips": len(train),
-        "train_seconds": float(train.seconds.sum()),
-        "valid_clips": len(valid),
-        "valid_seconds": float(valid.seconds.sum()),
-        "padding_share": padding_share(examples, some_batches, cast(Corpus, job.feed.loader.clips).seconds),
-        # The peak: best/, the kept models, and two of last/ while one replaces the other.
-        "disk_bytes": (1 + config.keep) * weights + 2 * (weights + (4 if config.start_share else 2) * trained),
-        "expected_seconds": 0.0,
-        "settings": asdict(config),
-    }
-    steps_left = job.total_steps - job.state.step
-    if not steps_left or job.state.out_of_patience(config.patience):
-        return facts
-
-    with _every_layer(job.learner.engine), _every_layer(job.learner.model):
-        fit = config.split_seconds or seconds_that_fit(job, examples)
-    if stored and not config.split_seconds and stored["settings"]["device"] == config.device:
-        fit = min(fit, stored["split_seconds"] or math.inf)  # the same split gives the same random numbers
-    sampler.split_seconds = min(job.world.gather(fit))
-    if sampler.split_seconds < sampler.batch_seconds:
-        needs_text = job.checkpoint.family.needs_text
-        effect = "The gradient is the same." if needs_text else "The diversity loss is then measured on each part."
-        log.info("To fit in memory, batches go through in parts of %.0f s. %s", sampler.split_seconds, effect)
-
-    validations = steps_left / (config.eval_every or 1) + 1
-    validation_cost = float(job.checkpoint.family.cost(job.checkpoint, valid.seconds).sum())
-    validation_steps = validation_cost / (sampler.batch_seconds * sampler.batches_per_step) / 2  # no backward pass
-    step_seconds = seconds_per_step(job, examples, some_batches) * (2.3 if job.retention else 1)
-    facts["expected_seconds"] = step_seconds * (steps_left + validations * validation_steps)
-    if not stored and (free := shutil.disk_usage(job.folder.path.parent).free) < facts["disk_bytes"]:
-        log.warning(
-            "The run needs up to %.0f MB of disk, and only %.0f MB are free.", facts["disk_bytes"] / 1e6, free / 1e6
-        )
-    return facts
-
-
 @contextmanager
 def advice_before_step_one() -> Iterator[None]:
+    """For setting up a run. From step 1 on, `advice_if_out_of_memory` knows more."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

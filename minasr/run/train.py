@@ -17,6 +17,7 @@ from minasr.distributed import World, join_world
 from minasr.families.checkpoint import Checkpoint
 from minasr.run import checksums, resume, settings
 from minasr.run.corpora import read_corpora, usable_by
+from minasr.run.costs import measure_costs
 from minasr.run.folder import RunFolder, claimed
 from minasr.run.frozen_layers import frozen_layers
 from minasr.run.job import Job
@@ -24,7 +25,7 @@ from minasr.run.labels import restyled
 from minasr.run.learner import Loss, make_learner
 from minasr.run.loaders import make_feed
 from minasr.run.logs import report_logger
-from minasr.run.memory import advice_before_step_one, advice_if_out_of_memory, measure_costs
+from minasr.run.memory import advice_before_step_one, advice_if_out_of_memory
 from minasr.run.origin import origin_of
 from minasr.run.parallel import Engine, make_engine
 from minasr.run.retain import open_retention

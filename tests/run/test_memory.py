@@ -72,6 +72,6 @@ def test_running_out_of_memory_before_step_one_gives_the_cure(quick, monkeypatch
     def run_out(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(memory, "_try_batch", run_out)
+    monkeypatch.setattr("minasr.run.costs.try_batch", run_out)
     with pytest.raises(UserError, match="--checkpointing"):
         run_training(**quick, split_seconds=1)
