@@ -1,6 +1,7 @@
 """From corpora to checked training and validation sets: all that `minasr check` and a run's start have in common."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ class ModelLabels:
     corpus: int  # their `Clip.corpus`
     labelled_valid: bool  # whether the validation clips are among them too
     facts: dict[str, Any]  # for the summary
+    nothing_to_train_on: bool  # then the validation clips stand in for a training set, and no step is taken
 
 
 def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None = None) -> str | None:
@@ -202,7 +204,8 @@ def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
         raise UserError("No training row has a transcript. Check the text column.")
     if config.weights:
         _check_each_corpus_has_rows(config, train)
-    shared = checker.world.on_rank_zero(lambda: name_held_out_audio("The training set", train, data, checker.digests))
+    count_shared = partial(name_held_out_audio, "The training set", train, data, checker.digests)
+    shared = 0 if data.teacher and data.teacher.nothing_to_train_on else checker.world.on_rank_zero(count_shared)
     # Validation decodes every clip, but only those with a usable label have a loss.
     has_loss = np.array([not label_problem(checkpoint, clip, config.max_seconds) for clip in data.loss_clips])
     return replace(data, train=train, loss_clips=data.loss_clips.select(has_loss), shared_clips=shared)

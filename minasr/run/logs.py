@@ -110,7 +110,7 @@ def model_card(job: Job) -> str:
     ]
     if job.data.teacher:
         lines.append(f"\n{_about_model_labels(job.data.teacher, config, bool(best['step']))}")
-    if job.data.shared_clips and (best["step"] or not job.data.teacher):
+    if job.data.shared_clips:
         lines.append(
             f"\nThe training set held {job.data.shared_clips} of those clips, so the figures flatter the model."
         )

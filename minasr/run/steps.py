@@ -13,6 +13,7 @@ from minasr.run.job import Job
 from minasr.run.logs import Reporter
 from minasr.run.state import Report
 from minasr.run.stopping import StopRequest, stop_requests
+from minasr.run.summary import doubt_about_teacher
 from minasr.run.validation import validate
 from minasr.utils import log
 
@@ -62,6 +63,8 @@ def steps_and_validations(job: Job, report: Reporter) -> Iterator[Report]:
                 saved_at = time.monotonic()
                 with stop.released():
                     yield report("validation", line)
+                if state.step == 0 < job.total_steps:
+                    _warn_of_weak_teacher(job)
             if fault := state.history[-1].get("fault"):
                 raise TrainingError(fault)
             if state.step >= job.total_steps or state.out_of_patience(config.patience):
@@ -82,6 +85,11 @@ def steps_and_validations(job: Job, report: Reporter) -> Iterator[Report]:
                 job.save()
                 saved_at = time.monotonic()
         job.writer.wait()
+
+
+def _warn_of_weak_teacher(job: Job) -> None:
+    if job.data.teacher and (doubt := doubt_about_teacher(job.data.teacher.facts, job.state)):
+        log.warning("This round is unlikely to help. %s", doubt)
 
 
 def _layerdrop_seed(job: Job, step: int) -> int | None:

@@ -30,7 +30,7 @@ def summarise(job: Job, resumed: bool) -> dict[str, Any]:
         "stopped_early": state.step < job.total_steps,
         "skipped_steps": len(state.skipped_steps),
         "unusable_clips": len(job.data.checker.unusable.rows),
-        "shared_clips": job.data.shared_clips if state.step or not job.data.teacher else 0,
+        "shared_clips": job.data.shared_clips,
         "test": None,
         "retain": None,
     }
@@ -43,7 +43,8 @@ def summarise(job: Job, resumed: bool) -> dict[str, Any]:
         summary["test"] = _before_and_after(job, earlier.get("test"), *job.data.test, job.config.normalizer)
     if teacher := job.data.teacher:
         summary["unlabelled"] = teacher.facts | {"helped": bool(state.best["step"])}
-        summary["likely_cause"] = None if state.best["step"] else why_labels_did_not_help(teacher.facts, state)
+        if not state.best["step"]:
+            summary["likely_cause"] = doubt_about_teacher(teacher.facts, state) or likely_cause(state)
     if job.retention:
         clips = job.retention.scored
         normalizer = job.retention.teacher.family.default_normalizer(
@@ -88,7 +89,8 @@ def likely_cause(state: RunState) -> str:
     )
 
 
-def why_labels_did_not_help(facts: dict[str, Any], state: RunState) -> str:
+def doubt_about_teacher(facts: dict[str, Any], state: RunState) -> str | None:
+    """A reason to expect nothing from its labels. It is known from step 0 on."""
     if not facts["rows"]:
         return "The teacher gave no label that could be trained on. Check that it knows this language."
     teacher, student = facts["teacher_wer"], state.history[0].get("capped_wer")
@@ -97,7 +99,7 @@ def why_labels_did_not_help(facts: dict[str, Any], state: RunState) -> str:
             f"The teacher is no better than its student: on validation their WERs are {teacher:.1%} and {student:.1%}. "
             "Name a stronger --teacher, or give it a language model with --lm."
         )
-    return likely_cause(state)
+    return None
 
 
 def _before_and_after(

@@ -110,7 +110,8 @@ def second_round(
     elif has_labels:
         asked = replace(asked, weights=_weights(asked, human, by_model))
     student = Student(first_best, _vocabulary_source(by_model, held_out, facts), outputs)
-    return SecondRound(asked, rows, student, ModelLabels(number, "valid" not in held_out, facts))
+    labels = ModelLabels(number, "valid" not in held_out, facts, nothing_to_train_on=not (has_labels or len(by_model)))
+    return SecondRound(asked, rows, student, labels)
 
 
 def _labelled_by_people(
