@@ -138,6 +138,9 @@ class TrainConfig:
     augment: bool | None = setting(
         "Use SpecAugment: mask spans of time and of features", auto="on for s2t, and for large corpora"
     )
+    mask_frozen: bool | None = setting(
+        "Use SpecAugment on the output of the layers that --train-layers freezes", auto="when a model teaches itself"
+    )
     speed_perturb: bool = setting("Play the audio at 0.9, 1 or 1.1 times its speed, at random", False)
     noise: str | list[str] | None = setting("Mix in the recordings in these folders, at 0 to 20 dB below the speech")
     dropout: float | None = setting("Set every dropout to this probability", auto="the model's own", least=0, below=1)

@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from minasr.core.layers import LayerStack
+from minasr.core.masking import SpecAugmentConfig, spec_augment
 from minasr.core.types import UserError
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.surgery import copy_sharing_weights
+
+MASKED_TIME, MASK_SECONDS = 0.4, 0.1  # the share of the frames that masks cover at most, and the length of one
+MASKED_CHANNELS, MASK_CHANNELS = 0.5, 64
 
 
 class Anatomy(NamedTuple):
@@ -60,6 +64,7 @@ class SplitEncoder(nn.Module):
         name, stack = encoder_stack(encoder)
         frozen = len(stack) - trained_layers
         self.lower, self.layer_inputs = encoder, anatomy.layer_inputs
+        self.masks: SpecAugmentConfig | None = None  # for the lower part's output, in training
         self.layers = LayerStack(list(stack)[frozen:], stack.layerdrop)
         self.layers.checkpointing = stack.checkpointing
         self.final_norm = _take(encoder, anatomy.final_norm, nn.Identity()) or nn.Identity()
@@ -71,6 +76,9 @@ class SplitEncoder(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         x, lengths = self.lower(x, lengths, states)
+        if self.masks and self.training:
+            frames = torch.full((len(x),), x.shape[1])  # with the padding, since not all `lengths` count frames
+            x = spec_augment(x, frames, self.masks)
         upper_states: list[Tensor] | None = None if states is None else []
         x = self.final_norm(self.layers(x, *self.layer_inputs(x, lengths), states=upper_states))
         if states is not None:
@@ -95,6 +103,19 @@ def split(checkpoint: Checkpoint, trained_layers: int) -> tuple[Any, SplitEncode
     encoder = SplitEncoder(model.get_submodule(anatomy.encoder), anatomy, trained_layers)
     model.set_submodule(anatomy.encoder, encoder.train(model.training))
     return model, encoder
+
+
+def mask_frozen_output(model: nn.Module, frame_seconds: float) -> None:
+    """SpecAugment between the two parts of a split model, where it leaves the lower part's output fit to be kept."""
+    for encoder in model.modules():
+        if isinstance(encoder, SplitEncoder):
+            encoder.masks = SpecAugmentConfig(
+                mask_time_prob=MASKED_TIME,
+                mask_time_length=max(round(MASK_SECONDS / frame_seconds), 1),
+                mask_time_min_masks=0,
+                mask_feature_prob=MASKED_CHANNELS,
+                mask_feature_length=MASK_CHANNELS,
+            )
 
 
 @dataclass

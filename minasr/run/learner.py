@@ -19,7 +19,7 @@ from minasr.core.types import Batch, Output, UserError
 from minasr.distributed import World
 from minasr.families import lora
 from minasr.families.checkpoint import Checkpoint
-from minasr.families.frozen import freeze_below, split
+from minasr.families.frozen import freeze_below, mask_frozen_output, split
 from minasr.fast.training import for_training
 from minasr.run.folder import TENSORS
 from minasr.run.frozen_layers import FrozenLayers
@@ -122,6 +122,8 @@ def make_learner(
         model = frozen.within(checkpoint).model
     elif config.train_layers is not None:
         model, _ = split(checkpoint, config.train_layers)
+    if config.mask_frozen:
+        mask_frozen_output(model, checkpoint.family.frame_seconds(checkpoint))
     is_sharded, exact = config.shard and world.size > 1, config.precision != "auto"
     model = for_training(model, world.device, precision, config.fast and not is_sharded, config.compile, exact)
     model = (WithLoss(model, loss) if loss else model).train()

@@ -17,6 +17,7 @@ from minasr.corpus.sampler import Position, Sampler
 from minasr.corpus.shards import is_in_shards
 from minasr.distributed import World
 from minasr.families.checkpoint import Checkpoint
+from minasr.families.frozen import split
 from minasr.families.loading import families_for, starting_checkpoint
 from minasr.families.registry import families, family_named
 from minasr.records import DecodeOptions, flag, refuse_flags
@@ -130,10 +131,20 @@ def with_defaults(
         defaults["normalizer"] = "basic" if checkpoint.meta.orthography else usual
     config = replace(config, **{name: value for name, value in defaults.items() if getattr(config, name) is None})
     config = replace(config, language=checkpoint.meta.label_language or config.language)
+    config = replace(config, mask_frozen=_masks_frozen_output(config, checkpoint))
     if config.epochs is None and config.max_steps is None:
         steps_per_epoch = make_sampler(config, checkpoint, data.train, world).steps_left_in_epoch(Position())
         config = replace(config, epochs=max(epochs, math.ceil(min_steps / steps_per_epoch)))
     return config
+
+
+def _masks_frozen_output(config: TrainConfig, checkpoint: Checkpoint) -> bool:
+    """A model learns more from its own labels if it must find them again with part of the input hidden."""
+    if not (config.train_layers and split(checkpoint, config.train_layers)[1]):  # a head alone cannot fill a gap in
+        warn_no_effect(["mask_frozen"] if config.mask_frozen else [], "without frozen layers below trained ones")
+        return False
+    teaches_itself = bool(config.unlabelled) and not config.teacher
+    return teaches_itself and not config.augment if config.mask_frozen is None else config.mask_frozen
 
 
 def faded(start_share: float, hours: float) -> float:

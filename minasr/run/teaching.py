@@ -89,7 +89,11 @@ def second_round(
     if has_labels and not has_begun:
         log.info("The first round trains on the labelled clips alone.")
         with closing(train(first_config, **rows)) as reports:
-            yield from (report for report in reports if report.kind != "end")
+            for report in reports:
+                if report.kind == "start" and report.step and not report.metrics["expected_seconds"]:
+                    log.info("It is finished already.")
+                elif report.kind != "end":
+                    yield report
 
     with quiet():  # all that there is to say of these is said when they are read for training
         human, held_out, digests = _labelled_by_people(asked, rows, world, has_labels)

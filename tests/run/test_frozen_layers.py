@@ -51,7 +51,7 @@ def test_each_clip_is_heard_once_and_a_full_cache_changes_nothing(folders, quick
 
 @pytest.mark.parametrize("name", ["tdt", "w2v-bert"])
 def test_resuming_with_an_empty_cache_is_exact_and_validation_is_evals(folders, quick, name):
-    settings = quick | {"init": folders[name], "train_layers": 1, "device": "cpu"}
+    settings = quick | {"init": folders[name], "train_layers": 1, "device": "cpu", "mask_frozen": name == "w2v-bert"}
     run_training(**settings | {"out": "whole"})
     for report in (reports := minasr.train(minasr.TrainConfig(**settings))):
         if report.kind == "validation" and report.step == 3:
@@ -59,6 +59,20 @@ def test_resuming_with_an_empty_cache_is_exact_and_validation_is_evals(folders, 
     assert run_training(**settings)[0].step == 3 and same_weights("whole/last", quick["out"] / "last")
     scored = minasr.evaluate(minasr.load(quick["out"] / "last"), quick["valid"])
     assert read_jsonl(quick["out"] / "metrics.jsonl")[-1]["cer"] == scored.cer
+
+
+@pytest.mark.parametrize("name", ["tdt", "w2v-bert"])
+def test_masks_change_what_is_trained_on_and_never_what_is_kept(folders, quick, name):
+    settings = quick | NO_RANDOMNESS | {"init": folders[name], "train_layers": 1, "device": "cpu"}
+    run_training(**settings | {"out": "plain"})
+    run_training(**settings | {"out": "masked", "mask_frozen": True})
+    run_training(**settings | {"out": "no-room", "mask_frozen": True, "cache_gb": 0})
+    assert same_weights("masked/last", "no-room/last") and not same_weights("masked/last", "plain/last")
+
+
+def test_masks_for_a_head_alone_are_named_as_idle(quick, caplog):
+    with opened_job(**quick | {"train_layers": 0, "mask_frozen": True}) as job:
+        assert not job.config.mask_frozen and "--mask-frozen" in caplog.text
 
 
 def test_more_layers_than_there_are_is_refused(quick):

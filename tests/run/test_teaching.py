@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,6 +68,20 @@ def test_validation_audio_is_left_out_and_named(taught, caplog):
     assert len(labels_of(taught)) == 10 and "copy.wav" in caplog.text
 
 
+def test_a_teacher_that_is_no_better_is_named_before_step_one(folders, taught, tone_model, caplog):
+    for name, student in [("stronger", folders["layer"]), ("equal", tone_model)]:
+        config = minasr.TrainConfig(**taught | {"init": student, "out": name})
+        with closing(minasr.train(config)) as reports:
+            next(report for report in reports if report.kind == "step")
+        assert ("unlikely to help" in caplog.text) == (name == "equal")
+
+
+def test_with_no_usable_label_no_step_is_taken_and_no_leak_is_claimed(folders, taught, tone_model, caplog):
+    summary = run_training(**taught | {"init": tone_model, "teacher": folders["layer"]})[-1].metrics
+    assert summary["last"]["step"] == 0 and "no label" in summary["likely_cause"]
+    assert summary["shared_clips"] == 0 and "look better" not in caplog.text
+
+
 def test_a_random_teacher_leaves_the_model_from_before_and_says_so(folders, taught, tone_model, tones, cli):
     settings = taught | {"init": tone_model, "teacher": folders["layer"], "max_steps": 8, "eval_every": 8}
     status, out, _ = cli("train", *flags_of(**settings | {"train": tones["train"], "lr": 3e-3}))
@@ -78,6 +94,22 @@ def test_with_no_teacher_the_model_teaches_itself_after_a_first_round(taught, to
     assert [report.kind for report in reports].count("start") == 2 and reports[-1].kind == "end"
     assert {row["teacher"] for row in labels_of(taught)} == {str(taught["out"] / "first-round" / "best")}
     assert json.loads((taught["out"] / "settings.json").read_text())["weights"][0] >= 1 / 3
+
+
+def test_a_run_that_was_stopped_between_its_rounds_goes_on_with_the_second(taught, tone_model, tones, monkeypatch):
+    settings = taught | {"init": tone_model, "train": tones["train"]}
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(model_labels, "_whole", mock.Mock(side_effect=KeyboardInterrupt))
+        run_training(**settings)
+    assert {report.out for report in run_training(**settings)} == {str(taught["out"])}
+
+
+def test_only_a_round_on_the_models_own_labels_masks_the_frozen_layers_output(folders, taught, tones):
+    settings = taught | {"init": folders["layer"], "train": tones["train"], "train_layers": 1, "max_steps": 1}
+    run_training(**settings | {"teacher": None, "out": "itself"})
+    run_training(**settings | {"out": "taught"})
+    stored = [Path(run, "settings.json").read_text() for run in ("itself/first-round", "itself", "taught")]
+    assert [json.loads(each)["mask_frozen"] for each in stored] == [False, True, False]
 
 
 def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
