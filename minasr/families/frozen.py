@@ -18,8 +18,8 @@ from minasr.core.types import UserError
 from minasr.families.checkpoint import Checkpoint
 from minasr.families.surgery import copy_sharing_weights
 
-MASKED_TIME, MASK_SECONDS = 0.4, 0.1  # the share of the frames that masks cover at most, and the length of one
-MASKED_CHANNELS, MASK_CHANNELS = 0.5, 64
+TIME_SHARE, SPAN_SECONDS = 0.4, 0.1  # the share of the frames that masks cover at most, and the length of one
+CHANNEL_SHARE, SPAN_CHANNELS = 0.5, 64  # the same for the channels
 
 
 class Anatomy(NamedTuple):
@@ -110,11 +110,11 @@ def mask_frozen_output(model: nn.Module, frame_seconds: float) -> None:
     for encoder in model.modules():
         if isinstance(encoder, SplitEncoder):
             encoder.masks = SpecAugmentConfig(
-                mask_time_prob=MASKED_TIME,
-                mask_time_length=max(round(MASK_SECONDS / frame_seconds), 1),
+                mask_time_prob=TIME_SHARE,
+                mask_time_length=max(round(SPAN_SECONDS / frame_seconds), 1),
                 mask_time_min_masks=0,
-                mask_feature_prob=MASKED_CHANNELS,
-                mask_feature_length=MASK_CHANNELS,
+                mask_feature_prob=CHANNEL_SHARE,
+                mask_feature_length=SPAN_CHANNELS,
             )
 
 

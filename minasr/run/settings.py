@@ -140,11 +140,13 @@ def with_defaults(
 
 def _masks_frozen_output(config: TrainConfig, checkpoint: Checkpoint) -> bool:
     """A model learns more from its own labels if it must find them again with part of the input hidden."""
-    if not (config.train_layers and split(checkpoint, config.train_layers)[1]):  # a head alone cannot fill a gap in
-        warn_no_effect(["mask_frozen"] if config.mask_frozen else [], "without frozen layers below trained ones")
-        return False
     teaches_itself = bool(config.unlabelled) and not config.teacher
-    return teaches_itself and not config.augment if config.mask_frozen is None else config.mask_frozen
+    by_default = teaches_itself and not config.augment
+    is_wanted = by_default if config.mask_frozen is None else config.mask_frozen
+    if is_wanted and config.train_layers and split(checkpoint, config.train_layers)[1]:
+        return True  # only with trained layers above the masks, since a head alone cannot fill a gap in
+    warn_no_effect(["mask_frozen"] if config.mask_frozen else [], "without frozen layers below trained ones")
+    return False
 
 
 def faded(start_share: float, hours: float) -> float:
