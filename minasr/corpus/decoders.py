@@ -59,7 +59,7 @@ def open_sound(file: BinaryIO, clip: Clip) -> Sound:
 
 
 def _open(file: BinaryIO, clip: Clip) -> Sound:
-    import soundfile  # here, so that arrays in memory need no decoder
+    from minasr.corpus.libsndfile import soundfile  # here, so that arrays in memory need no decoder
 
     if links := _ogg_links(file):
         return _with_soundfile([soundfile.SoundFile(link) for link in links], clip.start)
@@ -84,7 +84,7 @@ def _ogg_links(file: BinaryIO) -> list[BinaryIO]:
 
 
 def _with_soundfile(parts: list[Any], start: float) -> Sound:
-    import soundfile
+    from minasr.corpus.libsndfile import soundfile
 
     def blocks() -> Iterator[Block]:
         seconds_to_skip = start

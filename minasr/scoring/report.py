@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
-import soundfile
 
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.corpus import audio
+from minasr.corpus.libsndfile import soundfile
 from minasr.records import Clip
 from minasr.scoring.error_rates import Scored, aligned_words
 from minasr.utils import plural

@@ -126,7 +126,7 @@ def embedded_audio(path: str, column: str, row: int) -> bytes:
         return sound
     if sound.get("bytes"):
         return sound["bytes"]
-    import soundfile
+    from minasr.corpus.libsndfile import soundfile
 
     file = io.BytesIO()
     soundfile.write(file, np.array(sound["array"], np.float32), sound["sampling_rate"], "FLOAT", format="WAV")
