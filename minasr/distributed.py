@@ -1,7 +1,9 @@
 """Several processes under torchrun. With one process every method here does nothing, so callers never ask."""
 
+import atexit
 import json
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -78,11 +80,20 @@ class World:
         return result
 
 
+def _let_gloo_finish() -> None:
+    """Gloo's threads need the GIL to free a finished collective's tensors, and abort the process if Python is shutting
+    down by then. They cannot be joined, since torch itself keeps the group alive, so they are given time instead.
+    """
+    time.sleep(0.25)
+
+
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
+    atexit.unregister(_let_gloo_finish)  # so that it runs once, however many runs a process makes
+    atexit.register(_let_gloo_finish)
     ours = not dist.is_initialized()
     if ours:  # ranks wait for each other through checks and saves, which can be slow
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))

@@ -165,6 +165,27 @@ def test_a_run_resumes_on_fewer_ranks_after_one_dies(quick, train_on):
     assert sorted(map(int, before + after)) == list(range(1, 25))
 
 
+# Ends while one of Gloo's threads waits for the GIL to free a tensor, as happens by chance on a busy machine.
+LATE_THREAD = """
+import sys, time, torch
+from minasr.distributed import join_world
+torch.distributed.init_process_group("gloo")
+with join_world(torch.device("cpu")) as world:
+    world.gather(None)
+    sys.setswitchinterval(0.4)
+    torch.distributed.all_reduce(torch.zeros(1 << 20), async_op=True)
+    until = time.monotonic() + 0.3
+    while time.monotonic() < until:
+        pass
+"""
+
+
+def test_a_rank_ends_cleanly_while_gloo_is_still_freeing_a_tensor(torchrun):
+    Path("late.py").write_text(LATE_THREAD)
+    done = torchrun(2, "late.py")
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize(("model", "name"), [("whisper", "whisper"), ("pretrain", "pretrained")])
 def test_two_nodes_train_together(folders, quick, torchrun, model, name):
     settings = quick | {"model": model, "init": folders[name], "max_steps": 3}
