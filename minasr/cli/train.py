@@ -10,6 +10,7 @@ from minasr.cli.flags import train_config
 from minasr.cli.text import loops, percent, say, short_path, span, table
 from minasr.config import TrainConfig
 from minasr.families.registry import plugin_flags
+from minasr.run.costs import is_finished
 from minasr.run.state import Report
 from minasr.run.stopping import caller_always_continues
 from minasr.run.train import train
@@ -62,7 +63,7 @@ def printer(config: TrainConfig) -> Iterator[Callable[[Report], None]]:
 
 def announce(report: Report) -> None:
     facts, settings = report.metrics, report.metrics["settings"]
-    if report.step and not facts["expected_seconds"]:
+    if is_finished(report):
         log.info("This run is finished. To train it further, raise --epochs or --max-steps.")
         return
     weights = f"{facts['parameters'] / 1e6:.1f} M weights, {facts['trained_parameters'] / 1e6:.1f} M of them trained"

@@ -15,6 +15,7 @@ from minasr.corpus.sampler import EpochPlan, Position
 from minasr.fast.training import has_bf16_layers, has_int8
 from minasr.run.job import Job
 from minasr.run.memory import bytes_of, every_layer, seconds_that_fit, try_batch
+from minasr.run.state import Report
 from minasr.utils import log
 
 
@@ -85,3 +86,8 @@ def measure_costs(job: Job, stored: dict[str, Any] | None) -> dict[str, Any]:
             "The run needs up to %.0f MB of disk, and only %.0f MB are free.", facts["disk_bytes"] / 1e6, free / 1e6
         )
     return facts
+
+
+def is_finished(start: Report) -> bool:
+    """Whether a "start" report is that of a resumed run with no step left to take."""
+    return start.step > 0 and not start.metrics["expected_seconds"]

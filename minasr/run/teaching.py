@@ -29,6 +29,7 @@ from minasr.families.locating import locate
 from minasr.fast.training import frozen_precision
 from minasr.run.checksums import checksums_of
 from minasr.run.corpora import Checker, ModelLabels, label_problem, read_corpora, read_test_set
+from minasr.run.costs import is_finished
 from minasr.run.folder import RunFolder, writing_to
 from minasr.run.frozen_layers import frozen_layers, output_cache
 from minasr.run.journal import discard
@@ -90,7 +91,7 @@ def second_round(
         log.info("The first round trains on the labelled clips alone.")
         with closing(train(first_config, **rows)) as reports:
             for report in reports:
-                if report.kind == "start" and report.step and not report.metrics["expected_seconds"]:
+                if report.kind == "start" and is_finished(report):
                     log.info("It is finished already.")
                 elif report.kind != "end":
                     yield report
