@@ -14,3 +14,4 @@ with soundfile.SoundFile(io.BytesIO(), "w+", 8000, 1, "FLOAT", format="WAV") as 
     for _dtype in ("float32", "int16"):
         _sound.seek(0)
         _sound.read(dtype=_dtype)
+str(soundfile.LibsndfileError(1))  # even the wording of an error is a call

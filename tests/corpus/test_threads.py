@@ -1,5 +1,7 @@
 """Several threads may read audio, from the very first file on."""
 
+from pathlib import Path
+
 import pytest
 import soundfile
 
@@ -8,11 +10,12 @@ from helpers import noise, posix_only, run_python
 # A garbage collection lets another thread run. In a fresh fork for each one that falls inside soundfile, a second
 # thread does the same work at that moment. Prints each fork's exit status.
 INTERRUPTED = """
-import gc, itertools, os, sys, threading, soundfile
+import contextlib, gc, itertools, os, sys, threading, soundfile
 from minasr.corpus import audio
 from minasr.records import Clip
 def work():
-    audio.read(Clip("plain.wav"))
+    with contextlib.suppress(audio.AudioError):
+        audio.read(Clip(sys.argv[1], start=0.01))
 def collected(phase, _):
     global seen
     litter.extend([set(), set(), set()])  # so that the next allocation collects again
@@ -35,7 +38,9 @@ for chosen in itertools.count(1):
 
 @pytest.mark.slow
 @posix_only
-def test_two_threads_may_make_the_first_calls_to_libsndfile_at_once():
-    soundfile.write("plain.wav", noise(800), 16000)
-    *statuses, last = run_python("-c", INTERRUPTED, OMP_NUM_THREADS="1").stdout.split()
+@pytest.mark.parametrize("name", ["whole.flac", "cut.flac"])
+def test_two_threads_may_make_the_first_calls_to_libsndfile_at_once(name):
+    soundfile.write("whole.flac", noise(1600), 16000)
+    Path("cut.flac").write_bytes(Path("whole.flac").read_bytes()[:-300])
+    *statuses, last = run_python("-c", INTERRUPTED, name, OMP_NUM_THREADS="1").stdout.split()
     assert set(statuses) == {"0"} and last == "3"
