@@ -12,7 +12,7 @@ if __name__ == "__main__":
     with command_line(["train", *sys.argv[1:]]) as options:
         # These import torch, which takes seconds, so they come after --help has had its turn.
         from minasr.cli.train import printer
-        from minasr.run.train import train
+        from minasr.training.train import train
 
         config, _ = train_config(options)
         with printer(config) as show:

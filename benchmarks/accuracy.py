@@ -17,15 +17,15 @@ import numpy as np
 import minasr
 from minasr.cli.text import percent, span
 from minasr.core.text import basic
-from minasr.corpus import audio
-from minasr.corpus.augmentation import draw_noise, mix
-from minasr.corpus.checks import measure
-from minasr.corpus.formats.columns import ReadOptions
-from minasr.corpus.formats.sources import open_corpus
+from minasr.data import audio
+from minasr.data.augmentation import draw_noise, mix
+from minasr.data.checks import measure
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus
+from minasr.decoding.recordings import audio_files
 from minasr.records import Clip
-from minasr.run.frozen_layers import frozen_layers
 from minasr.scoring.error_rates import aligned_words
-from minasr.transcribe.recordings import audio_files
+from minasr.training.frozen_layers import frozen_layers
 
 from harness import print_table, read_manifest
 

@@ -115,7 +115,7 @@ def around_encoder(run: Callable[[dict], Any]) -> Transcribe:
     import torch
 
     import minasr
-    from minasr.families.parakeet.encoder import features
+    from minasr.models.parakeet.encoder import features
 
     class PeersEncoder(torch.nn.Module):
         def forward(self, audio: Any, lengths: Any, states: None = None) -> tuple[Any, Any]:

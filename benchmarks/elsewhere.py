@@ -15,7 +15,7 @@ from ctranslate2.converters import TransformersConverter
 from faster_whisper import WhisperModel
 
 import minasr
-from minasr.corpus import audio
+from minasr.data import audio
 from minasr.records import Clip
 
 from harness import print_table, read_manifest

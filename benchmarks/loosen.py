@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 
 from minasr.core.types import SAMPLE_RATE
-from minasr.corpus import audio
+from minasr.data import audio
 from minasr.records import Clip
 
 from harness import read_manifest, write_manifest

@@ -11,8 +11,8 @@ from torch import nn
 
 from minasr.core import whisper
 from minasr.core.layers import LayerStack
-from minasr.families.parakeet import encoder as parakeet
-from minasr.families.parakeet.transducer import Transducer, TransducerConfig
+from minasr.models.parakeet import encoder as parakeet
+from minasr.models.parakeet.transducer import Transducer, TransducerConfig
 
 from harness import print_table
 

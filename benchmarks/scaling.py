@@ -54,9 +54,9 @@ def write_shards(rows: list[dict], folder: Path, kind: str, count: int) -> Path:
 def loading_seconds(settings: dict) -> float:
     """For each clip of the run's own first epoch, with no training."""
     import minasr
-    from minasr.corpus.sampler import Position
+    from minasr.data.sampler import Position
 
-    with mock.patch("minasr.run.train.measure_costs", return_value={}) as measure_costs:
+    with mock.patch("minasr.training.train.measure_costs", return_value={}) as measure_costs:
         reports = minasr.train(minasr.TrainConfig(**settings, init="scratch", device="cpu"))
         next(reports)
     feed, began = measure_costs.call_args.args[0].feed, time.perf_counter()
@@ -69,7 +69,7 @@ def measure(request: dict) -> None:
     import minasr
     from minasr.cli.main import keep_freed_memory
     from minasr.cli.main import main as command_line
-    from minasr.corpus import audio
+    from minasr.data import audio
     from minasr.records import Clip
 
     keep_freed_memory()

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from minasr.prepare.subtitle_files import cues_in
-from minasr.transcribe.subtitles import FUNCTION_WORDS, clock
+from minasr.align.subtitles import FUNCTION_WORDS, clock
+from minasr.align.transcripts import cues_in
 
 from harness import print_table, read_manifest
 

@@ -7,22 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from minasr.core.types import Batch, Output, UserError
-from minasr.families.registry import register
+from minasr.models.registry import register
 from minasr.records import Segment, TrainingError, Word
 
 if TYPE_CHECKING:
     from minasr.config import TrainConfig
-    from minasr.families.base import Family
-    from minasr.families.checkpoint import Checkpoint
-    from minasr.families.ctc.family import CTCFamily
-    from minasr.families.loading import load_checkpoint
-    from minasr.families.seq2seq.family import Seq2SeqFamily
-    from minasr.run.state import Report
-    from minasr.run.train import train
+    from minasr.decoding.recognizer import Recognizer, load
+    from minasr.decoding.transcript import Transcript
+    from minasr.models.checkpoint import Checkpoint
+    from minasr.models.ctc import CTCFamily
+    from minasr.models.family import Family
+    from minasr.models.loading import load_checkpoint
+    from minasr.models.seq2seq import Seq2SeqFamily
     from minasr.scoring.evaluation import evaluate
     from minasr.scoring.result import Evaluation, score
-    from minasr.transcribe.recognizer import Recognizer, load
-    from minasr.transcribe.transcript import Transcript
+    from minasr.training.state import Report
+    from minasr.training.train import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,19 +34,19 @@ __all__ = [
 # Imported at first use, so that `--help` does not wait for torch, and the core runs without the other packages.
 _HOMES = {
     "TrainConfig": "config",
-    "Family": "families.base",
-    "Checkpoint": "families.checkpoint",
-    "CTCFamily": "families.ctc.family",
-    "load_checkpoint": "families.loading",
-    "Seq2SeqFamily": "families.seq2seq.family",
-    "Report": "run.state",
-    "train": "run.train",
+    "Family": "models.family",
+    "Checkpoint": "models.checkpoint",
+    "CTCFamily": "models.ctc",
+    "load_checkpoint": "models.loading",
+    "Seq2SeqFamily": "models.seq2seq",
+    "Report": "training.state",
+    "train": "training.train",
     "evaluate": "scoring.evaluation",
     "Evaluation": "scoring.result",
     "score": "scoring.result",
-    "Recognizer": "transcribe.recognizer",
-    "load": "transcribe.recognizer",
-    "Transcript": "transcribe.transcript",
+    "Recognizer": "decoding.recognizer",
+    "load": "decoding.recognizer",
+    "Transcript": "decoding.transcript",
 }
 
 

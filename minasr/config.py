@@ -13,12 +13,11 @@ from typing import Any
 
 from minasr.core.languages import TASKS
 from minasr.core.types import UserError
-from minasr.corpus.formats.columns import ReadOptions
-from minasr.corpus.formats.sources import absolute_source, as_list, parse_source, sample_folder
-from minasr.corpus.formats.textfile import numbered_lines
-from minasr.corpus.normalizers import NORMALIZERS
-from minasr.corpus.orthography import Orthography
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import absolute_source, as_list, parse_source, sample_folder
+from minasr.data.formats.textfile import numbered_lines
 from minasr.records import flag
+from minasr.text.normalizers import NORMALIZERS, Orthography
 
 CORPORA = ("train", "valid", "test")
 PATH_LISTS = (*CORPORA, "retain", "noise", "unlabelled")

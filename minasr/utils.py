@@ -2,21 +2,17 @@
 
 import ctypes
 import hashlib
-import json
 import logging
 import os
 import platform
 import re
 import shlex
-import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -25,8 +21,6 @@ from minasr.records import flag
 
 T = TypeVar("T")
 log = logging.getLogger("minasr")
-
-FORMAT_VERSION = 1  # of everything that minasr stores for itself; see docs/runs.md
 
 
 def warn_no_effect(names: Iterable[str], why: str) -> None:
@@ -80,74 +74,6 @@ def require(module: str, extra: str) -> ModuleType:
         raise UserError(
             f'This needs the {extra} extra ({error}). In the minasr folder, run: pip install ".[{extra}]"'
         ) from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read as JSON ({error}). Restore or fetch it again.") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path} should hold a JSON object. Restore or fetch it again.")
-    return value
-
-
-def check_format(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    if stored.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer minasr (format {stored['format']}). Upgrade minasr.")
-    return stored
-
-
-def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Path], bool] = lambda path: True) -> bool:
-    """The one way to write a file: readers see the old one or the new, never a part. A device or a pipe is written to.
-
-    `may_replace` is asked at the last moment about a file that is in the way. Returns whether it was written.
-    """
-    data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
-    target = path.resolve()  # a link stays a link
-    partial = target.with_name(f".{target.name[:100]}.tmp")
-    try:
-        if is_stream(path):
-            with open(path, "ab") as file:
-                return file.write(data) >= 0
-        with open(partial, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            if not may_replace(target):
-                return False
-            shutil.copymode(target, partial)
-        rename(partial, target)
-        return True
-    except OSError as error:
-        error.filename = str(path)  # a failed write does not name its file
-        raise
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
-def is_stream(path: Path) -> bool:
-    """A device or a pipe; or standard output, wherever the shell has sent it."""
-    return path.is_fifo() or path.is_char_device() or str(path).startswith(("/dev/std", "/dev/fd/"))
-
-
-def rename(old: Path, new: Path) -> None:
-    """On Windows this fails for as long as a virus scanner or an indexer has a file open, so it is tried again."""
-    for pause in (0.1, 0.3, 1, 3):
-        with suppress(PermissionError):
-            return os.replace(old, new)
-        time.sleep(pause)
-    return os.replace(old, new)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
-
-
-def json_lines(rows: Iterable[dict[str, Any]]) -> str:
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def printable(text: str) -> str:

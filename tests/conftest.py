@@ -12,8 +12,8 @@ import torch
 from hypothesis import settings
 
 from minasr.cli.main import main
-from minasr.families.wav2vec2.folders import PRESETS
-from minasr.transcribe import vad
+from minasr.decoding import vad
+from minasr.models.wav2vec2.family import PRESETS
 from minasr.utils import log
 
 import helpers
@@ -47,8 +47,8 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     log.handlers, log.propagate = [], True  # as before the command line set it up
     log.setLevel(logging.INFO)
-    monkeypatch.setattr("minasr.families.registry.REGISTERED", [])
-    monkeypatch.setattr("minasr.families.registry.PLUGINS", [])
+    monkeypatch.setattr("minasr.models.registry.REGISTERED", [])
+    monkeypatch.setattr("minasr.models.registry.PLUGINS", [])
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +61,7 @@ def no_waiting_for_the_disk(monkeypatch):
 def no_plots(request, monkeypatch):
     """Drawing the curves takes several times as long as training a tiny model."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("minasr.run.logs.plot_curves", lambda job: None)
+        monkeypatch.setattr("minasr.training.logs.plot_curves", lambda job: None)
 
 
 @pytest.fixture(autouse=True)

@@ -307,7 +307,7 @@ def logits_of(model):
 def opened_job(**settings):
     """A run's job, as it is before step 1."""
     with (
-        mock.patch("minasr.run.train.measure_costs", return_value={}) as measure,
+        mock.patch("minasr.training.train.measure_costs", return_value={}) as measure,
         closing(minasr.train(minasr.TrainConfig(**{"device": "cpu", **settings}))) as reports,
     ):
         next(reports)

@@ -9,9 +9,9 @@ from minasr.core.speech2text import Speech2Text, Speech2TextConfig
 from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.core.whisper import Whisper, WhisperConfig
 from minasr.devices import cuda_settings
-from minasr.families.parakeet.transducer import Transducer, TransducerConfig
-from minasr.families.w2v_bert.model import W2vBertConfig, W2vBertForCTC
-from minasr.run import memory
+from minasr.models.parakeet.transducer import Transducer, TransducerConfig
+from minasr.models.w2v_bert import W2vBertConfig, W2vBertForCTC
+from minasr.training import memory
 
 from helpers import (
     MODELS,

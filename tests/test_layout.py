@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from minasr.families.registry import BUILT_IN
+from minasr.models.registry import BUILT_IN
 
 from helpers import ROOT, run_example, run_python
 
@@ -81,7 +81,7 @@ def test_nothing_reaches_into_private_members_swaps_classes_or_hooks_modules():
             if isinstance(node, ast.Attribute):
                 assert node.attr != "__class__" and "_hook" not in node.attr.replace("saved_tensors_hooks", ""), module
                 if re.match("_[a-z]", node.attr) and node.attr not in public | private_to_torch:
-                    assert ast.unparse(node.value) == "self" or module == "minasr.corpus.corpus", (module, node.attr)
+                    assert ast.unparse(node.value) == "self" or module == "minasr.data.corpus", (module, node.attr)
 
 
 def files_run_by(work):

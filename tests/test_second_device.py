@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import minasr
 from minasr.core.loop import train_step
-from minasr.transcribe.recognizer import Recognizer
+from minasr.decoding.recognizer import Recognizer
 
 from helpers import FAMILIES, noise
 

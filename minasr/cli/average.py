@@ -7,8 +7,8 @@ from safetensors import SafetensorError
 
 from minasr.cli.text import say
 from minasr.core.types import UserError, cause_of
-from minasr.families.averaging import average
-from minasr.run.folder import replace_folder
+from minasr.files import replace_folder
+from minasr.models.averaging import average
 
 
 def run(options: Namespace) -> int:

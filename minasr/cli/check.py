@@ -11,12 +11,12 @@ from minasr.cli.flags import picked
 from minasr.cli.outputs import check_outputs, is_replaceable
 from minasr.cli.text import say, table
 from minasr.config import FIELDS, TrainConfig
-from minasr.corpus.checks import shared_audio
-from minasr.corpus.corpus import Corpus
-from minasr.families.checkpoint import Checkpoint
-from minasr.families.loading import starting_checkpoint
-from minasr.run.corpora import Checker, validation_sources
-from minasr.run.settings import check_options, with_model
+from minasr.data.checks import shared_audio
+from minasr.data.corpus import Corpus
+from minasr.models.checkpoint import Checkpoint
+from minasr.models.loading import starting_checkpoint
+from minasr.training.corpora import Checker, validation_sources
+from minasr.training.settings import check_options, with_model
 from minasr.utils import human_time, plural
 
 MOST_LISTED = 120  # characters of an alphabet

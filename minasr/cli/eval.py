@@ -8,14 +8,15 @@ from minasr.cli import scores
 from minasr.cli.flags import DECODING, READING, picked
 from minasr.cli.outputs import check_outputs, write_output
 from minasr.core.types import UserError
-from minasr.corpus.formats.columns import ReadOptions
-from minasr.corpus.formats.sources import open_corpus, sample_folder
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus, sample_folder
+from minasr.decoding.recognizer import Recognizer, load
 from minasr.distributed import join_world
-from minasr.run.folder import newest_run
+from minasr.files import json_lines
 from minasr.scoring.error_rates import Scored
 from minasr.scoring.evaluation import orthography_for, score_corpus
-from minasr.transcribe.recognizer import Recognizer, load
-from minasr.utils import json_lines, log, warn_no_effect
+from minasr.training.folder import newest_run
+from minasr.utils import log, warn_no_effect
 
 
 def load_recognizer(options: Namespace, checkpoint: str | None = None) -> Recognizer:

@@ -8,9 +8,9 @@ from typing import Any
 
 from minasr.config import FIELDS, PATH_LISTS, TrainConfig, kind_of, read_toml
 from minasr.core.languages import TASKS
-from minasr.corpus.normalizers import NORMALIZERS
-from minasr.families.registry import model_names
+from minasr.models.registry import model_names
 from minasr.records import flag
+from minasr.text.normalizers import NORMALIZERS
 from minasr.utils import warn_no_effect
 
 READING = ("audio_column", "text_column", "encoding", "precut", "text_suffix", "tier")

@@ -17,17 +17,17 @@ from minasr.cli.train import command
 from minasr.config import TrainConfig
 from minasr.core.text import basic
 from minasr.core.types import UserError
-from minasr.corpus.checks import measure
-from minasr.corpus.corpus import Corpus
-from minasr.corpus.formats.columns import ReadOptions
-from minasr.corpus.formats.sources import open_corpus
-from minasr.families.checkpoint import Checkpoint
-from minasr.families.fusion.scorers import pieces_of
-from minasr.families.fusion.token_model import UNKNOWN, is_by_characters, token_name
-from minasr.families.loading import load_trained
+from minasr.data.checks import measure
+from minasr.data.corpus import Corpus
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus
+from minasr.decoding.language_models import UNKNOWN, is_by_characters, token_name
+from minasr.decoding.scorers import pieces_of
 from minasr.lm import kneser_ney, tuning
-from minasr.lm.arpa import arpa_lines, header_line
+from minasr.lm.kneser_ney import arpa_lines, header_line
 from minasr.lm.texts import Sentences
+from minasr.models.checkpoint import Checkpoint
+from minasr.models.loading import load_trained
 from minasr.records import Clip
 from minasr.scoring.evaluation import score_corpus
 from minasr.scoring.result import Evaluation

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TextIO
 import minasr
 from minasr.cli import flags
 from minasr.core.types import UserError
-from minasr.families.registry import load_plugins
+from minasr.models.registry import load_plugins
 from minasr.records import TrainingError
 from minasr.utils import log, printable
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from minasr.core.types import UserError
+from minasr.files import is_stream, write_atomically
 from minasr.records import Clip
-from minasr.utils import is_stream, write_atomically
 
 # How each kind of output begins. Only an earlier one of the same kind may be replaced.
 OPENINGS = {

@@ -10,24 +10,24 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from minasr.align import rows, transcripts
+from minasr.align.journal import Journal, only_writer
+from minasr.align.passages import faults, passages_of
 from minasr.cli.eval import load_recognizer
 from minasr.cli.flags import picked
 from minasr.cli.outputs import check_writable, path_from
 from minasr.cli.text import say, short_path, table
 from minasr.core.types import UserError
-from minasr.corpus import audio
-from minasr.corpus.audio import AUDIO_SUFFIXES
-from minasr.corpus.formats import annotations
-from minasr.corpus.formats.beside import files_named_as, plain_name
-from minasr.corpus.formats.textfile import file_bytes
-from minasr.prepare import rows, transcripts
-from minasr.prepare.journal import Journal, only_writer
-from minasr.prepare.passages import passages_of
-from minasr.prepare.word_alignment import faults
+from minasr.data import audio
+from minasr.data.audio import AUDIO_SUFFIXES
+from minasr.data.formats import annotations
+from minasr.data.formats.folders import files_named_as, plain_name
+from minasr.data.formats.textfile import file_bytes
+from minasr.decoding.recognizer import Recognizer
+from minasr.decoding.recordings import as_recording, audio_files
+from minasr.files import json_lines, write_atomically
 from minasr.records import Recording
-from minasr.transcribe.recognizer import Recognizer
-from minasr.transcribe.recordings import as_recording, audio_files
-from minasr.utils import digest, human_time, json_lines, log, plural, printable, shell_command, write_atomically
+from minasr.utils import digest, human_time, log, plural, printable, shell_command
 
 TAG = "a tag or a speaker's name"
 SEARCH = ("language", "batch_seconds", "beam", "hotwords", "hotword_weight", "lm", "lm_weight", "lm_bonus")

@@ -6,12 +6,11 @@ from itertools import chain
 from minasr.cli import scores
 from minasr.cli.flags import READING, picked
 from minasr.cli.outputs import check_outputs
-from minasr.corpus.checks import warn_of_model_labels
-from minasr.corpus.formats.columns import ReadOptions
-from minasr.corpus.orthography import Orthography
-from minasr.scoring.pairing import paired
+from minasr.data.checks import warn_of_model_labels
+from minasr.data.formats.columns import ReadOptions
 from minasr.scoring.result import score_pairs
-from minasr.scoring.transcript_files import read_hypotheses, read_references
+from minasr.scoring.transcript_files import paired, read_hypotheses, read_references
+from minasr.text.normalizers import Orthography
 from minasr.utils import log
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from minasr.cli.flags import READING, picked
 from minasr.cli.outputs import write_output
 from minasr.cli.text import loops, percent, say, span, table
-from minasr.corpus.formats.columns import ReadOptions, role_of
+from minasr.data.formats.columns import ReadOptions, role_of
 from minasr.records import Clip
-from minasr.scoring import breakdown, report
-from minasr.scoring.intervals import paired_difference
+from minasr.scoring import report
+from minasr.scoring.error_rates import paired_difference
 from minasr.scoring.result import Evaluation
 from minasr.utils import human_time, log, plural, warn_no_effect
 
@@ -20,7 +20,7 @@ from minasr.utils import human_time, log, plural, warn_no_effect
 def group_columns(options: Namespace, clips: Iterable[Clip]) -> list[str]:
     """The columns that --by names. Called before the work is done, since a name may be wrong."""
     reading = ReadOptions(**picked(options, READING))
-    return [breakdown.resolve_column(clips, name, role_of(name, reading)) for name in options.by]
+    return [report.resolve_column(clips, name, role_of(name, reading)) for name in options.by]
 
 
 def show(
@@ -33,9 +33,9 @@ def show(
         difference = asdict(paired_difference(ours, theirs))
         figures["comparison"] = {"checkpoint": options.compare, **other.as_dict(), "difference": difference}
     if columns:
-        figures["by"] = {column: breakdown.by_column(result.rows, column) for column in columns}
+        figures["by"] = {column: report.by_column(result.rows, column) for column in columns}
     if options.confusions:
-        figures["confusions"] = breakdown.confusions(result.rows, options.confusions, options.confusion_unit)
+        figures["confusions"] = report.confusions(result.rows, options.confusions, options.confusion_unit)
 
     elif not options.report:
         warn_no_effect(picked(options, ["confusion_unit"]), "without --confusions")
@@ -103,10 +103,10 @@ def write_report(
     options: Namespace, title: list[str], result: Evaluation, other: Evaluation | None, figures: dict[str, Any]
 ) -> None:
     rows = result.rows
-    usual = [name for name in ("speaker", "duration") if name in breakdown.column_names(row.clip for row in rows)]
+    usual = [name for name in ("speaker", "duration") if name in report.column_names(row.clip for row in rows)]
     figures = figures | {
-        "by": {column: breakdown.by_column(rows, column) for column in usual} | figures.get("by", {}),
-        "confusions": breakdown.confusions(rows, options.confusions or 10, options.confusion_unit),
+        "by": {column: report.by_column(rows, column) for column in usual} | figures.get("by", {}),
+        "confusions": report.confusions(rows, options.confusions or 10, options.confusion_unit),
     }
     page = report.render(
         [*title, *headline(figures)], tables(figures), rows, result.main_metric == "cer", other.rows if other else ()

@@ -9,11 +9,11 @@ from typing import Any
 from minasr.cli.flags import train_config
 from minasr.cli.text import loops, percent, say, short_path, span, table
 from minasr.config import TrainConfig
-from minasr.families.registry import plugin_flags
-from minasr.run.costs import is_finished
-from minasr.run.state import Report
-from minasr.run.stopping import caller_always_continues
-from minasr.run.train import train
+from minasr.models.registry import plugin_flags
+from minasr.training.costs import is_finished
+from minasr.training.state import Report
+from minasr.training.stopping import caller_always_continues
+from minasr.training.train import train
 from minasr.utils import human_time, log, plural, progress_bar, shell_command
 
 

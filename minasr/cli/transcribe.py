@@ -9,22 +9,23 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+from minasr.align import editable
+from minasr.align.passages import between_spaces
+from minasr.align.retiming import SubtitleFile
+from minasr.align.subtitles import LINE_WIDTH, MAX_CPS, MAX_SECONDS, cues, cues_of_lines, srt, vtt
+from minasr.align.transcripts import read_lines
 from minasr.cli.eval import load_recognizer
 from minasr.cli.flags import DECODING, picked
 from minasr.cli.outputs import check_writable, path_from
 from minasr.cli.text import say, short_path
 from minasr.core.types import UserError
-from minasr.corpus.normalizers import join_texts
-from minasr.prepare.transcripts import read_lines
-from minasr.prepare.word_alignment import between_spaces
+from minasr.decoding.recognizer import Recognizer
+from minasr.decoding.recordings import as_recording, audio_files
+from minasr.decoding.transcript import Transcript
+from minasr.files import write_atomically
 from minasr.records import Recording
-from minasr.transcribe import for_correcting
-from minasr.transcribe.recognizer import Recognizer
-from minasr.transcribe.recordings import as_recording, audio_files
-from minasr.transcribe.retiming import SubtitleFile
-from minasr.transcribe.subtitles import LINE_WIDTH, MAX_CPS, MAX_SECONDS, cues, cues_of_lines, srt, vtt
-from minasr.transcribe.transcript import Transcript
-from minasr.utils import log, plural, printable, require, warn_no_effect, write_atomically
+from minasr.text.normalizers import join_texts
+from minasr.utils import log, plural, printable, require, warn_no_effect
 
 SUBTITLES = {"srt": srt, "vtt": vtt}
 ALIGNING = ("language", "vad")  # the options of decoding that count with --align and --retime
@@ -78,7 +79,7 @@ def run(options: Namespace) -> int:
                 waiting[index] = f"{short_path(file)}\t{output}" if len(files) > 1 and kind == "txt" else output
         while next_to_print in waiting:
             if next_to_print == 0 and kinds == ["csv"] and not options.out:
-                say(for_correcting.as_csv([], "", True, picked(options, ("channel", "track"))).rstrip("\n"))
+                say(editable.as_csv([], "", True, picked(options, ("channel", "track"))).rstrip("\n"))
             if ready := waiting.pop(next_to_print):
                 say(ready.removesuffix("\n"))
             next_to_print += 1
@@ -176,13 +177,13 @@ def formatted(
         return result.text + "\n"
     if kind in SUBTITLES:
         return SUBTITLES[kind](result.segments, options.line_width, options.cue_seconds, options.max_cps or MAX_CPS)
-    rows, path = for_correcting.rows_of(result.segments, result.words, seconds), os.path.abspath(audio)
+    rows, path = editable.rows_of(result.segments, result.words, seconds), os.path.abspath(audio)
     path = path_from(target, path) if target else path
     if kind == "csv":
-        return for_correcting.as_csv(rows, path, bool(target), picked(options, ("channel", "track")))
+        return editable.as_csv(rows, path, bool(target), picked(options, ("channel", "track")))
     if kind == "eaf":
-        return for_correcting.as_eaf(rows, result.words, audio, path)
-    return for_correcting.as_textgrid(rows, result.words, seconds)
+        return editable.as_eaf(rows, result.words, audio, path)
+    return editable.as_textgrid(rows, result.words, seconds)
 
 
 def output_paths(files: list[Path], folder: Path, kind: str) -> list[Path]:

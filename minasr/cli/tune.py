@@ -7,11 +7,11 @@ from pathlib import Path
 from minasr.cli.flags import train_config
 from minasr.cli.text import percent, say, short_path, table
 from minasr.core.types import UserError
-from minasr.families.registry import plugin_flags
+from minasr.files import claimed, read_json
+from minasr.models.registry import plugin_flags
 from minasr.records import TrainingError
-from minasr.run.folder import claimed
-from minasr.run.settings import completed
-from minasr.utils import read_json, shell_command
+from minasr.training.settings import completed
+from minasr.utils import shell_command
 
 
 def run(options: Namespace) -> int:

@@ -1,6 +1,6 @@
 """The training loop: one for every model, device, precision and number of ranks.
 
-It needs only a model and batches. Validation, checkpoints and resuming are wrapped around it, in run/.
+It needs only a model and batches. Validation, checkpoints and resuming are wrapped around it, in training/.
 """
 
 import math

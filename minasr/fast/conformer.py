@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minasr.families.conformer import PointwiseConv
-from minasr.families.parakeet import encoder as parakeet
-from minasr.families.parakeet.transducer import PredictionNetwork
-from minasr.families.surgery import replace_modules
-from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast.convolutions import conv1d_channels_last
 from minasr.fast.int8 import fast_linear
 from minasr.fast.replace import take_parts
+from minasr.models import w2v_bert as w2v_bert
+from minasr.models.conformer import PointwiseConv
+from minasr.models.parakeet import encoder as parakeet
+from minasr.models.parakeet.transducer import PredictionNetwork
+from minasr.models.surgery import replace_modules
 
 
 class DepthwiseConv(nn.Module):

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minasr.families.conformer import PointwiseConv
-from minasr.families.surgery import replace_modules
-from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast.convolutions import conv1d_channels_last
 from minasr.fast.replace import take_parts
+from minasr.models import w2v_bert as w2v_bert
+from minasr.models.conformer import PointwiseConv
+from minasr.models.surgery import replace_modules
 
 NARROWEST_BF16 = 256  # narrower layers do too little arithmetic to repay rounding their inputs
 ROWS_MULTIPLE = 32  # oneDNN compiles a kernel for each new shape, so there should be few

@@ -17,9 +17,9 @@ from minasr.core import seq2seq_decoding, whisper
 from minasr.core.layers import KVCache
 from minasr.core.masking import to_device
 from minasr.core.types import cause_of
-from minasr.families.parakeet import search as transducer_search
-from minasr.families.parakeet.transducer import Transducer
+from minasr.decoding import transducer as transducer_search
 from minasr.fast.replace import is_all_known
+from minasr.models.parakeet.transducer import Transducer
 from minasr.utils import log
 
 STEPS_BETWEEN_SYNCS = 16

@@ -6,7 +6,7 @@ Shapes: N rows, D model width, V vocabulary size.
 import torch
 from torch import Tensor, nn
 
-from minasr.families.seq2seq.search import top_indices
+from minasr.decoding.seq2seq import top_indices
 from minasr.fast.int8 import Int8Linear, has_vnni
 from minasr.fast.kernels import PackedLinear, has_onednn
 

@@ -10,10 +10,6 @@ from minasr.core import speech2text, wav2vec2, whisper
 from minasr.core.batching import fill_batches
 from minasr.core.layers import Attention, DecoderLayer, EncoderLayer
 from minasr.core.types import SAMPLE_RATE
-from minasr.families.parakeet import encoder as parakeet
-from minasr.families.parakeet import transducer
-from minasr.families.surgery import copy_sharing_weights
-from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast.conformer import PackedPredictionNetwork, faster_layer
 from minasr.fast.convolutions import FrozenPositionalConv
 from minasr.fast.front_end import TiledFrontEnd
@@ -22,6 +18,10 @@ from minasr.fast.int8 import cpu_supports, fast_linear
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
 from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSkippingEncoder
+from minasr.models import w2v_bert as w2v_bert
+from minasr.models.parakeet import encoder as parakeet
+from minasr.models.parakeet import transducer
+from minasr.models.surgery import copy_sharing_weights
 from minasr.utils import warn_no_effect
 
 M = TypeVar("M", bound=nn.Module)

@@ -10,13 +10,13 @@ from torch import nn
 
 from minasr.core import layers, speech2text, wav2vec2, whisper
 from minasr.core.types import cause_of
-from minasr.families import conformer, frozen
-from minasr.families.lora import LoraLinear
-from minasr.families.parakeet import encoder as parakeet
-from minasr.families.parakeet import transducer
-from minasr.families.surgery import hooks_of, replace_modules
-from minasr.families.w2v_bert import model as w2v_bert
-from minasr.families.wav2vec2 import mms, pretraining, wavlm
+from minasr.models import conformer, frozen
+from minasr.models import w2v_bert as w2v_bert
+from minasr.models.lora import LoraLinear
+from minasr.models.parakeet import encoder as parakeet
+from minasr.models.parakeet import transducer
+from minasr.models.surgery import hooks_of, replace_modules
+from minasr.models.wav2vec2 import mms, pretraining, wavlm
 from minasr.utils import log
 
 ENCODER_LAYERS = (layers.EncoderLayer, wav2vec2.Layer, mms.AdapterLayer, parakeet.Layer, w2v_bert.Layer)

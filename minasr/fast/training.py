@@ -9,10 +9,6 @@ from torch import Tensor, nn
 
 from minasr.core import wav2vec2, whisper
 from minasr.core.layers import Attention, LayerStack
-from minasr.families.parakeet import encoder as parakeet
-from minasr.families.parakeet.transducer import JointNetwork
-from minasr.families.surgery import copy_sharing_weights, replace_modules
-from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast import inference
 from minasr.fast.conformer_training import Bf16Linear, TrainedDepthwiseConv, in_bf16
 from minasr.fast.convolutions import conv1d_channels_last
@@ -20,6 +16,10 @@ from minasr.fast.int8 import Int8Linear, cpu_supports
 from minasr.fast.kernels import mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
 from minasr.fast.unpadded import UnpaddedAttention, without_padding
+from minasr.models import w2v_bert as w2v_bert
+from minasr.models.parakeet import encoder as parakeet
+from minasr.models.parakeet.transducer import JointNetwork
+from minasr.models.surgery import copy_sharing_weights, replace_modules
 from minasr.utils import log
 
 M = TypeVar("M", bound=nn.Module)

@@ -5,12 +5,16 @@ Chen and Goodman, 1998, "An Empirical Study of Smoothing Techniques for Language
 An n-gram is one 64-bit number, whose lowest bits are its last token. So counting is sorting, and NumPy does all of it.
 """
 
+import json
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from minasr.decoding import language_models
+from minasr.files import FORMAT_VERSION
 
 START, END, FIRST_TOKEN = 0, 1, 2  # the two that frame a sentence come before the checkpoint's tokens
 TOKENS_AT_ONCE = 4_000_000
@@ -143,3 +147,27 @@ def _discounts(counts: np.ndarray) -> np.ndarray:
         estimated = np.array([count - (count + 1) * ratio * seen[count + 1] / seen[count] for count in (1, 2, 3)])
         discounts = estimated if (estimated > 0).all() else discounts
     return discounts[counts.clip(max=3) - 1]
+
+
+# Write a model as ARPA text. decoding/language_models.py reads it.
+
+
+def header_line(settings: dict[str, Any]) -> str:
+    """Other programs take it for a comment."""
+    return language_models.HEADER + json.dumps({"format": FORMAT_VERSION, **settings}) + "\n"
+
+
+def arpa_lines(model: Model, token_names: Sequence[str]) -> Iterator[str]:
+    names = np.array([language_models.START, language_models.END, *token_names], object)
+    yield "\n\\data\\\n"
+    yield from (f"ngram {n}={len(each.keys) + (n == 1)}\n" for n, each in enumerate(model.orders, 1))
+    for n, ngrams in enumerate(model.orders, 1):
+        yield f"\n\\{n}-grams:\n"
+        if n == 1:
+            yield f"{np.log10(model.unknown_prob):.6f}\t{language_models.UNKNOWN}\n"
+        shifts, mask = np.arange(n - 1, -1, -1, dtype=np.uint64) * np.uint64(model.bits), np.uint64(2**model.bits - 1)
+        words = names[(ngrams.keys[:, None] >> shifts & mask).astype(int)]  # (n-grams, n)
+        log_probs, backoffs = np.log10(ngrams.probs.clip(min=1e-99)), np.log10(ngrams.backoffs)
+        for log_prob, own, backoff in zip(log_probs.tolist(), words, backoffs.tolist(), strict=True):
+            yield f"{log_prob:.6f}\t{' '.join(own)}" + (f"\t{backoff:.6f}\n" if backoff else "\n")
+    yield "\n\\end\\\n"

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 
+from minasr.align.transcripts import read_lines
 from minasr.core.text import basic
 from minasr.core.types import UserError
-from minasr.corpus.audio import AUDIO_SUFFIXES
-from minasr.corpus.formats.columns import ReadOptions
-from minasr.corpus.formats.folders import walk
-from minasr.corpus.formats.sources import FILE_READERS, open_corpus
-from minasr.corpus.formats.textfile import format_suffix
-from minasr.corpus.restyle import in_style, style_of
-from minasr.families.checkpoint import Checkpoint
-from minasr.prepare.transcripts import read_lines
-from minasr.utils import is_stream, log
+from minasr.data.audio import AUDIO_SUFFIXES
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.folders import walk
+from minasr.data.formats.sources import FILE_READERS, open_corpus
+from minasr.data.formats.textfile import format_suffix
+from minasr.files import is_stream
+from minasr.models.checkpoint import Checkpoint
+from minasr.text.labels import in_style, style_of
+from minasr.utils import log
 
 
 def lines_of(source: str, options: ReadOptions) -> Iterator[str]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from minasr import devices
 from minasr.config import TrainConfig
-from minasr.families.checkpoint import Checkpoint
-from minasr.run.frozen_layers import frozen_layers
-from minasr.transcribe.recognizer import Recognizer
+from minasr.decoding.recognizer import Recognizer
+from minasr.models.checkpoint import Checkpoint
+from minasr.training.frozen_layers import frozen_layers
 from minasr.utils import quiet
 
 SMALLEST_STEP, MOST_TRIALS = 0.1, 14

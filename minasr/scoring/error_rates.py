@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from minasr.core.wer import Errors, count_errors, total
-from minasr.corpus.normalizers import characters_of, get_normalizer
-from minasr.corpus.orthography import Orthography
-from minasr.corpus.repetition import is_loop
 from minasr.records import Clip
+from minasr.text.normalizers import Orthography, characters_of, get_normalizer
+from minasr.text.repetition import is_loop
 
 
 def capped_count(errors: Errors) -> int:
@@ -61,3 +61,45 @@ def aligned_words(reference: str, hypothesis: str) -> list[tuple[str, str]]:
         left, right = expected[edit.src_start : edit.src_end], written[edit.dest_start : edit.dest_end]
         pairs += zip_longest(left, right, fillvalue="")
     return pairs
+
+
+# Bootstrap intervals: how far a WER would move on another sample of clips.
+#
+# Bisani and Ney, 2004, "Bootstrap Estimates for Confidence Intervals in ASR Performance Evaluation".
+
+DRAWS = 2000
+
+
+def _resampled_rates(errors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    # Many clips have the same two counts, so drawing how often each pair comes up is far quicker.
+    pairs, counts = np.unique(np.stack([errors, lengths], axis=1), axis=0, return_counts=True)
+    sums = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), DRAWS) @ pairs
+    return sums[:, 0] / np.maximum(sums[:, 1], 1)
+
+
+def _middle_95(rates: np.ndarray) -> tuple[float, float]:
+    low, high = np.percentile(rates, [2.5, 97.5]).tolist()
+    return low, high
+
+
+def interval(clips: Sequence[Errors]) -> tuple[float, float] | None:
+    """The 95% bootstrap interval of the error rate. One clip is too few to give one."""
+    if len(clips) < 2:
+        return None
+    return _middle_95(_resampled_rates(*np.array([(clip.count, clip.length) for clip in clips]).T))
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: float  # the first system's rate minus the second's
+    interval: tuple[float, float]
+    real: bool  # whether the interval leaves out zero
+
+
+def paired_difference(first: Sequence[Errors], second: Sequence[Errors]) -> Difference:
+    """Both systems get the same clips in each draw, so a hard clip counts against neither."""
+    gaps, lengths = np.array([(a.count - b.count, a.length) for a, b in zip(first, second, strict=True)]).T
+    low, high = _middle_95(_resampled_rates(gaps, lengths))
+    # With under six clips that differ, even a clean sweep happens by chance more than one time in twenty.
+    real = (low > 0 or high < 0) and np.count_nonzero(gaps) >= 6
+    return Difference(float(gaps.sum() / max(lengths.sum(), 1)), (low, high), bool(real))

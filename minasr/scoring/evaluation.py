@@ -11,19 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minasr.core.types import SAMPLE_RATE, UserError
-from minasr.corpus import audio
-from minasr.corpus.checks import Unusable, measure, warn_of_model_labels
-from minasr.corpus.corpus import Corpus
-from minasr.corpus.formats.arrow import BLOCK_ROWS
-from minasr.corpus.formats.columns import ReadOptions
-from minasr.corpus.formats.sources import Sources, open_corpus
-from minasr.corpus.normalizers import get_normalizer
-from minasr.corpus.orthography import Orthography
+from minasr.data import audio
+from minasr.data.checks import Unusable, measure, warn_of_model_labels
+from minasr.data.corpus import Corpus
+from minasr.data.formats.arrow import BLOCK_ROWS
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import Sources, open_corpus
+from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
 from minasr.records import Clip, DecodeOptions, Recording
 from minasr.scoring.error_rates import score_clip
 from minasr.scoring.result import Evaluation, totalled, warn_of_idle_orthography
-from minasr.transcribe.recognizer import Recognizer
+from minasr.text.normalizers import Orthography, get_normalizer
 from minasr.utils import log, plural
 
 

@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from minasr.core.types import UserError
-from minasr.corpus.normalizers import written_without_spaces
-from minasr.corpus.orthography import Orthography
 from minasr.records import Clip
-from minasr.scoring import error_rates, intervals
+from minasr.scoring import error_rates
 from minasr.scoring.error_rates import Scored, score_clip
+from minasr.text.normalizers import Orthography, written_without_spaces
 from minasr.utils import warn_no_effect
 
 
@@ -48,11 +47,11 @@ class Evaluation:
 
     @cached_property
     def wer_interval(self) -> tuple[float, float] | None:
-        return intervals.interval([row.words for row in self.rows])
+        return error_rates.interval([row.words for row in self.rows])
 
     @cached_property
     def cer_interval(self) -> tuple[float, float] | None:
-        return intervals.interval([row.characters for row in self.rows])
+        return error_rates.interval([row.characters for row in self.rows])
 
     @property
     def main_metric(self) -> str:

@@ -9,12 +9,13 @@ from typing import Any
 
 from minasr.config import CORPORA, TrainConfig, kind_of, known_setting
 from minasr.core.types import UserError
-from minasr.families.registry import family_named
+from minasr.files import FORMAT_VERSION, check_format, finish_swap, read_json, write_json, writing_to
+from minasr.models.registry import family_named
 from minasr.records import flag
-from minasr.run.folder import copy_model, finish_swap, writing_to
-from minasr.run.settings import resolve_config
-from minasr.run.train import train
-from minasr.utils import FORMAT_VERSION, check_format, log, read_json, write_json
+from minasr.training.folder import copy_model
+from minasr.training.settings import resolve_config
+from minasr.training.train import train
+from minasr.utils import log
 
 MARKER = "search.json"
 # Trials must start from the same weights and be scored on the same clips, so these cannot vary.

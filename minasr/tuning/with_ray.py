@@ -14,7 +14,7 @@ import numpy as np
 import minasr
 from minasr.config import kind_of
 from minasr.core.types import UserError
-from minasr.families.registry import PLUGINS, load_plugins
+from minasr.models.registry import PLUGINS, load_plugins
 from minasr.tuning.search import RUNGS, Search, Trial, run_trial
 from minasr.utils import require
 

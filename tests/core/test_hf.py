@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 import minasr
 from minasr.core.masking import pad
 from minasr.core.types import UserError
-from minasr.families.loading import load_checkpoint
+from minasr.models.loading import load_checkpoint
 from minasr.records import Clip
 
 from helpers import (

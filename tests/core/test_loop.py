@@ -13,8 +13,8 @@ from minasr.core.loop import learning_rate, make_optimizer, make_scaler, train_l
 from minasr.core.speech2text import Speech2Text, Speech2TextConfig
 from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.core.wer import word_error_rate
-from minasr.corpus.sampler import Position, StepPlan
-from minasr.families.wav2vec2.folders import PRESETS
+from minasr.data.sampler import Position, StepPlan
+from minasr.models.wav2vec2.family import PRESETS
 
 from helpers import CPU, MODELS, NO_RANDOMNESS, WORDS, opened_job, run_training, sung, weights_of
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import minasr
 from minasr.core.layers import LayerStack
 from minasr.core.masking import pad, random_spans
-from minasr.families.loading import load_checkpoint
+from minasr.models.loading import load_checkpoint
 from minasr.records import Clip
 
 from helpers import FAMILIES, make_batch, noise, targets_of

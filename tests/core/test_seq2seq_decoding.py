@@ -11,8 +11,8 @@ from minasr.core.layers import KVCache
 from minasr.core.masking import pad
 from minasr.core.seq2seq import Generation
 from minasr.core.seq2seq_decoding import encode, token_search
-from minasr.families.loading import load_checkpoint
-from minasr.families.seq2seq.search import search, top_indices
+from minasr.decoding.seq2seq import search, top_indices
+from minasr.models.loading import load_checkpoint
 from minasr.records import DecodeOptions
 
 from helpers import noise
@@ -73,7 +73,7 @@ def test_the_cap_is_every_position_and_no_character_is_halved(folders, monkeypat
         log_probs[:] = -torch.inf
         log_probs[:, script[len(histories[0])]] = 0
 
-    monkeypatch.setattr("minasr.families.seq2seq.search.suppression", lambda model: dictate)
+    monkeypatch.setattr("minasr.decoding.seq2seq.suppression", lambda model: dictate)
     (result,) = checkpoint.family.decode_batch(checkpoint, [noise(480_000)], ["hi"], DecodeOptions())
     assert result.text == "क" * ((448 - 4 - 1) // 3)
     assert result.warnings == ["the transcript reached the limit of 448 tokens"]

@@ -9,10 +9,10 @@ import minasr
 from minasr.core import seq2seq_decoding
 from minasr.core.masking import pad
 from minasr.core.seq2seq_decoding import encode
-from minasr.families.loading import load_checkpoint
-from minasr.families.seq2seq.search import search
-from minasr.families.whisper.prompts import detect_language
-from minasr.families.whisper.sequential import decode_sequentially
+from minasr.decoding.seq2seq import search
+from minasr.decoding.whisper import decode_sequentially
+from minasr.models.loading import load_checkpoint
+from minasr.models.whisper.prompts import detect_language
 from minasr.records import Clip, DecodeOptions
 
 from helpers import assert_same_gradients, make_batch, noise, run_training, sung, targets_of

@@ -7,8 +7,8 @@ import transformers as hf
 
 import minasr
 from minasr.core.masking import pad, random_spans
-from minasr.families.loading import load_checkpoint
-from minasr.families.wav2vec2.pretraining import sample_negatives
+from minasr.models.loading import load_checkpoint
+from minasr.models.wav2vec2.pretraining import sample_negatives
 
 from helpers import LABELS, assert_same_gradients, make_batch, noise, run_training, wav2vec2_inputs
 

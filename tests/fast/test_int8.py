@@ -13,12 +13,12 @@ from torch import nn
 import minasr
 from minasr.core.hf_weights import read_weights, write_weights
 from minasr.core.masking import pad
-from minasr.families.loading import load_checkpoint
 from minasr.fast import int8
 from minasr.fast.front_end import SmoothedSecondLayer
 from minasr.fast.head import ShortlistHead
 from minasr.fast.inference import for_inference
 from minasr.fast.whisper import SilenceMergingEncoder, merge_similar_frames
+from minasr.models.loading import load_checkpoint
 
 from helpers import CPU, RAGGED, logits_of, run_python, run_training
 
@@ -132,10 +132,10 @@ def test_float32_decides_on_a_clip_that_loops_in_int8(folders, tmp_path, monkeyp
         minasr.load("model", device="cpu", precision=each) for each in ("fp32", "int8", "int8", "int8")
     )
     monkeypatch.chdir(folder)
-    monkeypatch.setattr("minasr.transcribe.float32_retry.is_loop", lambda text: False)
+    monkeypatch.setattr("minasr.decoding.float32_retry.is_loop", lambda text: False)
     plain = transcripts(rounded)
     verdicts = cycle([False, True, False])
-    monkeypatch.setattr("minasr.transcribe.float32_retry.is_loop", lambda text: next(verdicts))
+    monkeypatch.setattr("minasr.decoding.float32_retry.is_loop", lambda text: next(verdicts))
     first, (text, score), third = transcripts(rounded)
     assert [first, third] == plain[::2]
     assert (text, pytest.approx(score, abs=1e-5)) == transcripts(exact)[1] != plain[1]

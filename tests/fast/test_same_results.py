@@ -10,13 +10,13 @@ from torch import nn
 
 from minasr.core.masking import pad
 from minasr.core.seq2seq_decoding import token_search
-from minasr.families.loading import load_checkpoint
-from minasr.families.surgery import copy_sharing_weights
-from minasr.families.w2v_bert import model as w2v_bert
 from minasr.fast import int8, kernels, training
 from minasr.fast.head import HalfStoredHead
 from minasr.fast.inference import PackedAttention, faster, for_inference
 from minasr.fast.training import FastDropout, for_training
+from minasr.models import w2v_bert as w2v_bert
+from minasr.models.loading import load_checkpoint
+from minasr.models.surgery import copy_sharing_weights
 from minasr.records import Clip
 
 from helpers import CPU, FAMILIES, RAGGED, logits_of, make_batch, noise, run_training, targets_of

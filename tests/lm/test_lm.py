@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr.core.types import UserError
-from minasr.families.fusion.token_model import TokenModel, read_header
+from minasr.decoding.language_models import TokenModel, read_header
 from minasr.lm import kneser_ney, tuning
-from minasr.lm.arpa import arpa_lines, header_line
+from minasr.lm.kneser_ney import arpa_lines, header_line
 
 from helpers import read_jsonl, sung
 
@@ -117,5 +117,5 @@ def test_a_loop_under_a_language_model_gives_way_to_greedy_search(folders, cli, 
     asr, wave = minasr.load(folders["s2t"]), sung("do re mi fa")
     greedy = asr.transcribe(wave, 16000, guards=False).text
     assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text != greedy
-    monkeypatch.setattr("minasr.families.seq2seq.search.is_loop", lambda text: True)
+    monkeypatch.setattr("minasr.decoding.seq2seq.is_loop", lambda text: True)
     assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text == greedy

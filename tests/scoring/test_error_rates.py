@@ -16,10 +16,9 @@ from hypothesis import strategies as st
 import minasr
 from minasr.core.text import INVISIBLE, basic
 from minasr.core.wer import Errors, count_errors, total
-from minasr.corpus.normalizers import get_normalizer, written_without_spaces
 from minasr.records import Clip
-from minasr.scoring.error_rates import aligned_words, score_clip
-from minasr.scoring.intervals import interval, paired_difference
+from minasr.scoring.error_rates import aligned_words, interval, paired_difference, score_clip
+from minasr.text.normalizers import get_normalizer, written_without_spaces
 
 
 def test_score_takes_two_lists():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import minasr
-from minasr.run import steps, validation
+from minasr.training import steps, validation
 
 from helpers import DYING, flags_of, posix_only, read_jsonl, run_python, same_weights, with_wer
 

@@ -1,0 +1,97 @@
+"""Transcripts to correct by hand, as CSV, TextGrid or ELAN. Each is then a corpus that `--train` reads."""
+
+import csv
+import io
+import mimetypes
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from minasr.align.rows import MARGIN
+from minasr.data.formats.annotations import TEXT_TIER, WORD_TIER
+from minasr.data.formats.columns import FORMULA
+from minasr.records import Segment, Word
+from minasr.utils import printable, require
+
+CSV_COLUMNS = ("audio", "start", "end", "text", "confidence")
+SHORTEST = 0.01  # seconds: neither program takes an interval of no length
+
+
+class Row(NamedTuple):
+    start: float
+    end: float
+    text: str
+    confidence: float
+
+
+def rows_of(segments: Sequence[Segment], words: Sequence[Word], seconds: float) -> list[Row]:
+    """Word times are rough, so a row reaches a little into the pauses around it, and its audio holds all its words."""
+    limits = [0.0, *((before.end + after.start) / 2 for before, after in pairwise(segments))]
+    limits.append(max(seconds, segments[-1].end) if segments else 0.0)
+    starts, rows = [word.start for word in words], []
+    for segment, (earliest, latest) in zip(segments, pairwise(limits), strict=False):
+        first = bisect_left(starts, segment.start)
+        own = words[first : max(bisect_left(starts, segment.end), first + 1)]
+        start, end = max(segment.start - MARGIN, earliest), min(segment.end + MARGIN, latest)
+        rows.append(Row(start, end, segment.text, round(fmean(word.confidence for word in own), 3)))
+    return _apart(rows)
+
+
+def _apart(rows: list[Row]) -> list[Row]:
+    """In whole milliseconds, each with some length, and none over another."""
+    apart: list[Row] = []
+    for row in rows:
+        start = max(round(row.start, 3), apart[-1].end if apart else 0.0)
+        apart.append(row._replace(start=start, end=round(max(row.end, start + SHORTEST), 3)))
+    return apart
+
+
+def as_csv(rows: Sequence[Row], audio: str, header: bool, choices: dict[str, int]) -> str:
+    """`choices` are the channel and the track, if they were chosen. Excel needs the byte order mark to read UTF-8."""
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    if header:
+        file.write("\ufeff")
+        writer.writerow([*CSV_COLUMNS, *choices])
+    audio = f"./{audio}" if re.match(FORMULA, audio) else audio
+    for start, end, text, confidence in rows:
+        writer.writerow(
+            [audio, start, end, f"'{text}" if re.match(FORMULA, text) else text, confidence, *choices.values()]
+        )
+    return file.getvalue()
+
+
+def _tiers(rows: list[Row], words: Sequence[Word]) -> dict[str, list[Row]]:
+    word_rows = [Row(word.start, word.end, word.text, word.confidence) for word in words]
+    return {TEXT_TIER: rows, WORD_TIER: _apart(word_rows)}
+
+
+def as_textgrid(rows: list[Row], words: Sequence[Word], seconds: float) -> str:
+    tiers = _tiers(rows, words)
+    span = {"xmin": 0.0, "xmax": max([seconds, SHORTEST, *(row.end for own in tiers.values() for row in own[-1:])])}
+    listed = [
+        {"class": "IntervalTier", "name": name, **span, "entries": [row[:3] for row in own]}
+        for name, own in tiers.items()
+    ]
+    library = require("praatio.utilities.textgrid_io", "annotations")
+    return library.getTextgridAsStr({**span, "tiers": listed}, "long_textgrid", includeBlankSpaces=True)
+
+
+def as_eaf(rows: list[Row], words: Sequence[Word], recording: Path, relative_path: str) -> str:
+    elan = require("pympi.Elan", "annotations")
+    document = elan.Eaf(author="minasr")
+    document.remove_tier("default")
+    kind = mimetypes.guess_type(recording)[0] or "audio/*"
+    document.add_linked_file(recording.absolute().as_uri(), relpath=quote(os.fsencode(relative_path)), mimetype=kind)
+    for name, own in _tiers(rows, words).items():
+        document.add_tier(name)
+        for start, end, text, _ in own:
+            document.add_annotation(name, round(1000 * start), round(1000 * end), printable(text))  # as XML must be
+    return ElementTree.tostring(elan.to_adocument(document, True), "utf-8", xml_declaration=True).decode() + "\n"

@@ -1,0 +1,109 @@
+"""Join sound passages into rows of a corpus."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from statistics import fmean
+from typing import NamedTuple
+
+from minasr.align.passages import MISMATCH, Passage, Phrase
+from minasr.align.transcripts import WrittenWord, joined, key_of
+from minasr.text.normalizers import written_without_spaces
+from minasr.text.repetition import is_runaway
+
+MAX_SECONDS = 29.0  # of speech; with its margins, a row fits Whisper's 30 s
+ENOUGH_SECONDS = 8.0  # a row this long ends with its sentence
+LONGEST_PAUSE = 2.0
+MARGIN = 0.25  # seconds kept on either side
+TOO_LONG, UNSURE = "over 30 s with no pause to cut at", "the model is unsure"
+
+
+class Row(NamedTuple):
+    start: float
+    end: float
+    text: str
+    score: float  # the match with the transcript; or, for the model's own text, its confidence
+
+
+def model_labelled(phrases: list[Phrase], min_confidence: float, longest: float = MAX_SECONDS) -> list[Passage]:
+    """Passages whose text is the model's own. Each is a sentence, or as much of one as lies between long pauses."""
+    passages: list[Passage] = []
+    previous = ""
+    for before, phrase in pairwise([None, *phrases]):
+        assert phrase is not None
+        finished = not passages or not passages[-1].written or passages[-1].written[-1].ends_sentence
+        if (
+            finished
+            or before is None
+            or phrase.start - before.end > 0.4
+            or phrase.end - passages[-1].phrases[0].start > min(15, longest)
+        ):
+            passages.append(Passage([], []))
+        passages[-1].phrases.append(phrase)
+        for word in phrase.words:
+            spaced = not (written_without_spaces(previous) or written_without_spaces(word.text))
+            passages[-1].pairs.append((word, WrittenWord(word.text, key_of(word.text), spaced), 1.0))
+            previous = word.text
+    for passage in passages:
+        has_wordless_speech = not all(phrase.words for phrase in passage.phrases)
+        if (
+            has_wordless_speech
+            or confidence(passage) < min_confidence
+            or is_runaway(joined(passage.written), passage.speech_seconds)
+        ):
+            passage.fault = UNSURE
+    return passages
+
+
+def confidence(passage: Passage) -> float:
+    return fmean(word.confidence for word in passage.recognised)
+
+
+def rows_of(passages: list[Passage], duration: float, by_model: bool, longest: float = MAX_SECONDS) -> Iterator[Row]:
+    """Passages that cannot be in any row get a fault."""
+    for at, passage in enumerate(passages):
+        beside = passages[max(at - 1, 0) : at] + passages[at + 1 : at + 2]
+        if not passage.fault and passage.phrases[-1].end - passage.phrases[0].start > longest:
+            passage.fault = TOO_LONG
+        elif (
+            not passage.fault
+            and not by_model
+            and beside
+            and all(each.fault for each in beside)
+            and len(joined(passage.written)) < 10
+        ):
+            passage.fault = MISMATCH  # a word or two among mismatches may match by chance
+
+    # A row's margins reach at most halfway to the speech beside it.
+    phrases = [phrase for passage in passages for phrase in passage.phrases]
+    limits = [0.0, *((before.end + after.start) / 2 for before, after in pairwise(phrases)), duration]
+    index_of = {id(phrase): index for index, phrase in enumerate(phrases)}
+    for row in _grouped(passages, longest):
+        first, last = row.phrases[0], row.phrases[-1]
+        start = max(first.start - MARGIN, limits[index_of[id(first)]])
+        end = min(last.end + MARGIN, limits[index_of[id(last)] + 1])
+        yield Row(
+            round(start, 2), round(end, 2), joined(row.written), round(confidence(row) if by_model else row.score, 3)
+        )
+
+
+def _grouped(passages: list[Passage], longest: float) -> Iterator[Passage]:
+    row = Passage([], [])
+    for passage in passages:
+        if row.phrases and (passage.fault or _is_complete(row, passage, longest)):
+            yield row
+            row = Passage([], [])
+        if not passage.fault:
+            row.phrases += passage.phrases
+            row.pairs += passage.pairs
+    if row.phrases:
+        yield row
+
+
+def _is_complete(row: Passage, following: Passage, longest: float) -> bool:
+    start, end = row.phrases[0].start, row.phrases[-1].end
+    pause = following.phrases[0].start - end
+    if following.phrases[-1].end - start > longest or pause > LONGEST_PAUSE:
+        return True
+    if row.written[-1].ends_sentence:
+        return end - start > ENOUGH_SECONDS
+    return end - start > 2 * ENOUGH_SECONDS and pause > 0.3

@@ -1,0 +1,150 @@
+"""Find the rows that cannot be used, before they cost a run."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.data import audio
+from minasr.data.corpus import Corpus
+from minasr.files import FORMAT_VERSION, json_lines, write_atomically
+from minasr.records import Clip
+from minasr.utils import log, plural, progress_bar
+
+SILENCE = 1e-4  # a peak below this, 80 dB under full scale, is not a recording of anything
+# The brief check decodes a corpus up to this size whole, and a sample of a larger one.
+BRIEF_CLIPS, BRIEF_SECONDS, BRIEF_SAMPLE = 10_000, 5 * 3600, 200
+
+
+@dataclass
+class Unusable:
+    """The rows that were left out, and why."""
+
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, clip: Clip, reason: str) -> None:
+        place = {"where": clip.where, "audio": clip.audio, "source": clip.source, "line": clip.line}
+        self.rows.append({"format": FORMAT_VERSION, **place, "reason": reason})
+
+    def take_all(self) -> list[dict[str, Any]]:
+        rows, self.rows = self.rows, []
+        return rows
+
+    def remove_from(self, corpus: Corpus, reasons: dict[int, str]) -> Corpus:
+        keep = np.ones(len(corpus), bool)
+        for index, reason in sorted(reasons.items()):
+            self.add(corpus[index], reason)
+            keep[index] = False
+        return corpus.select(keep)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, json_lines(self.rows))
+
+    def enforce_limit(self, since: int, total: int, allowed: float, what: str, listing: Path | None) -> None:
+        """Warn of the rows added after the first `since`, or stop if they are too many of `total`."""
+        if not (rows := self.rows[since:]):
+            return
+        count = f"{len(rows):,} of {plural(total, f'{what} clip')} ({len(rows) / total:.1%}) cannot be used"
+        examples = "".join(f"\n  {row['where']}: {row['reason']}" for row in rows[:5])
+        if listing:
+            examples += f"\nAll are listed in {listing}."
+        if len(rows) == total:
+            raise UserError(f"{count}:{examples}")
+        if len(rows) > allowed * total:
+            enough = np.ceil(100 * len(rows) / total) / 100
+            raise UserError(f"{count}:{examples}\nMend them, or skip them with --max-unusable {enough:g}")
+        log.warning("%s, and will be skipped:%s", count, examples)
+
+
+def measure(
+    corpus: Corpus, decode: str, needs_text: bool = False, needs_sound: bool = False
+) -> tuple[dict[int, str], dict[Any, bytes]]:
+    """Fill in `corpus.seconds`. `decode` says how much to decode: "all", "brief" or "none".
+
+    Returns why each bad row is bad, by index, and a digest of each decoded clip's samples, by `identity`.
+    """
+    problems: dict[int, str] = {}
+    digests: dict[Any, bytes] = {}
+
+    def inspect(index: int, clip: Clip, decoding: bool) -> None:
+        try:
+            if not decoding:
+                corpus.seconds[index] = audio.header_seconds(clip)
+                return
+            samples, peak, digest = 0, 0.0, hashlib.blake2b(digest_size=8)
+            for block in audio.stream(clip):
+                samples, peak = samples + len(block), max(peak, np.abs(block).max(initial=0))
+                digest.update(block.tobytes())
+            corpus.seconds[index], digests[identity(clip)] = samples / SAMPLE_RATE, digest.digest()
+            if peak < SILENCE and (clip.text or needs_sound or not samples):
+                problems[index] = "the audio is silent; check the recording"
+        except audio.AudioError as error:
+            problems[index] = error.reason
+
+    def run(label: str, indices: np.ndarray, decoding: bool) -> None:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, progress_bar(label, len(indices)) as bar:
+            for start in range(0, len(indices), 256):  # in portions, so that the queue stays small
+                portion = indices[start : start + 256].tolist()
+                bar.update(len(list(pool.map(lambda index: inspect(index, corpus[index], decoding), portion))))
+
+    for index, clip in enumerate(corpus):
+        if not clip.fetch and not os.path.isfile(clip.audio):
+            problems[index] = audio.MISSING
+        elif needs_text and not clip.text:
+            problems[index] = (
+                "it has no transcript; write one, run `minasr prepare`, or use --keep-empty if nobody speaks"
+            )
+    present = np.delete(np.arange(len(corpus)), list(problems))
+    if decode != "all":
+        run("Reading headers", present[np.isnan(corpus.seconds[present])], decoding=False)
+    if decode == "brief" and (len(corpus) > BRIEF_CLIPS or np.nansum(corpus.seconds) > BRIEF_SECONDS):
+        present = present[corpus.seconds[present] < 120]
+        present = present[:: len(present) // BRIEF_SAMPLE + 1]
+        log.info("Checking the audio of %d of %d clips; `minasr check` checks all.", len(present), len(corpus))
+    if decode != "none":
+        run("Checking audio", present, decoding=True)
+    return problems, digests
+
+
+def identity(clip: Clip) -> tuple:
+    return clip.audio, clip.start, clip.end, (tuple(clip.embedded or ()), tuple(clip.channels), clip.track)
+
+
+def shared_audio(train: Corpus, held_out: Corpus, digests: dict[Any, bytes]) -> list[Clip]:
+    """The held-out clips that training also uses: the same stretch of a file, or a copy of the samples."""
+    by_file: dict[tuple, list[Clip]] = {}
+    by_digest: dict[bytes, list[Clip]] = {}
+    for clip in held_out:
+        by_file.setdefault((clip.audio, identity(clip)[3]), []).append(clip)
+        if digest := digests.get(identity(clip)):
+            by_digest.setdefault(digest, []).append(clip)
+
+    def duplicates(clip: Clip) -> Iterator[Clip]:
+        key = identity(clip)
+        yield from by_digest.get(digests.get(key, b""), ())
+        for other in by_file.get((clip.audio, key[3]), ()):
+            overlap = min(clip.end or np.inf, other.end or np.inf) - max(clip.start, other.start)
+            if overlap > 0.1:  # neighbouring segments often touch
+                yield other
+
+    files = {key[0] for key in by_file} | {key[0] for key, digest in digests.items() if digest in by_digest}
+    return list(
+        {
+            identity(duplicate): duplicate for clip in train if clip.audio in files for duplicate in duplicates(clip)
+        }.values()
+    )
+
+
+def warn_of_model_labels(references: Iterable[Clip]) -> None:
+    if count := sum((clip.columns or {}).get("labelled_by") == "model" for clip in references):
+        log.warning(
+            "A model wrote %s of the references, so the score is agreement with that model, and no true WER. "
+            "Correct them by hand, and then change their labelled_by.",
+            f"{count:,}",
+        )

@@ -1,0 +1,166 @@
+"""Transducer decoding: greedy search for a batch, and beam search for one clip.
+
+Bataev et al., 2024, "Label-Looping: Highly Efficient Decoding for Transducers". Beam search: Graves, 2012, section 2.6.
+Shapes: B clips, T frames, J joint width, V vocabulary size, K durations.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minasr.core.ctc_decoding import TOKEN_THRESHOLD, Scorer
+from minasr.models.parakeet.loss import BLANK, TOKEN
+from minasr.models.parakeet.transducer import Transducer
+
+DURATION_THRESHOLD = 4.0  # a duration this far below the likeliest is not tried
+BEAM_WIDTH = 12.0  # a hypothesis this far below one that has got as far, or further, is dropped
+
+
+class Emission(NamedTuple):
+    token: int
+    frame: int
+    duration: int
+    log_prob: float
+
+
+@dataclass
+class Hypothesis:
+    emissions: tuple[Emission, ...] = ()
+    log_prob: float = 0.0
+    fusion_score: float = 0.0
+    states: Sequence[Any] = field(default_factory=list)  # one for each scorer
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return tuple(emission.token for emission in self.emissions)
+
+    @property
+    def score(self) -> float:
+        return self.log_prob + self.fusion_score
+
+
+def greedy_search(model: Transducer, encoded: Tensor, frames: Tensor) -> list[Hypothesis]:
+    """(B, T, J) -> each clip's likeliest next step, again and again.
+
+    The outer loop is over tokens and not over frames, so the prediction network runs once a token, on a full batch.
+    """
+    results, ends = [Hypothesis() for _ in encoded], frames.tolist()
+    times, symbols = [0] * len(ends), [0] * len(ends)  # each clip's frame, and the tokens that it has written there
+    clips, last_tokens = list(range(len(ends))), [model.blank] * len(ends)
+    state, predicted = model.decoder.empty_state(len(ends)), encoded.new_zeros(len(ends), encoded.shape[2]).float()
+
+    while clips := [clip for clip in clips if times[clip] < ends[clip]]:
+        tokens = torch.tensor([last_tokens[clip] for clip in clips], device=encoded.device)
+        predicted[clips], state[clips] = model.decoder.step(tokens, state[clips])
+        waiting = clips  # each of these passes over blanks until it writes a token, or ends
+        while waiting:
+            arcs = _best_arcs(model, encoded[waiting, [times[clip] for clip in waiting]], predicted[waiting])
+            for clip, (token, duration, log_prob) in zip(waiting, arcs, strict=True):
+                symbols[clip] += 1
+                if token == model.blank or symbols[clip] >= model.config.max_symbols_per_step:
+                    duration = max(duration, 1)  # or the search could stay on this frame for ever
+                if token != model.blank:
+                    results[clip].emissions += (Emission(token, times[clip], duration, log_prob),)
+                results[clip].log_prob += log_prob
+                last_tokens[clip] = token
+                times[clip] += duration
+                symbols[clip] = 0 if duration else symbols[clip]
+            waiting = [clip for clip in waiting if last_tokens[clip] == model.blank and times[clip] < ends[clip]]
+    return results
+
+
+def _best_arcs(model: Transducer, encoded: Tensor, predicted: Tensor) -> list[tuple[int, int, float]]:
+    """For each row: the likeliest token, the likeliest duration, and the token's log-probability."""
+    tokens, durations = model.log_probs(encoded, predicted)
+    best = tokens.max(dim=1)
+    index = durations.argmax(dim=2).gather(1, (best.indices != model.blank).long()[:, None])[:, 0]  # by its kind
+    found = torch.stack([best.indices, index, best.values], dim=1).tolist()  # one copy to the host
+    return [(int(token), model.durations[int(k)], log_prob) for token, k, log_prob in found]
+
+
+class _Predictions:
+    """The prediction network's output for each label so far, which is computed once."""
+
+    def __init__(self, model: Transducer, device: torch.device) -> None:
+        self.step, self.device = model.decoder.step, device
+        predicted, state = self.step(torch.tensor([model.blank], device=device), model.decoder.empty_state(1))
+        self.known: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {(): (predicted[0], state[0])}
+
+    def __call__(self, labels: list[tuple[int, ...]]) -> Tensor:
+        if new := [label for label in labels if label not in self.known]:
+            tokens = torch.tensor([label[-1] for label in new], device=self.device)
+            predicted, state = self.step(tokens, torch.stack([self.known[label[:-1]][1] for label in new]))
+            self.known.update(zip(new, zip(predicted, state, strict=True), strict=True))
+        return torch.stack([self.known[label][0] for label in labels])
+
+
+def beam_search(model: Transducer, encoded: Tensor, beam: int, scorers: Sequence[Scorer] = ()) -> list[Hypothesis]:
+    """(T, J) -> up to `beam` hypotheses, best first. Only those that have reached the same frame compete."""
+    end, predictions = len(encoded), _Predictions(model, encoded.device)
+    at_frame: dict[int, dict[tuple[int, ...], Hypothesis]] = defaultdict(dict)  # each by its tokens
+    at_frame[0][()] = Hypothesis(states=[scorer.start() for scorer in scorers])
+
+    def arrive(frame: int, tokens: tuple[int, ...], hypothesis: Hypothesis) -> None:
+        """Alignments of one label add up, and the likelier lends it its times."""
+        if rival := at_frame[frame].get(tokens):
+            likelier = max(hypothesis, rival, key=lambda each: each.log_prob)
+            hypothesis = replace(likelier, log_prob=float(np.logaddexp(hypothesis.log_prob, rival.log_prob)))
+        at_frame[frame][tokens] = hypothesis
+
+    for t in range(end):
+        for symbols in range(1, model.config.max_symbols_per_step + 1):  # tokens of duration 0 come back to this frame
+            best = max(each.score for waiting in at_frame.values() for each in waiting.values())
+            ranked = sorted(at_frame.pop(t, {}).items(), key=lambda item: -item[1].score)[:beam]
+            if not (live := {tokens: each for tokens, each in ranked if each.score >= best - BEAM_WIDTH}):
+                break
+            token_scores, duration_scores = model.log_probs(encoded[t].expand(len(live), -1), predictions(list(live)))
+            arcs = _likely_tokens(token_scores, model.blank, 2 * beam)
+            for (tokens, before), choices, by_kind in zip(live.items(), arcs, duration_scores.tolist(), strict=True):
+                for token, log_prob in choices:
+                    is_blank = token == model.blank
+                    must_move = is_blank or symbols == model.config.max_symbols_per_step
+                    after = before if is_blank else _fused(before, token, scorers)
+                    if after.score + log_prob < best - BEAM_WIDTH and not is_blank:
+                        continue
+                    for duration, duration_score in _likely_durations(model, by_kind[BLANK if is_blank else TOKEN]):
+                        duration = max(duration, 1) if must_move else duration
+                        written = () if is_blank else (Emission(token, t, duration, log_prob),)
+                        total = before.log_prob + log_prob + duration_score
+                        longer = Hypothesis(before.emissions + written, total, after.fusion_score, after.states)
+                        arrive(min(t + duration, end), tokens if is_blank else (*tokens, token), longer)
+
+    for hypothesis in at_frame[end].values():
+        hypothesis.fusion_score += sum(
+            each.finish(state) for each, state in zip(scorers, hypothesis.states, strict=True)
+        )
+    return sorted(at_frame[end].values(), key=lambda hypothesis: -hypothesis.score)[:beam]
+
+
+def _likely_tokens(scores: Tensor, blank: int, count: int) -> list[list[tuple[int, float]]]:
+    """(rows, V) -> each row's best (token, log-probability), and always the blank, so that no search is stranded."""
+    best = scores.topk(min(count, scores.shape[1]))
+    rows = zip(best.indices.tolist(), best.values.tolist(), scores[:, blank].tolist(), strict=True)
+    found = []
+    for tokens, values, blank_score in rows:
+        likely = {
+            token: value for token, value in zip(tokens, values, strict=True) if value > values[0] - TOKEN_THRESHOLD
+        }
+        found.append(list((likely | {blank: blank_score}).items()))
+    return found
+
+
+def _likely_durations(model: Transducer, scores: list[float]) -> list[tuple[int, float]]:
+    floor = max(scores) - DURATION_THRESHOLD
+    return [(duration, score) for duration, score in zip(model.durations, scores, strict=True) if score >= floor]
+
+
+def _fused(before: Hypothesis, token: int, scorers: Sequence[Scorer]) -> Hypothesis:
+    """The same hypothesis, with the scorers' states and scores after one more token."""
+    steps = [scorer.extend(state, token) for scorer, state in zip(scorers, before.states, strict=True)]
+    fusion_score = before.fusion_score + sum(score for _, score in steps)
+    return Hypothesis(before.emissions, before.log_prob, fusion_score, [state for state, _ in steps])

@@ -1,1 +1,0 @@
-"""What every CTC model shares."""

@@ -1,1 +1,0 @@
-"""What every encoder-decoder shares."""

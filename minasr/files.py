@@ -1,0 +1,166 @@
+"""The one way to write: a file or a folder is whole or absent, wherever a kill or a full disk cuts the work short."""
+
+import errno
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from minasr.core.types import UserError, cause_of
+from minasr.records import TrainingError
+
+FORMAT_VERSION = 1  # of everything that minasr stores for itself; see docs/runs.md
+LOCK = ".minasr.lock"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON ({error}). Restore or fetch it again.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} should hold a JSON object. Restore or fetch it again.")
+    return value
+
+
+def check_format(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    if stored.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer minasr (format {stored['format']}). Upgrade minasr.")
+    return stored
+
+
+def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Path], bool] = lambda path: True) -> bool:
+    """The one way to write a file: readers see the old one or the new, never a part. A device or a pipe is written to.
+
+    `may_replace` is asked at the last moment about a file that is in the way. Returns whether it was written.
+    """
+    data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+    target = path.resolve()  # a link stays a link
+    partial = target.with_name(f".{target.name[:100]}.tmp")
+    try:
+        if is_stream(path):
+            with open(path, "ab") as file:
+                return file.write(data) >= 0
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            if not may_replace(target):
+                return False
+            shutil.copymode(target, partial)
+        rename(partial, target)
+        return True
+    except OSError as error:
+        error.filename = str(path)  # a failed write does not name its file
+        raise
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def is_stream(path: Path) -> bool:
+    """A device or a pipe; or standard output, wherever the shell has sent it."""
+    return path.is_fifo() or path.is_char_device() or str(path).startswith(("/dev/std", "/dev/fd/"))
+
+
+def rename(old: Path, new: Path) -> None:
+    """On Windows this fails for as long as a virus scanner or an indexer has a file open, so it is tried again."""
+    for pause in (0.1, 0.3, 1, 3):
+        with suppress(PermissionError):
+            return os.replace(old, new)
+        time.sleep(pause)
+    return os.replace(old, new)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def json_lines(rows: Iterable[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@contextmanager
+def claimed(folder: Path, marker: str) -> Iterator[None]:
+    """Hold a folder that is new, or that has our `marker` file. The system frees the lock if we are killed."""
+    try:
+        names = {entry.name for entry in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
+        ours = marker in names and b'"minasr"' in (folder / marker).read_bytes()[:200]
+        if not ours and (foreign := sorted(names - {LOCK, f"{marker}.tmp", f".{marker}.tmp"})):
+            raise UserError(
+                f"{folder} holds other files, such as {foreign[0]}, and no sound {marker} of minasr's. "
+                "Choose a new or empty --out."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise UserError(f"{folder} cannot be used as a folder: {error.strerror}. Choose another --out.") from None
+    try:
+        if not ours:
+            write_json(folder / marker, {"program": "minasr", "format": FORMAT_VERSION})
+        yield
+    finally:
+        lock.release()
+
+
+def _beside(target: Path, stage: str) -> Path:
+    """A hidden name, since a user's own backup may well be called best.old."""
+    return target.with_name(f".{target.name}.{stage}")
+
+
+def replace_folder(target: Path, fill: Callable[[Path], object]) -> None:
+    """Write beside the target, and swap only once the new one is complete. A name ending in .new is always complete."""
+    partial = _beside(target, "tmp")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        fill(partial)
+        for path in partial.iterdir():
+            with open(path, "rb+") as file:
+                os.fsync(file.fileno())
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    shutil.rmtree(_beside(target, "new"), ignore_errors=True)  # from a command that was killed, and is now outdated
+    rename(partial, _beside(target, "new"))
+    finish_swap(target)
+
+
+def finish_swap(target: Path) -> None:
+    """Take a swap to its end, from wherever a kill left it."""
+    new, old = _beside(target, "new"), _beside(target, "old")
+    if not new.exists() and not target.exists():
+        new = target.with_name(f"{target.name}.new")  # its name in release f6c5dc1
+    if new.exists():
+        if target.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            rename(target, old)
+        rename(new, target)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Turn a failed write into advice. torch and safetensors each report one with an error of their own."""
+    try:
+        yield
+    except (UserError, TrainingError):
+        raise
+    except Exception as error:
+        free = shutil.disk_usage(folder).free
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or free < 1e9
+        cure = f"Make room ({free / 1e6:,.0f} MB are free)" if is_full else "Mend that"
+        raise TrainingError(
+            f"Writing to {folder} failed ({cause_of(error)}). The last checkpoint is intact. "
+            f"{cure}, and run the same command to go on."
+        ) from error

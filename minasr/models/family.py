@@ -1,0 +1,259 @@
+"""A family is all that differs from one kind of model to another. Nothing outside families/ asks which model it has.
+
+A new model usually subclasses `CTCFamily` or `Seq2SeqFamily`, and overrides a few of these methods.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minasr.config import TrainConfig
+from minasr.core.hf_files import META, ModelFiles
+from minasr.core.hf_weights import Weights
+from minasr.core.types import SAMPLE_RATE, Batch, Output, UserError
+from minasr.data.corpus import Corpus
+from minasr.data.loader import Loader
+from minasr.data.sampler import EpochPlan
+from minasr.decoding.scorers import scorers_for
+from minasr.decoding.segmentation import Piece, in_batches
+from minasr.decoding.words import token_texts
+from minasr.models.checkpoint import Checkpoint, Meta
+from minasr.models.frozen import Anatomy
+from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording
+from minasr.utils import warn_no_effect
+
+BYTES_A_SECOND = 25e6  # of audio in decoding: about what wav2vec2's front end needs, which is the most of any model
+UNKNOWN_LANGUAGE = 0.7  # a starting model with this error rate, or a higher one, barely knows the corpus's language
+
+
+@dataclass
+class Recipe:
+    """A run's default settings. They depend on the corpus and the starting model, never on the machine."""
+
+    lr: float
+    batch_seconds: float
+    epochs: int
+    min_steps: int  # a small corpus gets more epochs, to reach this many
+    freeze: str = "none"
+    start_share: float = 0.0
+    weight_decay: float = 0.01
+    augment: bool = False
+    layerdrop: float | None = None
+    label_smoothing: float = 0.0
+    ctc_weight: float = 0.0
+    packing: bool | None = None
+    train_layers: int | None = None  # None trains all that `freeze` leaves
+
+
+def scaled_batch_seconds(costs: np.ndarray, smallest: float, min_clips: int) -> int:
+    """More data can afford larger and steadier batches: `smallest` up to 20 minutes, then growing."""
+    growth = math.sqrt(max(float(costs.sum()) / 3600 * 3, 1))
+    return round(max(min(smallest * growth, 320), min_clips * float(costs.mean())))
+
+
+def free_memory(device: torch.device) -> int:
+    """A GPU's, in bytes. What torch has reserved and is not using counts as free."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def seconds_to_fill(free_bytes: float, bytes_a_second: float, least: float, most: float) -> float:
+    """Half is left spare, since the figure for a second of audio is an estimate."""
+    return min(max(free_bytes / 2 / bytes_a_second, least), most)
+
+
+def preset(presets: dict[str, dict[str, Any]], size: str) -> dict[str, Any]:
+    if size not in presets:
+        raise UserError(f"There is no --size {size!r} for this model. Choose from: {', '.join(presets)}.")
+    return presets[size]
+
+
+class Family:
+    name: str  # its value of --model
+    model_types: tuple[str, ...]  # the architectures that it takes, as config.json names them
+    default_init = "scratch"
+    max_seconds = 30.0  # the default for --max-seconds
+    needs_text = True  # if not, it learns from audio alone, and long recordings are cropped instead of refused
+    can_loop = False  # whether decoding can get stuck repeating itself
+    has_rough_times = False  # whether its word times can stray into music beside the speech
+    fusion_beam = 5  # the default beam with --lm or --hotwords
+    hotword_weight = 1.0  # the default reward for each letter
+    options: tuple[str, ...] = ()  # the settings that only some families have
+    freezable: dict[str, str] = {}  # each value of --freeze -> a pattern for the start of its parameters' names
+    heads: tuple[str, ...] = ()  # the names of small output layers, which --lora trains in full
+    outside_layers: tuple[str, ...] = ()  # for --shard: how the names end of layers' parts that other code calls
+    space: dict[str, Any] = {}  # what `minasr tune` varies besides the learning rate
+
+    # Model folders
+
+    def takes(self, weights: Weights) -> bool:
+        """Where families share an architecture, the heads in its weights tell them apart."""
+        return True
+
+    def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
+        """The model and its tokenizer. None asks for random weights."""
+        raise NotImplementedError
+
+    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
+        model, tokenizer = self.load(files, weights)
+        random_weights = "all" if weights is None else "none"
+        return Checkpoint(model, tokenizer, files, files.record(Meta, META), self, random_weights)
+
+    def other_weight_files(self, checkpoint: Checkpoint) -> dict[str, Weights]:
+        """What to save besides model.safetensors, by file name."""
+        return {}
+
+    def frame_seconds(self, checkpoint: Checkpoint) -> float:
+        """The time from one of the encoder's frames to the next."""
+        return checkpoint.model.hop / SAMPLE_RATE
+
+    def anatomy(self, model: Any) -> Anatomy | None:
+        """With this, the layers that --train-layers freezes are computed once for each clip."""
+        return None
+
+    def token_bytes(self, checkpoint: Checkpoint) -> Sequence[bytes]:
+        """For --lm and --hotwords: what each token adds to a text, in UTF-8. Most control tokens add nothing."""
+        texts = token_texts(checkpoint.tokenizer, checkpoint.model.config.vocab_size)
+        # One that is written out, such as <unk>, is an unknown character. If it were free, searches would pick it.
+        return [("\ufffd" if re.fullmatch(r"<.+>|\[.+]", text) else text).encode() for text in texts]
+
+    # Languages
+
+    def takes_language(self, checkpoint: Checkpoint) -> bool:
+        return False
+
+    def adapter_language(self, checkpoint: Checkpoint) -> str | None:
+        """The language that these weights are for, if the folder has other weights for other languages."""
+        return None
+
+    def detect_language(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> str | None:
+        """The corpus's language, if the model needs one and nothing names it."""
+        return None
+
+    def label_language(self, checkpoint: Checkpoint, clip: Clip) -> str | None:
+        """The language that the model is told when it trains on this clip."""
+        return None
+
+    def with_languages(self, checkpoint: Checkpoint, clips: Corpus) -> Corpus:
+        """The clips of another corpus than the run's, with a language for each if the model needs one."""
+        return clips
+
+    def stand_in_languages(self, checkpoint: Checkpoint, clips: list[Clip], asked: str | None) -> dict[str, str]:
+        """Each of the rows' languages that the model lacks -> the one to decode them as."""
+        return {}
+
+    def default_normalizer(self, checkpoint: Checkpoint, languages: list[str | None], task: str | None = None) -> str:
+        return "basic"
+
+    # Starting a run
+
+    def new_files(self, corpus: Corpus, config: TrainConfig) -> ModelFiles:
+        """The folder of a new model, for --init scratch."""
+        raise UserError(f"--model {self.name} cannot start from scratch. Name a model with --init.")
+
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
+        """As `build`, with a vocabulary and a head that suit the training corpus."""
+        return self.build(files, weights)
+
+    def adapt(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> None:
+        """Settle what follows from the corpus and changes no weight, such as the language."""
+
+    def recipe(
+        self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
+    ) -> Recipe:
+        """The default settings. `error_rate` measures the starting model on some training clips."""
+        raise NotImplementedError
+
+    def configure(self, checkpoint: Checkpoint, config: TrainConfig) -> None:
+        """Set in the model what applies only while training."""
+
+    # Training examples
+
+    def has_own_style(self, checkpoint: Checkpoint) -> bool:
+        """Whether it writes case and punctuation, so that labels without them are restyled."""
+        return False
+
+    def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
+        """A clip's label as ids. Raises UserError with the reason if the model cannot train on the clip."""
+        raise NotImplementedError
+
+    def longest_example(self, checkpoint: Checkpoint, max_seconds: float | None) -> float:
+        """In seconds, given --max-seconds."""
+        return max_seconds or self.max_seconds
+
+    def cost(self, checkpoint: Checkpoint, seconds: np.ndarray) -> np.ndarray:
+        """Clips' seconds -> the seconds that they take in a training batch."""
+        return seconds
+
+    def noise_only_seconds(self, checkpoint: Checkpoint) -> float:
+        """With --noise, the length of examples that are noise alone. A model that invents no words needs none."""
+        return 0.0
+
+    def packer(self, checkpoint: Checkpoint, clips: Corpus, room: float = 1.0) -> Callable[..., EpochPlan]:
+        """For --packing: from clips' indices and a random generator to examples that fill `room` of a window."""
+        raise NotImplementedError
+
+    def packed_loader(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
+        """For --packing: the loader that labels those examples."""
+        return loader
+
+    def teacher_logits(self, teacher: Any, batch: Batch, output: Output) -> Tensor:
+        """For --retain: the starting model's counterpart of `output.logits`."""
+        return teacher(batch).logits
+
+    # Watching a run
+
+    def record_training(self, checkpoint: Checkpoint, config: TrainConfig, seconds: np.ndarray) -> None:
+        """Note, in a copy that is validated or saved, how it was trained. `seconds` are the examples' lengths."""
+
+    def fault(self, checkpoint: Checkpoint, figures: dict[str, Any]) -> str | None:
+        """Why training cannot go on, if a validation's figures show that it cannot."""
+        return None
+
+    def model_card_notes(self, checkpoint: Checkpoint, config: TrainConfig, trained: bool) -> list[str]:
+        return []
+
+    # Decoding
+
+    def check_options(self, checkpoint: Checkpoint, options: DecodeOptions) -> None:
+        """Refuse what this model cannot do, before any work is done."""
+        if not options.lm:
+            warn_no_effect(options.given("lm_weight", "lm_bonus"), "without --lm")
+        if not options.hotwords:
+            warn_no_effect(options.given("hotword_weight"), "without --hotwords")
+        scorers_for(checkpoint, options)
+
+    def one_pass_seconds(self, checkpoint: Checkpoint, options: DecodeOptions) -> float:
+        """A longer recording goes to `decode_long`."""
+        return 60.0
+
+    def default_batch_seconds(self, checkpoint: Checkpoint) -> float:
+        """For decoding."""
+        if checkpoint.device.type == "cuda":
+            return seconds_to_fill(free_memory(checkpoint.device), BYTES_A_SECOND, least=30, most=2000)
+        return 60.0 if checkpoint.device.type == "cpu" else 240.0
+
+    def decoding_cost(self, checkpoint: Checkpoint, seconds: float) -> float:
+        """A clip's seconds -> the seconds that it takes in a batch for decoding."""
+        return seconds
+
+    def batches(self, checkpoint: Checkpoint, pieces: Iterable[Piece], options: DecodeOptions) -> Iterator[list[Piece]]:
+        budget = options.batch_seconds or self.default_batch_seconds(checkpoint)
+        return in_batches(pieces, partial(self.decoding_cost, checkpoint), budget)
+
+    def decode_batch(
+        self, checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
+    ) -> list[Decoded]:
+        raise NotImplementedError
+
+    def decode_long(
+        self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
+    ) -> Iterator[tuple[int, Decoded]]:
+        """Each recording's key and its result, in the order that they finish."""
+        raise NotImplementedError

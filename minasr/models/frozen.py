@@ -1,0 +1,174 @@
+"""`--train-layers`: an encoder in two parts, of which the lower is frozen and need hear each clip only once.
+
+Shapes: B batch, T frames, D model width.
+"""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from minasr.core.layers import LayerStack
+from minasr.core.masking import SpecAugmentConfig, spec_augment
+from minasr.core.types import UserError
+from minasr.models.checkpoint import Checkpoint
+from minasr.models.surgery import copy_sharing_weights
+
+TIME_SHARE, SPAN_SECONDS = 0.4, 0.1  # the share of the frames that masks cover at most, and the length of one
+CHANNEL_SHARE, SPAN_CHANNELS = 0.5, 64  # the same for the channels
+
+
+class Anatomy(NamedTuple):
+    """Where a model keeps the parts of its encoder, by their dotted names."""
+
+    encoder: str  # takes (input, lengths, states) to (B, T, D) and lengths. The other names start from it.
+    layer_inputs: Callable[[Tensor, Tensor], tuple]  # from x and lengths, what each layer takes besides x
+    final_norm: str | None = None  # follows the layers, and takes x
+    adapter: str | None = None  # follows that, and takes x and lengths
+
+
+def encoder_stack(model: nn.Module) -> tuple[str, LayerStack]:
+    """The encoder's layers and their name. They are a model's first."""
+    for name, module in model.named_modules():
+        if isinstance(module, LayerStack):
+            return name, module
+    raise UserError("--train-layers needs a model whose layers are in a LayerStack. Leave it out.")
+
+
+def freeze_below(model: nn.Module, anatomy: Anatomy | None, trained_layers: int) -> None:
+    """A model's parts are registered in the order that they run, but for a final norm."""
+    name, stack = encoder_stack(model)
+    if trained_layers > len(stack):
+        raise UserError(f"--train-layers is {trained_layers}, and the encoder has only {len(stack)} layers.")
+    for module_name, module in model.named_modules():
+        if module_name == name:
+            break
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)
+    for layer in list(stack)[: len(stack) - trained_layers]:
+        layer.requires_grad_(False)
+    if anatomy and anatomy.final_norm:
+        model.get_submodule(f"{anatomy.encoder}.{anatomy.final_norm}").requires_grad_(trained_layers > 0)
+
+
+class SplitEncoder(nn.Module):
+    """The same encoder. Its lower part has no dropout and no LayerDrop, so a clip always gives it the same output."""
+
+    def __init__(self, encoder: nn.Module, anatomy: Anatomy, trained_layers: int) -> None:
+        """`encoder` is taken apart for the purpose."""
+        super().__init__()
+        name, stack = encoder_stack(encoder)
+        frozen = len(stack) - trained_layers
+        self.lower, self.layer_inputs = encoder, anatomy.layer_inputs
+        self.masks: SpecAugmentConfig | None = None  # for the lower part's output, in training
+        self.layers = LayerStack(list(stack)[frozen:], stack.layerdrop)
+        self.layers.checkpointing = stack.checkpointing
+        self.final_norm = _take(encoder, anatomy.final_norm, nn.Identity()) or nn.Identity()
+        self.adapter = _take(encoder, anatomy.adapter, None)
+        encoder.set_submodule(name, LayerStack(list(stack)[:frozen], layerdrop=0.0))
+        for module in encoder.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+
+    def forward(self, x: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        x, lengths = self.lower(x, lengths, states)
+        if self.masks and self.training:
+            frames = torch.full((len(x),), x.shape[1])  # with the padding, since not all `lengths` count frames
+            x = spec_augment(x, frames, self.masks)
+        upper_states: list[Tensor] | None = None if states is None else []
+        x = self.final_norm(self.layers(x, *self.layer_inputs(x, lengths), states=upper_states))
+        if states is not None:
+            states += upper_states or []
+        return self.adapter(x, lengths) if self.adapter else x, lengths
+
+
+def _take(encoder: nn.Module, name: str | None, stand_in: nn.Module | None) -> nn.Module | None:
+    if name is None:
+        return None
+    part, (owner, _, attribute) = encoder.get_submodule(name), name.rpartition(".")
+    setattr(encoder.get_submodule(owner), attribute, stand_in)
+    return part
+
+
+def split(checkpoint: Checkpoint, trained_layers: int) -> tuple[Any, SplitEncoder | None]:
+    """A copy of the model that shares its weights, and its encoder if that could be split."""
+    model = copy_sharing_weights(checkpoint.model)
+    anatomy = checkpoint.family.anatomy(model)
+    if anatomy is None or trained_layers >= len(encoder_stack(model)[1]):
+        return model, None
+    encoder = SplitEncoder(model.get_submodule(anatomy.encoder), anatomy, trained_layers)
+    model.set_submodule(anatomy.encoder, encoder.train(model.training))
+    return model, encoder
+
+
+def mask_frozen_output(model: nn.Module, frame_seconds: float) -> None:
+    """SpecAugment between the two parts of a split model, where it leaves the lower part's output fit to be kept."""
+    for encoder in model.modules():
+        if isinstance(encoder, SplitEncoder):
+            encoder.masks = SpecAugmentConfig(
+                mask_time_prob=TIME_SHARE,
+                mask_time_length=max(round(SPAN_SECONDS / frame_seconds), 1),
+                mask_time_min_masks=0,
+                mask_feature_prob=CHANNEL_SHARE,
+                mask_feature_length=SPAN_CHANNELS,
+            )
+
+
+@dataclass
+class OutputCache:
+    """Frozen layers' outputs, in memory. Once it is full, further clips are computed each time."""
+
+    room: float  # in bytes
+    outputs: dict[tuple[str, bytes], tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict) -> "OutputCache":
+        return self  # copies of a model share it
+
+    def keep_only(self, weights: str) -> None:
+        """A run's second round may freeze other layers than its first."""
+        for key in [key for key in self.outputs if not key[0].startswith(weights)]:
+            self.room += self.outputs.pop(key)[0].nbytes
+
+
+class Variant(NamedTuple):
+    """The lower part in one precision."""
+
+    compute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    key: str  # tells these weights and this precision from any others in the cache
+
+
+class Remembering(nn.Module):
+    """Stands for the lower part, and runs it only on clips that the cache lacks.
+
+    Each goes through alone, so that its output is the same to the last bit whatever batch it first came in. A resumed
+    run, whose cache starts empty, depends on that.
+    """
+
+    def __init__(self, plain: nn.Module, in_training: Variant, otherwise: Variant, cache: OutputCache) -> None:
+        super().__init__()
+        self.plain, self.in_training, self.otherwise, self.cache = plain, in_training, otherwise, cache
+
+    def forward(self, x: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        if states is not None:  # only the last layer's output is kept
+            return self.plain(x, lengths, states)
+        rows = zip(x, x.cpu(), lengths.tolist(), strict=True)
+        outputs, counts = zip(*(self._one(row, on_cpu, length) for row, on_cpu, length in rows), strict=True)
+        return pad_sequence(list(outputs), batch_first=True).to(x.device), torch.cat(counts)
+
+    @torch.inference_mode(False)  # what validation has put into the cache may be trained on
+    @torch.no_grad()
+    def _one(self, row: Tensor, on_cpu: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        variant = self.in_training if self.training else self.otherwise
+        key = variant.key, hashlib.sha1(on_cpu[:length].contiguous().numpy().tobytes()).digest()
+        if found := self.cache.outputs.get(key):
+            return found
+        output, count = variant.compute(row[None, : max(length, 1)].clone(), torch.tensor([length]))
+        found = output[0].float().cpu(), count
+        if found[0].nbytes <= self.cache.room:
+            self.cache.room -= found[0].nbytes
+            self.cache.outputs[key] = found
+        return found

@@ -1,0 +1,1 @@
+"""Text alone: normalisers, the style of labels, and repetition loops."""

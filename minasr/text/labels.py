@@ -1,0 +1,210 @@
+"""Rewrite labels in a model's own style, so that fine-tuning teaches it words and not capitals.
+
+To Whisper, "HELLO WORLD" is a string of rare tokens and "hello world" an instruction to stop punctuating.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+from minasr.core.text import MEANINGFUL_PUNCTUATION, basic, is_punctuation
+from minasr.utils import log, plural
+
+_SENTENCE_ENDS = tuple(".?!")
+
+
+def foreign_style(texts: Sequence[str], letters: str = "") -> str | None:
+    """How most of the labels differ from written text, or None if they don't. `letters` are no punctuation."""
+    if 2 * sum(text.isupper() for text in texts) > len(texts):
+        return "all capitals"
+    inside_words = "'’-[]" + letters
+    punctuated = sum(any(is_punctuation(mark) and mark not in inside_words for mark in text) for text in texts)
+    return "without punctuation" if 10 * punctuated < len(texts) else None
+
+
+def style_of(texts: Sequence[str], letters: str = "") -> str:
+    """ "upper", "lower" or "unpunctuated", if they lack punctuation; otherwise "written"."""
+    if not (foreign := foreign_style(texts, letters)):
+        return "written"
+    return "upper" if foreign == "all capitals" else "lower" if " ".join(texts).islower() else "unpunctuated"
+
+
+def in_style(text: str, style: str, letters: str = "") -> str:
+    """A text with the case and punctuation of that style, as far as that can be done without its audio."""
+    if style == "written":
+        return _as_sentence(restyle(text, ""))
+    words = " ".join(filter(None, (_split(word, letters)[1] for word in text.split())))
+    return {"upper": words.upper(), "lower": words.lower()}.get(style, words)
+
+
+def _as_sentence(label: str) -> str:
+    if label.lower() == label.upper():  # scripts without case have other marks, or none
+        return label
+    label = _capitalised(label, label)
+    return label.rstrip(",;:") + "." if label[-1].isalnum() or label[-1] in ",;:" else label
+
+
+def _capitalised(word: str, label: str) -> str:
+    """A Latin alphabet may borrow a letter such as Greek ε, whose capital only looks like E. That one stays small."""
+    is_latin = 2 * len(re.findall("[a-zA-Z]", label)) > sum(map(str.isalpha, label))
+    return word if is_latin and "LATIN" not in unicodedata.name(word[0], "") else word[0].title() + word[1:]
+
+
+def _split(word: str, letters: str = "") -> tuple[str, str, str]:
+    """'"Well,' -> ('"', 'Well', ',')"""
+    marks = "".join(mark for mark in word if is_punctuation(mark) and mark not in {*MEANINGFUL_PUNCTUATION, *letters})
+    core = word.strip(marks)
+    return word[: word.index(core)], core, word[word.index(core) + len(core) :]
+
+
+def _words_of(transcript: str) -> list[str]:
+    return [word for word in re.sub(r"(?<=\w)[-—](?=\w)", " ", transcript).split() if basic(word)]
+
+
+def _partners(words: list[str], written: list[str]) -> dict[int, str]:
+    """The index of a reference word -> the transcript's word that aligns with it."""
+    keys = [[basic(word).replace(" ", "") for word in side] for side in (words, written)]
+    partners: dict[int, str] = {}
+    for edit in Levenshtein.opcodes(*keys):
+        if edit.tag in ("equal", "replace"):
+            partners.update(enumerate(written[edit.dest_start : edit.dest_end], edit.src_start))
+    return partners
+
+
+def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
+    """The same for clips that were transcribed as one. Each becomes a sentence, since training shuffles them."""
+    words = " ".join(references).split()
+    partners = _partners(words, _words_of(transcript))
+    right = {index for index, partner in partners.items() if basic(partner) == basic(words[index])}
+    labels, first = [], 0
+    for reference in references:
+        count = len(reference.split())
+        own_words = []
+        for index in (index for index in range(first, first + count) if index in partners):
+            # Beside a misrecognised word, marks and capitals are often wrong, and would teach the model to hesitate.
+            last = index == first + count - 1
+            word = partners[index] if last or {index, index + 1} <= right else _split(partners[index])[1]
+            after_lost_full_stop = partners.get(index - 1, "").endswith(_SENTENCE_ENDS) and index - 1 not in right
+            own_words.append(word.lower() if after_lost_full_stop or index not in right else word)
+        label = _as_sentence(restyle(reference, " ".join(own_words)))
+        labels.append(label if basic(label) == basic(reference) else reference)
+        first += count
+    return labels
+
+
+def restyle(reference: str, transcript: str) -> str:
+    """The reference's words, with the case and punctuation of the transcript's words that align with them."""
+    words = (reference.lower() if reference.isupper() else reference).split()
+    written = _words_of(transcript)
+    partners = _partners(words, written)
+
+    styled: list[str] = []
+    for index, word in enumerate(words):
+        before, core, after = _split(partners.get(index, ""))
+        opens_sentence = not styled or styled[-1].endswith(_SENTENCE_ENDS)
+        if core.lower() == word.lower():
+            word = core
+        elif opens_sentence or core.istitle() or re.fullmatch("i('.+)?", word):
+            word = _capitalised(word, reference)
+        if index not in partners or basic(core) != basic(word):
+            before = ""
+            if len(core) > 1 and core.istitle() and len(core) < 4 and index < len(words) - 1:
+                after = after.lstrip(".")  # the point of "Mr." does not belong after "mister"
+        if index == len(words) - 1 and written:
+            after = _split(written[-1])[2] or after
+        styled.append(before + word + ("" if is_punctuation(word[-1]) else after))
+    return " ".join(styled) if basic(" ".join(styled)) == basic(reference) else reference
+
+
+# Count what a corpus's labels hold, and say what the user should know about it before training.
+
+_COMMON_ENGLISH = frozenset(
+    re.findall(
+        r"\w+",
+        """the of and to a in is it you that he was for on are with as i his they be at have this from or had by but
+        what we can out were all there when up your how said an she which their if will would then them so these her him
+        has more could my not do me our its been who now please yes no stop go left right down off thank hello
+        zero one two three four five six seven eight nine ten""",
+    )
+)
+
+
+def _is_symbol(character: str) -> bool:
+    """Numerals, symbols and tags: text whose sound cannot be told from its spelling."""
+    return unicodedata.category(character)[0] in "NS" or character in MEANINGFUL_PUNCTUATION
+
+
+def _character_counts(text: str) -> dict[str, int]:
+    """As `Counter(text)` without the spaces, but fast enough for a million labels."""
+    counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))
+    return {chr(code): int(counts[code]) for code in np.flatnonzero(counts) if chr(code) != " "}
+
+
+def survey_labels(texts: Iterable[str], tokenizer: Any, quietly: bool = False) -> Counter[str]:
+    """How often each character comes in the folded labels. Logs what folding changes, and what to spell out."""
+    characters, symbol_words = Counter[str](), Counter[str]()
+    changed, example = 0, None
+    texts = iter(texts)
+    while chunk := list(islice(texts, 1000)):
+        labels = [tokenizer.fold(text) for text in chunk]
+        differing = [(text[:60], label[:60]) for text, label in zip(chunk, labels, strict=True) if text != label]
+        changed += len(differing)
+        example = example or next(iter(differing), None)
+        counts = _character_counts("".join(labels))
+        characters.update(counts)
+        if symbols := set(filter(_is_symbol, counts)):
+            symbol_words.update(word for word in " ".join(chunk).split() if not symbols.isdisjoint(word))
+    if example and not quietly:
+        log.info(
+            "Case and punctuation are folded to the alphabet's in %s: %r -> %r", plural(changed, "label"), *example
+        )
+    if symbol_words and not quietly:
+        log.warning(
+            "The labels hold numerals, symbols or tags in %s, such as %s. They are kept, but CTC learns sounds: "
+            "spell them out as they are spoken, and remove tags.",
+            plural(symbol_words.total(), "word"),
+            ", ".join(f"{word!r} ({count})" for word, count in symbol_words.most_common(8)),
+        )
+    return characters
+
+
+def survey_markup(texts: Iterable[str]) -> None:
+    """An encoder-decoder can spell anything, so it would learn to write a corpus's markup as if it were said."""
+    tags, numbered, total = Counter[str](), list[str](), 0
+    for text in texts:
+        tags.update(re.findall(r"<[^<>]{1,30}>|\[[^][]{1,30}]|\{[^{}]{1,30}}", text))
+        numbered += [text[:60]] if re.match(r"\d\S*\s+(\d+\s+)?[^\d\s]", text) else []
+        total += 1
+    if tags:
+        commonest = ", ".join(f"{tag!r} ({count})" for tag, count in tags.most_common(8))
+        count = plural(tags.total(), "tag")
+        log.warning(
+            "The labels hold %s, such as %s. The model will learn to write them, unless you remove them.",
+            count,
+            commonest,
+        )
+    if len(numbered) > 0.8 * total:
+        count = plural(len(numbered), "label")
+        log.warning(
+            "There are numbers at the start of %s, as in %r. Remove them, unless they are said.", count, numbered[0]
+        )
+
+
+def survey_folding(texts: Iterable[str], fold: Callable[[str], str]) -> None:
+    """Say so if a model's vocabulary makes it drop some of the labels' punctuation."""
+    differing = ((text, label) for text in texts if (label := fold(text)) != " ".join(text.split()))
+    if first := next(differing, None):
+        count = plural(1 + sum(1 for _ in differing), "label")
+        log.info("Marks that the vocabulary lacks are left out of %s: %r -> %r", count, first[0][:60], first[1][:60])
+
+
+def looks_english(texts: Iterable[str]) -> bool:
+    """These words make up about half of any English text, and under a tenth of one in another language."""
+    words = [word for text in texts for word in basic(text).split()]
+    return sum(word in _COMMON_ENGLISH for word in words) >= 0.15 * len(words)

@@ -1,0 +1,241 @@
+"""From corpora to checked training and validation sets: all that `minasr check` and a run's start have in common."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minasr.config import TrainConfig
+from minasr.core.types import UserError
+from minasr.data.checks import Unusable, measure, shared_audio, warn_of_model_labels
+from minasr.data.corpus import Corpus, hold_out, into_regions
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.rows import are_rows
+from minasr.data.formats.sources import as_list, open_corpus, own_validation_split
+from minasr.data.loader import check_duration
+from minasr.distributed import World
+from minasr.models.checkpoint import Checkpoint
+from minasr.models.registry import family_named
+from minasr.records import Clip
+from minasr.utils import log, plural
+
+LOSS_CLIPS = 48  # of the validation set, for the loss that is logged beside the WER
+SHORTEST_CROP = 0.25  # seconds, unless --min-seconds says otherwise
+
+
+@dataclass
+class Data:
+    """A run's clips, and the account of those that were left out."""
+
+    train: Corpus
+    valid: Corpus
+    valid_names: list[str]  # of the corpora that `valid` came from
+    loss_clips: Corpus  # the validation clips that the loss is measured on
+    vocabulary_source: Corpus  # the rows that the starting model was built for
+    noises: Corpus | None
+    fingerprint: str
+    checker: "Checker"
+    rows_read: int
+    test: "TestSet | None"
+    shared_clips: int = 0  # validation clips that are also trained on
+    teacher: "ModelLabels | None" = None
+    label_style: str | None = None  # of the labels as they are trained on, if the model has a style of its own
+
+
+class TestSet(NamedTuple):
+    clips: Corpus
+    skipped: int  # more that were listed, and cannot be read
+
+
+@dataclass
+class ModelLabels:
+    """The account of the training rows that a teacher has labelled."""
+
+    corpus: int  # their `Clip.corpus`
+    labelled_valid: bool  # whether the validation clips are among them too
+    facts: dict[str, Any]  # for the summary
+    nothing_to_train_on: bool  # then the validation clips stand in for a training set, and no step is taken
+
+
+def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None = None) -> str | None:
+    """Why the model cannot train on a clip."""
+    try:
+        check_duration(clip, checkpoint.family.longest_example(checkpoint, max_seconds))
+        checkpoint.family.targets(checkpoint, clip)
+    except UserError as error:
+        return str(error).rstrip(".")
+    return None
+
+
+class Checker:
+    """Reads corpora, and keeps the account of the rows that it leaves out."""
+
+    def __init__(
+        self, config: TrainConfig, listing: Path | None, decode: str = "brief", world: World | None = None
+    ) -> None:
+        self.config, self.listing, self.decode, self.world = config, listing, decode, world or World()
+        family = family_named(config.model)
+        self.needs_text = family.needs_text
+        self.crop_seconds = None if family.needs_text else config.max_seconds or family.max_seconds
+        self.unusable, self.digests = Unusable(), dict[tuple, bytes]()  # only the first rank has digests
+        self.rows_read = self.unusable_before = 0  # of the corpus that was read last, and of those before it
+
+    def read(self, sources: Any, use: str) -> Corpus:
+        """The rows whose audio can be used. The first rank scans them for all."""
+        self.unusable_before, scanned = len(self.unusable.rows), list[Corpus]()
+
+        def scan() -> tuple[int, list[dict[str, Any]]]:
+            corpus, found = open_corpus(sources, use, self.config.read_options(self.needs_text)), Unusable()
+            needs_text = use == "train" and self.needs_text and not self.config.keep_empty
+            problems, digests = measure(corpus, self.decode, needs_text)
+            self.digests |= digests
+            scanned.append(found.remove_from(corpus, problems))
+            return len(corpus), found.rows
+
+        is_shared = self.world.size > 1 and not (
+            sources.is_in_memory if isinstance(sources, Corpus) else are_rows(sources)
+        )
+        self.rows_read, unusable = self.world.on_rank_zero(scan) if is_shared else scan()
+        self.unusable.rows += unusable
+        if not is_shared:
+            return scanned[0]
+        return Corpus.from_bytes(self.world.broadcast_bytes(scanned[0].to_bytes() if scanned else b""))
+
+    def within_limits(self, corpus: Corpus) -> Corpus:
+        """What the user asked to leave out is not counted as unusable."""
+        shortest = self.config.min_seconds or (0 if self.needs_text else SHORTEST_CROP)
+        longest = (self.config.max_seconds or np.inf) if self.needs_text else np.inf
+        keep = (corpus.seconds >= shortest) & (corpus.seconds <= longest)
+        limits = {f"under {shortest:g} s": shortest > 0, f"over {longest:g} s": longest < np.inf}
+        outside = " or ".join(words for words, applies in limits.items() if applies)
+        if not keep.any():
+            raise UserError(f"Every clip lasts {outside}. Change --min-seconds or --max-seconds.")
+        if not keep.all():
+            log.info("Leaving out %s %s.", plural(int((~keep).sum()), "clip"), outside)
+        corpus = corpus.select(keep)
+        return into_regions(corpus, self.crop_seconds) if self.crop_seconds else corpus
+
+    def trainable(self, corpus: Corpus, checkpoint: Checkpoint) -> Corpus:
+        problems = (label_problem(checkpoint, clip, self.config.max_seconds) for clip in corpus)
+        return self.unusable.remove_from(corpus, {index: problem for index, problem in enumerate(problems) if problem})
+
+    def enforce_limit(self, what: str, usable: int, final: bool = True) -> None:
+        """Stop if too many rows of the last corpus are unusable. When `final`, also warn of fewer."""
+        if self.listing and self.unusable.rows:
+            self.unusable.write(self.listing)
+        lost = len(self.unusable.rows) - self.unusable_before
+        total = max(self.rows_read, usable)  # cropping makes several rows of one
+        if final or lost > self.config.max_unusable * total or lost == total:
+            self.unusable.enforce_limit(self.unusable_before, total, self.config.max_unusable, what, self.listing)
+
+
+def validation_sources(config: TrainConfig) -> list[str]:
+    """--valid, or else the validation splits that come with the training folders."""
+    if config.valid or config.valid_share:
+        return as_list(config.valid)
+    if found := [split for source in as_list(config.train) if (split := own_validation_split(source))]:
+        log.info("With no --valid, validating on %s.", ", ".join(found))
+    return found
+
+
+def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None, world: World | None = None) -> Data:
+    """The clips whose audio can be used. `rows` may hold "train" and "valid" rows, in place of the config's."""
+    checker, valid = Checker(config, listing, world=world), None
+    if listing:
+        listing.unlink(missing_ok=True)  # an earlier attempt's rows may have been mended
+    valid_sources = rows["valid"] if "valid" in rows else validation_sources(config) or None
+    if valid_sources is not None:
+        valid = checker.read(valid_sources, "valid")
+        checker.enforce_limit("validation", len(valid))
+        warn_of_model_labels(valid)
+        if not checker.needs_text:
+            valid = checker.within_limits(valid)
+        elif blank := sum(not clip.text for clip in valid):
+            log.warning("The text is empty for %s, so any word there is an error.", plural(blank, "validation clip"))
+    valid_rows_read = checker.rows_read
+
+    train = checker.read(rows.get("train", config.train), "train")
+    checker.enforce_limit("training", len(train), final=False)
+    train = checker.within_limits(train)
+    if valid is None:
+        total = plural(len(train), "clip")
+        train, valid, how = hold_out(train, config.valid_share, config.seed)
+        log.info("With no --valid, holding out %d of %s for validation: %s.", len(valid), total, how)
+
+    fingerprint = f"training: {train.fingerprint()}, validation: {valid.fingerprint()}"
+    noises = _read_noises(config, checker.digests) if config.noise else None
+    if noises is not None:
+        fingerprint += f", noise: {noises.fingerprint()}"
+    if config.retain:
+        fingerprint += f", retained: {open_corpus(config.retain, 'train', config.read_options()).fingerprint()}"
+    valid_names = [] if "valid" in rows else as_list(valid_sources or config.train)
+    loss_clips = valid.sample(LOSS_CLIPS) if checker.needs_text else valid
+    test = read_test_set(config, checker)  # now, since a wrong path should not wait until the run's end to be noticed
+    rows_read = valid_rows_read + checker.rows_read
+    data = Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, rows_read, test)
+    if noises is not None:
+        name_held_out_audio("--noise", noises, data, checker.digests)
+    return data
+
+
+def name_held_out_audio(name: str, clips: Corpus, data: Data, digests: dict[Any, bytes]) -> int:
+    """Warn if audio that is trained on is also scored. Returns how many of the validation clips it holds."""
+    counts = []
+    for use, held_out in (("validation", data.valid), *([("test", data.test.clips)] if data.test else [])):
+        shared = shared_audio(clips, held_out, digests)
+        counts.append(len(shared))
+        if shared:
+            log.warning(
+                "%s holds %d of the %s, so the scores will look better than they are. The first is %s.",
+                *(name, len(shared), plural(len(held_out), f"{use} clip"), shared[0].where),
+            )
+    return counts[0]
+
+
+def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
+    """The same, without the clips whose labels this model cannot train on."""
+    checker = data.checker
+    train = checker.trainable(data.train, checkpoint)
+    checker.enforce_limit("training", len(train))
+    if checker.needs_text and not any(clip.text for clip in train):
+        raise UserError("No training row has a transcript. Check the text column.")
+    if config.weights:
+        _check_each_corpus_has_rows(config, train)
+    count_shared = partial(name_held_out_audio, "The training set", train, data, checker.digests)
+    shared = 0 if data.teacher and data.teacher.nothing_to_train_on else checker.world.on_rank_zero(count_shared)
+    # Validation decodes every clip, but only those with a usable label have a loss.
+    has_loss = np.array([not label_problem(checkpoint, clip, config.max_seconds) for clip in data.loss_clips])
+    return replace(data, train=train, loss_clips=data.loss_clips.select(has_loss), shared_clips=shared)
+
+
+def _check_each_corpus_has_rows(config: TrainConfig, train: Corpus) -> None:
+    present = {clip.corpus for clip in train}
+    for number, (name, weight) in enumerate(zip(as_list(config.train), config.weights or (), strict=False)):
+        if weight and number not in present:
+            raise UserError(
+                f"{name} has a weight, but all its rows were held out or left out. Give --valid, or check its clips."
+            )
+
+
+def _read_noises(config: TrainConfig, digests: dict[Any, bytes]) -> Corpus:
+    noises, unusable = open_corpus(config.noise, "train", ReadOptions(needs_text=False)), Unusable()
+    problems, own_digests = measure(noises, "brief", needs_sound=True)
+    digests |= own_digests
+    usable = unusable.remove_from(noises, problems)
+    unusable.enforce_limit(0, len(noises), config.max_unusable, "noise", None)
+    return usable
+
+
+def read_test_set(config: TrainConfig, others: Checker) -> TestSet | None:
+    """Its unusable rows have an account of their own. Its digests join those of the `others`."""
+    if not config.test:
+        return None
+    checker = Checker(config, None, world=others.world)
+    corpus = checker.read(config.test, "test")
+    checker.enforce_limit("test", len(corpus), final=False)
+    if not any(clip.text for clip in corpus):
+        raise UserError("No row of --test has a transcript, so it cannot be scored. Check its text column.")
+    others.digests |= checker.digests
+    return TestSet(corpus, len(checker.unusable.rows))

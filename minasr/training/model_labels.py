@@ -1,0 +1,144 @@
+"""A teacher labels recordings: clips whole, and long ones in rows that are cut at pauses."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from minasr.align import rows as long_rows
+from minasr.config import TrainConfig
+from minasr.core.text import basic
+from minasr.core.types import SAMPLE_RATE
+from minasr.core.wer import count_errors
+from minasr.data import audio
+from minasr.data.checks import identity
+from minasr.data.corpus import Corpus
+from minasr.decoding.recognizer import SORTED_TOGETHER, Recognizer
+from minasr.distributed import World
+from minasr.records import Clip, DecodeOptions, Recording
+from minasr.text.repetition import is_runaway
+from minasr.training.journal import Part, work_through
+from minasr.utils import digest
+
+CLIPS_IN_A_PART = 32
+LONGEST_WHOLE_CLIP = long_rows.MAX_SECONDS  # any longer one is cut into rows
+CONFIDENT_SHARE = 0.7  # of the rows, for --trust confident. It is a share, since a weak model is sure of nothing.
+MOST_DISAGREEMENT = 0.1  # for --trust consistent: the share of characters that a change of speed may alter
+Row = dict[str, Any]  # `start`, `end`, `text`, `score` and perhaps `language` and `disagreement`
+
+
+def label_recordings(
+    clips: Corpus, teacher: Callable[[], Recognizer], config: TrainConfig, key: str, journal: Path, world: World
+) -> list[Clip]:
+    """Rows with text, whose `columns` say how sure the teacher is. `teacher` loads it, if there is work left."""
+    longest = min(config.max_seconds or LONGEST_WHOLE_CLIP, LONGEST_WHOLE_CLIP)
+    # Clips of like length go together, but only from nearby rows, so that a shard is still read roughly in order.
+    order = np.lexsort((clips.seconds, np.arange(len(clips)) // SORTED_TOGETHER))
+    short = order[clips.seconds[order] <= longest].tolist()
+    groups = [short[first : first + CLIPS_IN_A_PART] for first in range(0, len(short), CLIPS_IN_A_PART)]
+    groups += [[index] for index in np.flatnonzero(clips.seconds > longest).tolist()]
+
+    options = cache(lambda: replace(teacher_options(teacher(), config), words=True, guards=True))
+
+    def label(group: list[int]) -> list[list[Row]]:
+        some = [clips[index] for index in group]
+        is_short = clips.seconds[group[0]] <= longest
+        found = _whole(some, teacher(), options()) if is_short else [_in_rows(some[0], teacher(), options(), longest)]
+        if config.trust == "consistent":
+            _measure_disagreement(some, found, teacher(), options())
+        return found
+
+    parts = [
+        Part(
+            digest((key, [_version(clips[index]) for index in group])),
+            clips.seconds[group].sum(),
+            partial(label, group),
+        )
+        for group in groups
+    ]
+    results = work_through(parts, journal, world, "Labelling")
+    by_clip = {
+        index: own
+        for group, found in zip(groups, results, strict=True)
+        for index, own in zip(group, found, strict=True)
+    }
+    return [_as_clip(clips[index], row) for index in range(len(clips)) for row in by_clip[index]]
+
+
+def teacher_options(teacher: Recognizer, config: TrainConfig) -> DecodeOptions:
+    language = config.language if teacher.family.takes_language(teacher.checkpoint) else None
+    return teacher.options(lm=config.lm, hotwords=config.hotwords, language=language)
+
+
+def _version(clip: Clip) -> tuple:
+    status = os.stat(clip.audio)
+    return identity(clip), status.st_size, status.st_mtime_ns
+
+
+def _recording(clip: Clip) -> Recording:
+    return Recording(partial(audio.stream, clip), clip.seconds or 0.0, clip.language)
+
+
+def _whole(clips: list[Clip], asr: Recognizer, options: DecodeOptions) -> list[list[Row]]:
+    found: list[list[Row]] = [[] for _ in clips]
+    for at, result in asr.decode(list(map(_recording, clips)), options, None):
+        if result.words and not result.warnings and not is_runaway(result.text, clips[at].seconds or 0):
+            score = round(fmean(word.confidence for word in result.words), 3)
+            found[at] = [{"start": clips[at].start, "end": clips[at].end, "text": result.text, "score": score}]
+    return found
+
+
+def _in_rows(clip: Clip, asr: Recognizer, options: DecodeOptions, longest: float) -> list[Row]:
+    phrases, _ = asr.phrases(_recording(clip), options)
+    speech = longest - 2 * long_rows.MARGIN
+    passages = long_rows.model_labelled(phrases, min_confidence=0.0, longest=speech)
+    rows = long_rows.rows_of(passages, clip.seconds or 0.0, by_model=True, longest=speech)
+    return [row._replace(start=clip.start + row.start, end=clip.start + row.end)._asdict() for row in rows]
+
+
+def _measure_disagreement(clips: list[Clip], found: list[list[Row]], asr: Recognizer, options: DecodeOptions) -> None:
+    """A label that the teacher would not give again to the same speech a little faster is likely to be wrong."""
+
+    def faster(clip: Clip) -> Iterator[np.ndarray]:
+        return audio.resample(audio.stream(clip), round(1.1 * SAMPLE_RATE))
+
+    rows = [(_as_clip(clip, row), row) for clip, own in zip(clips, found, strict=True) for row in own]
+    recordings = [Recording(partial(faster, clip), clip.seconds or 0.0, clip.language) for clip, _ in rows]
+    for at, result in asr.decode(recordings, replace(options, words=False), None):
+        clip, row = rows[at]
+        row["disagreement"] = round(count_errors(basic(clip.text), basic(result.text)).rate, 3)
+
+
+def _as_clip(source: Clip, row: Row) -> Clip:
+    seconds = source.seconds if row["end"] is None else row["end"] - row["start"]
+    columns: dict[str, Any] = {name: row[name] for name in ("score", "disagreement") if name in row}
+    return source._replace(text=row["text"], seconds=seconds, start=row["start"], end=row["end"], columns=columns)
+
+
+def trusted(rows: list[Clip], trust: str) -> list[Clip]:
+    def figure(clip: Clip, name: str) -> float:
+        return float((clip.columns or {})[name])
+
+    if trust == "confident" and rows:
+        least = np.quantile([figure(clip, "score") for clip in rows], 1 - CONFIDENT_SHARE)
+        return [clip for clip in rows if figure(clip, "score") >= least]
+    if trust == "consistent" and rows:  # half of them at least, however weak the teacher
+        most = max(MOST_DISAGREEMENT, np.median([figure(clip, "disagreement") for clip in rows]))
+        return [clip for clip in rows if figure(clip, "disagreement") <= most]
+    return rows
+
+
+def manifest_line(clip: Clip, teacher: str) -> dict[str, Any]:
+    """A row that `--train` reads."""
+    line: dict[str, Any] = {"audio": clip.audio, "text": clip.text, "duration": round(clip.seconds or 0, 3)}
+    line |= {"start": round(clip.start, 3), "end": round(clip.end, 3)} if clip.end else {}
+    line |= {"start": clip.start} if clip.start and not clip.end else {}
+    others = {"speaker": clip.speaker, "language": clip.language, "channel": clip.channels, "embedded": clip.embedded}
+    line |= {name: value for name, value in others.items() if value}
+    line |= {} if clip.track is None else {"track": clip.track}
+    return line | (clip.columns or {}) | {"labelled_by": "model", "teacher": teacher}

@@ -1,0 +1,136 @@
+"""A file beside a recording is used or named, and nothing of the user's is lost."""
+
+import errno
+import os
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+from minasr.align.journal import only_writer
+from minasr.align.transcripts import joined, key_of, transcript_beside, written_words
+from minasr.cli import prepare, transcribe
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.folders import read_transcript
+
+from helpers import sung
+
+
+@pytest.fixture
+def prepare_in(tone_model, cli):
+    for folder in ("in", "other"):
+        Path(folder).mkdir()
+        soundfile.write(f"{folder}/talk.wav", np.pad(sung("do re mi fa"), 8000), 16000)
+    return lambda source="in", *flags: cli("prepare", source, "--checkpoint", tone_model, "--out", "p.jsonl", *flags)
+
+
+@pytest.mark.parametrize(
+    "name", ["Tälk.srt", "tälk.EN.srt", "tälk.English.srt", "tälk.en_US.srt", "tälk.en.sdh.srt", "ta\u0308lk.srt"]
+)
+def test_a_transcript_is_found_however_it_is_named(tmp_path, name):
+    Path(name).touch()
+    assert unicodedata.normalize("NFC", transcript_beside(tmp_path / "tälk.mp4").name) == unicodedata.normalize(
+        "NFC", name
+    )
+
+
+def test_a_language_may_be_named_and_another_one_is_warned_of(tmp_path, caplog):
+    Path("talk.en.srt").touch()
+    assert transcript_beside(tmp_path / "talk.mp4", "de").name == "talk.en.srt" and "not in de" in caplog.text
+    Path("talk.de.srt").touch()
+    assert transcript_beside(tmp_path / "talk.mp4", "german").name == "talk.de.srt"
+
+
+def test_a_folder_is_listed_once_for_all_its_recordings(tmp_path, monkeypatch):
+    for number in range(20):
+        Path(f"{number}.en.srt").touch()
+    listed, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or listdir(folder))
+    assert all(transcript_beside(tmp_path / f"{number}.mp4") for number in range(20)) and len(listed) == 1
+
+
+def test_times_on_lines_of_their_own_are_not_words_and_a_numeral_matches_its_name():
+    assert joined(written_words(["0:06", "do re", "1:02:11", "mi"])[0]) == "do re mi" and key_of("1") == key_of("One")
+
+
+def test_a_text_file_that_is_nearly_a_match_is_named(prepare_in):
+    Path("in/talk (transcript).txt").write_text("do re mi fa")
+    assert "talk (transcript).txt" in prepare_in()[2]
+
+
+def test_with_no_confident_row_no_transcript_is_blamed(prepare_in):
+    status, out, _ = prepare_in("in", "--min-confidence", 1)
+    assert status == 2 and "--min-confidence" in out and "transcripts" not in out
+
+
+@pytest.mark.parametrize("source", ["missing.ogg", "other"])
+def test_a_finished_manifest_is_left_alone(prepare_in, source):
+    assert prepare_in()[0] == 0 and (finished := Path("p.jsonl").read_text())
+    assert prepare_in(source)[0] == 2 and Path("p.jsonl").read_text() == finished
+
+
+def test_a_manifest_that_is_saved_while_prepare_runs_is_kept(prepare_in, monkeypatch):
+    work = prepare.prepare
+    monkeypatch.setattr(prepare, "prepare", lambda *given: Path("p.jsonl").write_text("mine") and work(*given))
+    assert prepare_in()[0] == 2 and Path("p.jsonl").read_text() == "mine"
+
+
+def test_a_transcript_that_is_saved_while_transcribe_runs_is_kept(prepare_in, tone_model, cli, monkeypatch):
+    work = transcribe.formatted
+    monkeypatch.setattr(transcribe, "formatted", lambda *given: Path("talk.txt").write_text("mine") and work(*given))
+    _, _, err = cli("transcribe", "--checkpoint", tone_model, "in", "--out", ".")
+    assert Path("talk.txt").read_text() == "mine" and "is kept" in err
+
+
+def test_a_second_prepare_with_the_same_out_is_refused(prepare_in):
+    with only_writer(Path("p.jsonl")):
+        status, _, err = prepare_in()
+    assert status == 2 and "Another" in err
+
+
+@pytest.mark.parametrize("text", ["my notes\n", '{"wrote": 5}'])
+def test_a_progress_file_of_the_users_is_left_alone(prepare_in, text):
+    Path("p.progress").write_text(text)
+    assert prepare_in()[0] == 2 and Path("p.progress").read_text() == text
+
+
+def test_average_on_a_full_disk_gives_one_message_and_the_rerun_works(folders, cli, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    command = "average", folders["layer"], folders["layer"], "--out", "mixed"
+    with monkeypatch.context() as patch:
+        patch.setattr("minasr.core.hf.write_weights", full)
+        status, _, err = cli(*command)
+    assert status == 2 and "No space" in err and cli(*command)[0] == 0
+
+
+@pytest.mark.parametrize("flags", [["--channel", "0"], ["--min-confidence", "1"]])
+def test_a_rerun_that_would_lose_a_recordings_rows_is_refused(prepare_in, flags):
+    assert prepare_in("in", "--min-confidence", "0")[0] == 0
+    before = Path("p.jsonl").read_text()
+    status, _, err = prepare_in("in", *flags)
+    assert status == 2 and "would lose" in err and Path("p.jsonl").read_text() == before != ""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0:06 good day\n0:09 to you",
+        "[00:00.000 --> 00:03.000]  good day to you",
+        "Anna Lee  0:03\ngood day\n\nSpeaker 2  1:07\nto you",
+        "1\n00:00:01,000 --> 00:00:02,000\ngood day\n\n2\n00:00:02,000 --> 00:00:03,000\nto you",
+    ],
+)
+def test_timestamps_are_no_words_for_prepare_or_in_a_folder(text):
+    Path("a.txt").write_text(text)
+    assert joined(written_words(text.split("\n"))[0]) == "good day to you"
+    assert read_transcript(Path("a.txt"), ReadOptions()) == "good day to you"
+
+
+@pytest.mark.parametrize("text", ["3:15 is when we met", "We met at 3:15", "3:15"])
+def test_a_time_that_is_said_stays_in_a_label(text):
+    Path("a.txt").write_text(text)
+    assert read_transcript(Path("a.txt"), ReadOptions()) == text

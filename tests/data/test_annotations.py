@@ -1,0 +1,123 @@
+"""ELAN and TextGrid files: as corpora, as `prepare`'s transcripts, and as `transcribe`'s output. CSV to correct too."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+from minasr.align.editable import Row, as_csv, as_eaf, as_textgrid
+from minasr.core.types import UserError
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus
+
+from helpers import noise, read_jsonl, sung
+
+praatio, pympi = pytest.importorskip("praatio.textgrid"), pytest.importorskip("pympi")
+INTERVALS = [(0.5, 1.25, 'ŋgá "do" <re>'), (2.0, 3.5, "mi & fa")]
+
+
+def read(source, **options):
+    return [(clip.start, clip.end, clip.text) for clip in open_corpus(source, "train", ReadOptions(**options))]
+
+
+def save_textgrid(tiers, form="long_textgrid"):
+    grid = praatio.Textgrid()
+    for name, intervals in tiers.items():
+        grid.addTier(praatio.IntervalTier(name, intervals, 0, 4))
+    grid.save("notes/story.TextGrid", form, includeBlankSpaces=True)
+    return Path("notes/story.TextGrid")
+
+
+def save_elan(tiers):
+    document = pympi.Eaf()
+    for name, intervals in tiers.items():
+        document.add_tier(name)
+        for start, end, text in intervals:
+            document.add_annotation(name, round(1000 * start), round(1000 * end), text)
+    document.to_file("notes/story.eaf")
+    return Path("notes/story.eaf")
+
+
+@pytest.fixture(autouse=True)
+def recording():
+    Path("notes").mkdir()
+    soundfile.write("notes/story.wav", np.resize(sung("do re mi"), 4 * 16000), 16000)
+
+
+@pytest.mark.parametrize("save", [save_textgrid, save_elan])
+def test_intervals_are_rows_as_a_file_a_folder_and_through_prepare(save, tone_model, cli):
+    assert read(save({"tx@A": INTERVALS[1:], "tx@B": INTERVALS[:1]})) == read("notes") == INTERVALS
+    assert cli("prepare", "notes", "--checkpoint", tone_model, "--out", "p.jsonl")[0] == 0
+    assert read("p.jsonl") == INTERVALS and {row["labelled_by"] for row in read_jsonl("p.jsonl")} == {"transcript"}
+
+
+@pytest.mark.parametrize("save", [save_textgrid, save_elan])
+def test_among_several_tiers_one_must_be_named(save):
+    path = save({"speech": INTERVALS, "gloss": [(0.5, 1.25, "a dog")]})
+    with pytest.raises(UserError, match="--tier: speech, gloss"):
+        read(path)
+    assert read(path, tier="speech") == INTERVALS
+
+
+def test_corrected_output_is_read_beside_files_with_another_tier():
+    assert read(save_elan({"transcript": INTERVALS, "words": INTERVALS[:1]}), tier="tx") == INTERVALS
+
+
+def test_as_unlabelled_audio_a_file_stands_for_its_whole_recording():
+    assert read(save_elan({"tx": INTERVALS}), needs_text=False) == [(0, None, "")]
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
+def test_textgrids_as_praat_saves_them(form, encoding):
+    path = save_textgrid({"A": INTERVALS}, form)
+    path.write_bytes(path.read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
+    assert read(path) == INTERVALS
+
+
+@pytest.mark.parametrize("save", [save_textgrid, save_elan])
+def test_a_cut_file_is_named(save):
+    path = save({"A": INTERVALS})
+    path.write_bytes(path.read_bytes().partition(b"mi &")[0])
+    with pytest.raises(UserError, match="cannot be read"):
+        read(path)
+
+
+def test_transcripts_beside_recordings_may_have_any_ending():
+    Path("notes/story.mb").write_text("do re"), Path("notes/story.txt").write_text("a translation")
+    assert [text for *_, text in read("notes", text_suffix=".mb")] == ["do re"]
+
+
+@pytest.mark.parametrize("text", ["=1+1", "'=quoted", "-5 below", "@home", '+ "a", b', "<b>&amp;"])
+def test_any_text_stays_text_and_comes_back_unchanged(text):
+    rows = [Row(0.5, 1.25, text, 0.9)]
+    Path("a.csv").write_text(as_csv(rows, "notes/story.wav", True, {}), encoding="utf-8")
+    Path("a.eaf").write_text(as_eaf(rows, [], Path("notes/story.wav"), "notes/story.wav"), encoding="utf-8")
+    Path("notes/story.TextGrid").write_text(as_textgrid(rows, [], 4), encoding="utf-8")
+    assert read("a.csv") == read("a.eaf") == read("notes/story.TextGrid") == [(0.5, 1.25, text)]
+    assert list(csv.reader(Path("a.csv").read_text().splitlines()))[1][3][0] not in "=+-@"
+
+
+def test_several_formats_come_from_one_decode_and_read_back(tone_model, cli):
+    soundfile.write("talk.wav", np.concatenate([sung("do re " * 8), 0.01 * noise(28_000), sung("mi fa " * 8)]), 16000)
+    assert (
+        cli("transcribe", "--checkpoint", tone_model, "talk.wav", "--format", "json,csv,eaf,textgrid", "--out", ".")[0]
+        == 0
+    )
+    rows, words = read("talk.csv"), json.loads(Path("talk.json").read_text())["words"]
+    assert rows == read("talk.eaf") == read("talk.TextGrid") and len(rows) == 2
+    assert " ".join(text for *_, text in rows).split() == [word["text"] for word in words]
+    timed = [
+        (pytest.approx(word["start"], abs=1e-3), pytest.approx(word["end"], abs=1e-3), word["text"]) for word in words
+    ]
+    assert read("talk.eaf", tier="words") == read("talk.TextGrid", tier="words") == timed
+
+
+@pytest.mark.parametrize("form", ["{}", "{}\t", '"{}"'])
+def test_elans_tab_delimited_export(form):
+    line = form.format("tx\tA\t00:00:00.500\t0.5\t00:00:01.250\t1.25\t00:00:00.750\t0.75\tdo re")
+    Path("notes/story.txt").write_text(line.replace("\t", '"\t"') if '"' in form else line)
+    assert read("notes") == [(0.5, 1.25, "do re")]

@@ -1,0 +1,171 @@
+"""Which rows, times and texts a corpus's files are taken to mean."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pytest
+import soundfile
+
+import minasr
+from minasr.core.types import UserError
+from minasr.data import audio
+from minasr.data.formats.columns import ReadOptions
+from minasr.data.formats.sources import open_corpus
+from minasr.models.loading import starting_checkpoint
+
+from helpers import tone, write_jsonl
+
+TEXTS = {"a": 'He said "one', "b": "Two, and three"}
+
+
+def clips(source, **options):
+    return list(open_corpus(source, "train", ReadOptions(**options)))
+
+
+def texts(source):
+    return {Path(clip.audio).stem: clip.text for clip in clips(source) if os.path.exists(clip.audio)}
+
+
+def recordings(folder, seconds=3.0):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name in TEXTS:
+        soundfile.write(f"{folder}/{name}.wav", tone(440, seconds), 16000)
+    return Path(folder)
+
+
+def precut_rows(span=3.0):
+    times = zip(TEXTS, (1.0, 900.0), strict=True)
+    return [{"audio": f"{name}.wav", "text": "x", "begin_time": at, "end_time": at + span} for name, at in times]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet", "memory", "kaldi"])
+def test_clips_that_are_cut_already_are_read_whole(kind):
+    folder, rows = recordings("c"), precut_rows()
+    if kind == "jsonl":
+        source = write_jsonl(folder / "t.jsonl", rows)
+    elif kind == "memory":
+        source = [row | {"audio": tone(440, 3), "sample_rate": 16000} for row in rows]
+    elif kind == "kaldi":
+        (folder / "wav.scp").write_text("a a.wav\nb b.wav\n"), (folder / "text").write_text("a x\nb x\n")
+        (folder / "segments").write_text("a a 1 4\nb b 900 903\n")
+        source = folder
+    else:
+        rows = [row | {"audio": {"bytes": (folder / row["audio"]).read_bytes()}} for row in rows]
+        pytest.importorskip("datasets").Dataset.from_list(rows).to_parquet(source := "t.parquet")
+    assert [len(audio.read(clip)) for clip in clips(source)] == [48000, 48000]
+
+
+def test_a_flag_settles_whether_clips_are_cut_already():
+    table = write_jsonl(recordings("c") / "t.jsonl", precut_rows(span=2.6))
+    with pytest.raises(UserError, match="--precut"):
+        clips(table)
+    assert [clip.start for clip in clips(table, precut=True)] == [0, 0]
+    assert [clip.start for clip in clips(table, precut=False)] == [1, 900]
+    inside = write_jsonl(table, [{"audio": f"{name}.wav", "text": "x", "start": 0.5, "end": 3.0} for name in TEXTS])
+    assert [clip.start for clip in clips(inside)] == [0.5, 0.5]
+
+
+def test_a_stray_table_does_not_displace_the_transcripts(caplog):
+    folder = recordings("c")
+    for name, text in TEXTS.items():
+        (folder / f"{name}.txt").write_text(text)
+    assert texts(folder) == TEXTS and "transcript files beside" in caplog.text
+    stray = write_jsonl(folder / "output.jsonl", [{"audio": "a.wav", "text": "Thank you.", "words": []}])
+    with pytest.raises(UserError, match=r"output.jsonl and .*a.txt give different"):
+        clips(folder)
+    write_jsonl(stray, [{"audio": "a.wav", "text": "he said one"}])
+    assert len(clips(folder)) == 1 and "output.jsonl" in caplog.text
+
+
+def test_links_count_once_and_an_unreadable_folder_is_named(caplog, monkeypatch):
+    recordings("c/real"), recordings("c/locked")
+    os.symlink("real", "c/alias"), os.symlink("real/a.wav", "c/a-link.wav")
+    scandir = os.scandir
+
+    def locked(path):
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", locked)
+    assert [os.path.relpath(clip.audio) for clip in clips("c", needs_text=False)] == ["c/real/a.wav", "c/real/b.wav"]
+    assert "locked cannot be read" in caplog.text
+
+
+def test_an_empty_list_is_not_the_sample():
+    with pytest.raises(UserError, match="empty"):
+        minasr.TrainConfig(train=[])
+    with pytest.raises(UserError, match="empty"):
+        next(minasr.train(minasr.TrainConfig(), train=[]))
+
+
+@pytest.mark.parametrize("line", ["{0}|raw {1}|{1}", "{0}|{1}", "{0}|anna|{1}", "wavs/{0}.wav|{1}|7", "{0}\t{1}"])
+def test_a_table_with_no_header(line):
+    recordings("c/wavs")
+    lines = (line.replace("raw {1}", "{1}.").format(*row) + "\n" for row in TEXTS.items())
+    Path("c/metadata.csv").write_text("".join(lines))
+    assert texts("c") == TEXTS
+
+
+def test_common_voices_spontaneous_layout_and_a_workbook_alone():
+    recordings("c/audios")
+    rows = [["client_id", "audio_id", "audio_file", "duration_ms", "prompt", "transcription"]]
+    rows += [["s", "1", f"{name}.wav", "3000", "Why?", text] for name, text in TEXTS.items()]
+    Path("c/ss-corpus-xx.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
+    assert texts("c") == TEXTS
+    Path("c/ss-corpus-xx.tsv").unlink()
+    workbook = openpyxl.Workbook()
+    for row in rows:
+        (workbook["clips"] if "clips" in workbook else workbook.create_sheet("clips")).append(row)  # the second sheet
+    workbook.save("c/labels.xlsx")
+    assert texts("c") == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("model", "cell", "language"), [("whisper", "gn", "es"), ("whisper", 3, "es"), ("whisper-en", 3, "en")]
+)
+def test_the_flag_cures_a_language_that_whisper_lacks(folders, model, cell, language, cli, caplog):
+    table = write_jsonl(recordings("c") / "t.jsonl", [{"audio": "a.wav", "text": "do", "locale": cell}])
+    status, _, err = cli("check", table, "--model", "whisper", "--init", folders[model], "--language", language)
+    assert status == 0 and f"take the token of --language, {language!r}" in err
+    assert cli("eval", "--data", table, "--checkpoint", folders[model], "--language", language)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"), [("do <COMMA> re", "'<COMMA>' (1)"), ("0 46797 do", "numbers at the start")]
+)
+def test_markup_in_whispers_labels_is_shown(folders, text, shown, cli):
+    table = write_jsonl(recordings("c") / "t.jsonl", [{"audio": "a.wav", "text": text}])
+    assert shown in cli("check", table, "--model", "whisper", "--init", folders["whisper"], "--language", "en")[2]
+
+
+def test_frames_are_not_seconds_and_nan_is_not_a_word():
+    table = recordings("c") / "t.jsonl"
+    with pytest.raises(UserError, match="counts frames"):
+        clips(write_jsonl(table, [{"audio": "a.wav", "text": "x", "start": "00:00:01:12"}]))
+    (clip,) = clips(write_jsonl(table, [{"audio": "a.wav", "text": np.nan, "speaker": np.nan}]))
+    assert (clip.text, clip.speaker) == ("", None)
+
+
+def test_only_the_split_that_is_asked_for_is_prepared(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    sound = {"bytes": (recordings("c") / "a.wav").read_bytes()}
+    datasets.Dataset.from_list([{"audio": sound, "text": "one"}]).to_parquet("repo/data/test-00000-of-00001.parquet")
+    Path("repo/data/train-00000-of-00001.parquet").write_text("reading this would fail")
+    assert [clip.text for clip in clips(f"hf:{tmp_path / 'repo'}:default:test")] == ["one"]
+    with pytest.raises(UserError, match="(?i)parquet"):
+        clips(f"hf:{tmp_path / 'repo'}:default:train")
+
+
+@pytest.mark.parametrize("init", ["group", "scratch"])
+def test_turkish_keeps_its_two_letters_apart(folders, init):
+    table = write_jsonl(recordings("c") / "t.jsonl", [{"audio": "a.wav", "text": "Ilık İlik ılık ilik do re mi"}])
+    corpus = open_corpus(table, "train", ReadOptions())
+    corpus.seconds[:] = 3
+    tokenizer = starting_checkpoint(
+        minasr.TrainConfig(init=init if init == "scratch" else folders[init]), corpus
+    ).tokenizer
+    assert tokenizer.encode("Ilık") == tokenizer.encode("ılık") != tokenizer.encode("ilik") == tokenizer.encode("İlik")

@@ -1,0 +1,61 @@
+"""Freezing, LoRA, and Whisper without its padding."""
+
+import pytest
+import torch
+
+import minasr
+from minasr.models.loading import load_checkpoint
+
+from helpers import (
+    MODELS,
+    read_jsonl,
+    run_training,
+    weights_of,
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "freeze", "fixed"),
+    [
+        ("ctc", "group", "front-end", "wav2vec2.feature_extractor."),
+        ("s2t", "s2t", "encoder", "model.encoder."),
+        ("whisper", "whisper", "encoder", "model.encoder."),
+        ("whisper", "whisper", "none", "model.encoder.embed_positions."),
+    ],
+)
+def test_frozen_parts_and_position_tables_do_not_move(folders, quick, model, name, freeze, fixed):
+    run_training(
+        **quick | {"init": folders[name], "max_steps": 10, "eval_every": 10},
+        model=model,
+        freeze=freeze,
+        restyle=False,
+        weight_decay=0.1,
+    )
+    before, after = load_checkpoint(folders[name]).model.state_dict(), weights_of(quick["out"] / "last")
+    unchanged = {key for key in after if torch.equal(before[key], after[key])}
+    frozen = {key for key in before if key.startswith(fixed)}
+    assert frozen and unchanged - {"wav2vec2.masked_spec_embed"} == frozen
+
+
+@pytest.mark.parametrize(("model", "name"), MODELS)
+def test_lora_trains_little_and_saves_plain_weights(folders, quick, model, name):
+    settings = quick | {"model": model, "init": folders[name], "lora": 2, "restyle": False, "freeze": "none"}
+    facts = run_training(**settings)[0].metrics
+    assert facts["trained_parameters"] < facts["parameters"] / 8
+    before, after = weights_of(folders[name]), weights_of(quick["out"] / "last")
+    key = next(key for key in after if key.endswith("q_proj.weight"))
+    assert torch.linalg.matrix_rank(after[key] - before[key], atol=1e-5) == 2
+    assert (
+        minasr.evaluate(minasr.load(quick["out"] / "last"), quick["valid"]).cer
+        == read_jsonl(quick["out"] / "metrics.jsonl")[-1]["cer"]
+    )
+
+
+def test_whisper_without_padding_is_recorded_and_followed(folders, quick):
+    run_training(
+        **quick | {"init": folders["whisper"], "max_steps": 3}, model="whisper", padding=False, restyle=False, keep=2
+    )
+    # 50 frames a second and 64 of silence, but never so few that a one-word clip is unlike all it was trained on.
+    for folder, frames in (("checkpoints/step-00000000", [1500, 1500]), ("last", [256, 6 * 50 + 64])):
+        model = minasr.load(quick["out"] / folder).checkpoint.model
+        assert model.encode(torch.zeros(2, 96_000), torch.tensor([16_000, 96_000]))[1].tolist() == frames
