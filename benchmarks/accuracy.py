@@ -20,9 +20,9 @@ from minasr.core.text import basic
 from minasr.data import audio
 from minasr.data.augmentation import draw_noise, mix
 from minasr.data.checks import measure
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding.recordings import audio_files
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import aligned_words
 from minasr.training.frozen_layers import frozen_layers
@@ -143,7 +143,7 @@ def main() -> None:
     parser.add_argument("what", choices=("joined", "speech", "times", "bias", "noisy"))
     parser.add_argument("manifest", type=Path)
     parser.add_argument("model")
-    parser.add_argument("--long-form", nargs="+", default=["auto"])
+    parser.add_argument("--long-form", nargs="+", default=["pauses"])
     parser.add_argument("--language", default="en")
     parser.add_argument("--noise")
     parser.add_argument("--snr", type=float, default=5)

@@ -7,16 +7,15 @@ import re
 import tomllib
 import typing
 import unicodedata
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from minasr.core.languages import TASKS
 from minasr.core.types import UserError
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import absolute_source, as_list, parse_source, sample_folder
 from minasr.data.formats.textfile import numbered_lines
-from minasr.records import flag
+from minasr.options import ReadOptions, flag, setting
 from minasr.text.normalizers import NORMALIZERS, Orthography
 
 CORPORA = ("train", "valid", "test")
@@ -24,27 +23,14 @@ PATH_LISTS = (*CORPORA, "retain", "noise", "unlabelled")
 MODEL_PATHS = ("init", "teacher", "lm")
 
 
-class Unchosen(str):
-    """The model of a config that names none. It reads as "ctc", but gives way to the family of `init`."""
-
-
-def setting(help: str, default: Any = None, *, may_change: bool = False, **details: Any) -> Any:
-    """`may_change` marks what a run can be continued with.
-
-    `details` are the limits `choices`, `least`, `most`, `above` and `below`; `auto`, which says what a default of None
-    comes to; and `group`, which starts a new section of --help.
-    """
-    return field(default=default, metadata={"help": help, "may_change": may_change, **details})
-
-
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """None means a default that suits the model and the corpus. A run records what it chose in settings.json."""
 
-    model: str = setting(
+    model: str | None = setting(
         "What to train: a CTC model, Parakeet's transducer, Speech2Text, Whisper, or wav2vec2 on audio alone",
-        Unchosen("ctc"), auto="that of --init, or else ctc", group="model and data",
+        auto="that of --init, or else ctc", group="model and data",
     )
     init: str | None = setting(
         "Start from this hub name, model folder or run folder, or from random weights with 'scratch'",
@@ -155,9 +141,8 @@ class TrainConfig:
     vocab_size: int | None = setting("The number of subwords for a new s2t", auto="by the amount of text", least=5)
     restyle: bool = setting("Give labels the model's own case and punctuation if they lack them", True)
     packing: bool | None = setting(
-        "Join Whisper's clips into 30 s windows, half of them with timestamps", auto="on, unless --no-padding"
+        "Join Whisper's clips into 30 s windows, half of them with timestamps", auto="on"
     )
-    padding: bool | None = setting("Pad Whisper's input to 30 s; --no-padding trains it to do without", auto="on")
 
     valid_share: float | None = setting(
         "Hold out this share of --train if there is no --valid",
@@ -250,7 +235,7 @@ class TrainConfig:
         for name, value in asdict(self).items():
             if isinstance(value, bool) and value != FIELDS[name].default:
                 words.append(flag(name if value else f"no_{name}"))
-            elif value != FIELDS[name].default or (name == "model" and not isinstance(value, Unchosen)):
+            elif value != FIELDS[name].default:
                 words += [flag(name), *map(str, value if isinstance(value, list) else [value])]
         return words
 

@@ -29,12 +29,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def check_format(stored: dict[str, Any], path: Path) -> dict[str, Any]:
-    if stored.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-        raise UserError(f"{path} was written by a newer minasr (format {stored['format']}). Upgrade minasr.")
-    return stored
-
-
 def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Path], bool] = lambda path: True) -> bool:
     """The one way to write a file: readers see the old one or the new, never a part. A device or a pipe is written to.
 
@@ -139,8 +133,6 @@ def replace_folder(target: Path, fill: Callable[[Path], object]) -> None:
 def finish_swap(target: Path) -> None:
     """Take a swap to its end, from wherever a kill left it."""
     new, old = _beside(target, "new"), _beside(target, "old")
-    if not new.exists() and not target.exists():
-        new = target.with_name(f"{target.name}.new")  # its name in release f6c5dc1
     if new.exists():
         if target.exists():
             shutil.rmtree(old, ignore_errors=True)

@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from minasr.core.types import UserError
-from minasr.records import flag
+from minasr.options import flag
 
 T = TypeVar("T")
 log = logging.getLogger("minasr")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import soundfile
 
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
+from minasr.options import ReadOptions
 
 from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python
 

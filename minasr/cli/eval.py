@@ -8,11 +8,11 @@ from minasr.cli import scores
 from minasr.cli.flags import DECODING, READING, picked
 from minasr.cli.outputs import check_outputs, write_output
 from minasr.core.types import UserError
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus, sample_folder
 from minasr.decoding.recognizer import Recognizer, load
 from minasr.distributed import join_world
 from minasr.files import json_lines
+from minasr.options import ReadOptions
 from minasr.scoring.error_rates import Scored
 from minasr.scoring.evaluation import orthography_for, score_corpus
 from minasr.training.folder import newest_run

@@ -9,7 +9,7 @@ from typing import Any
 from minasr.config import FIELDS, PATH_LISTS, TrainConfig, kind_of, read_toml
 from minasr.core.languages import TASKS
 from minasr.models.registry import model_names
-from minasr.records import flag
+from minasr.options import flag
 from minasr.text.normalizers import NORMALIZERS
 from minasr.utils import warn_no_effect
 

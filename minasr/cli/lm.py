@@ -19,7 +19,6 @@ from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.checks import measure
 from minasr.data.corpus import Corpus
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding.language_models import UNKNOWN, is_by_characters, token_name
 from minasr.decoding.scorers import pieces_of
@@ -28,6 +27,7 @@ from minasr.lm.kneser_ney import arpa_lines, header_line
 from minasr.lm.texts import Sentences
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.evaluation import score_corpus
 from minasr.scoring.result import Evaluation

@@ -7,7 +7,7 @@ from minasr.cli import scores
 from minasr.cli.flags import READING, picked
 from minasr.cli.outputs import check_outputs
 from minasr.data.checks import warn_of_model_labels
-from minasr.data.formats.columns import ReadOptions
+from minasr.options import ReadOptions
 from minasr.scoring.result import score_pairs
 from minasr.scoring.transcript_files import paired, read_hypotheses, read_references
 from minasr.text.normalizers import Orthography

@@ -9,7 +9,8 @@ from typing import Any
 from minasr.cli.flags import READING, picked
 from minasr.cli.outputs import write_output
 from minasr.cli.text import loops, percent, say, span, table
-from minasr.data.formats.columns import ReadOptions, role_of
+from minasr.data.formats.columns import role_of
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring import report
 from minasr.scoring.error_rates import paired_difference

@@ -11,7 +11,8 @@ from minasr.core.types import SAMPLE_RATE
 from minasr.decoding.segmentation import Piece, overlapping_windows
 from minasr.decoding.words import token_texts
 from minasr.models.checkpoint import Checkpoint
-from minasr.records import DecodeOptions, Recording
+from minasr.options import DecodeOptions
+from minasr.records import Recording
 from minasr.utils import prefetch
 
 WINDOW_SECONDS, MARGIN_SECONDS = 20, 2  # of a long recording; each margin is computed twice and used once

@@ -11,7 +11,8 @@ from minasr.fast.inference import for_inference
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained
 from minasr.models.surgery import weight_checksums
-from minasr.records import Decoded, DecodeOptions
+from minasr.options import DecodeOptions
+from minasr.records import Decoded
 from minasr.text.repetition import is_loop
 from minasr.utils import log
 

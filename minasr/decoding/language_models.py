@@ -15,7 +15,7 @@ from typing import Any
 
 from minasr.core.text import is_punctuation
 from minasr.core.types import UserError, cause_of
-from minasr.files import check_format
+from minasr.migrate import check_format
 from minasr.utils import log, require
 
 HEADER = "# minasr "  # and then JSON

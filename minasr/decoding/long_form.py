@@ -14,7 +14,8 @@ from minasr.decoding.segmentation import Piece, cut_at_pauses
 from minasr.decoding.words import shifted
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.family import Family
-from minasr.records import Decoded, DecodeOptions, Progress, Recording, TimedWarning
+from minasr.options import DecodeOptions
+from minasr.records import Decoded, Progress, Recording, TimedWarning
 from minasr.text.normalizers import join_texts
 from minasr.utils import return_freed_memory
 

@@ -25,7 +25,8 @@ from minasr.fast.inference import for_inference
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained
 from minasr.models.surgery import weight_checksums
-from minasr.records import Decoded, DecodeOptions, Progress, Recording, Word
+from minasr.options import DecodeOptions
+from minasr.records import Decoded, Progress, Recording, Word
 from minasr.utils import log, prefetch, progress_bar, warn_no_effect
 
 LONG_GAP = 3.0  # seconds without speech, which are cut out even of a short clip

@@ -16,7 +16,7 @@ from minasr.core.text import is_punctuation
 from minasr.core.types import UserError
 from minasr.decoding.language_models import TokenModel, TokenScorer, WordModel, WordScorer, read_header
 from minasr.models.checkpoint import Checkpoint
-from minasr.records import DecodeOptions
+from minasr.options import DecodeOptions
 from minasr.text.normalizers import written_without_spaces
 
 MOST_REWARDED_LETTERS = 8  # of a hotword, or a long one would be written whatever is said

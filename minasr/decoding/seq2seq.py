@@ -16,7 +16,7 @@ from minasr.core.masking import to_device
 from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, suppression, token_search
 from minasr.decoding.scorers import HotwordScorer, OnceEach, scorers_for
 from minasr.models.checkpoint import Checkpoint
-from minasr.records import DecodeOptions
+from minasr.options import DecodeOptions
 from minasr.text.repetition import is_loop
 
 

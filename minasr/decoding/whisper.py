@@ -21,7 +21,8 @@ from minasr.decoding.words import shifted
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.seq2seq import Seq2SeqFamily
 from minasr.models.whisper.prompts import prompt_for
-from minasr.records import AudioStream, Decoded, DecodeOptions, Progress, TimedWarning
+from minasr.options import DecodeOptions
+from minasr.records import AudioStream, Decoded, Progress, TimedWarning
 
 EDGE = WINDOW // 2
 

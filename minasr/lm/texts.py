@@ -11,12 +11,12 @@ from minasr.align.transcripts import read_lines
 from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.folders import walk
 from minasr.data.formats.sources import FILE_READERS, open_corpus
 from minasr.data.formats.textfile import format_suffix
 from minasr.files import is_stream
 from minasr.models.checkpoint import Checkpoint
+from minasr.options import ReadOptions
 from minasr.text.labels import in_style, style_of
 from minasr.utils import log
 

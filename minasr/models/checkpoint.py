@@ -35,7 +35,6 @@ class Meta:
     # Whisper's:
     label_language: str | None = None  # of the rows that name none
     padding: bool | None = None  # whether these weights expect the input to be padded to 30 s
-    train_padding: bool | None = None  # whether the run pads; at step 0 this can differ from `padding`
     timestamps: bool | None = None  # whether it can still write timestamps
 
     @property

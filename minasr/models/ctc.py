@@ -24,7 +24,8 @@ from minasr.decoding.scorers import scorers_for
 from minasr.decoding.words import shifted, token_texts, words_of
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.family import Family, Recipe, scaled_batch_seconds
-from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording, Word, refuse_flags
+from minasr.options import DecodeOptions, refuse_flags
+from minasr.records import Clip, Decoded, Progress, Recording, Word
 from minasr.text.labels import survey_labels
 from minasr.text.normalizers import Orthography, join_texts
 from minasr.utils import log, plural, warn_no_effect

@@ -26,7 +26,8 @@ from minasr.decoding.segmentation import Piece, in_batches
 from minasr.decoding.words import token_texts
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.frozen import Anatomy
-from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording
+from minasr.options import DecodeOptions
+from minasr.records import Clip, Decoded, Progress, Recording
 from minasr.utils import warn_no_effect
 
 BYTES_A_SECOND = 25e6  # of audio in decoding: about what wav2vec2's front end needs, which is the most of any model

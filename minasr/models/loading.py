@@ -15,7 +15,8 @@ from minasr.core.hf_weights import WEIGHTS, Weights, read_weights, weight_files
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
 from minasr.distributed import World
-from minasr.files import check_format, read_json
+from minasr.files import read_json
+from minasr.migrate import check_format
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.family import Family
 from minasr.models.locating import NEMO_CURE, PEFT, locate

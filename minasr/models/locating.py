@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from minasr import migrate
 from minasr.core.hf_files import SMALL_FILES
 from minasr.core.hf_weights import weight_files
 from minasr.core.types import UserError, cause_of
@@ -25,7 +26,8 @@ def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only:
     From the hub come the small files, the weights, and the files named in `also`; or only the config.
     """
     path = Path(checkpoint).expanduser()
-    for folder in (path, path / "best", path / ".best.new", path / "best.new"):  # those two are about to be renamed
+    migrate.model_folders(path)
+    for folder in (path, path / "best", path / ".best.new"):  # best/ has that name while a run is replacing it
         if (folder / "config.json").is_file() or (folder / PEFT).is_file():
             return folder
     if path.suffix == ".nemo" or (path.is_dir() and any(path.glob("*.nemo"))):

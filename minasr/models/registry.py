@@ -21,7 +21,7 @@ BUILT_IN = {
     "transducer": ["parakeet.family:TransducerFamily"],
     "s2t": ["speech2text:Speech2TextFamily"],
     "whisper": ["whisper.family:WhisperFamily"],
-    "pretrain": ["wav2vec2.pretraining:PretrainingFamily"],
+    "pretrain": ["wav2vec2.pretraining_family:PretrainingFamily"],
 }
 REGISTERED: list["Family"] = []
 PLUGINS: list[str] = []  # the files that have been run
@@ -61,9 +61,9 @@ def families() -> Iterator["Family"]:
     yield from (_built_in(place) for places in BUILT_IN.values() for place in places)
 
 
-def family_named(name: str) -> "Family":
+def family_named(name: str | None) -> "Family":
     """The default family for a value of --model."""
-    if name not in model_names():
+    if name is None or name not in model_names():
         raise UserError(f"--model must be one of {', '.join(model_names())}, not {name!r}. Yours needs --plugin.")
     return _built_in(BUILT_IN[name][0]) if name in BUILT_IN else next(each for each in REGISTERED if each.name == name)
 

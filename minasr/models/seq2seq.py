@@ -22,7 +22,8 @@ from minasr.decoding.seq2seq import TracedHypothesis, search
 from minasr.decoding.word_times import from_attention
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.frozen import Anatomy
-from minasr.records import Decoded, DecodeOptions
+from minasr.options import DecodeOptions
+from minasr.records import Decoded
 from minasr.text.labels import survey_markup
 from minasr.utils import warn_no_effect
 

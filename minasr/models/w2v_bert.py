@@ -35,7 +35,7 @@ from minasr.models.conformer import Convolution, RelativeAttention
 from minasr.models.ctc import CTCFamily
 from minasr.models.family import Recipe, scaled_batch_seconds
 from minasr.models.frozen import Anatomy
-from minasr.models.wav2vec2.family import with_prefix
+from minasr.models.wav2vec2.folders import with_prefix
 from minasr.utils import log, warn_no_effect
 
 

@@ -15,11 +15,11 @@ from minasr.data import audio
 from minasr.data.checks import Unusable, measure, warn_of_model_labels
 from minasr.data.corpus import Corpus
 from minasr.data.formats.arrow import BLOCK_ROWS
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import Sources, open_corpus
 from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
-from minasr.records import Clip, DecodeOptions, Recording
+from minasr.options import DecodeOptions, ReadOptions
+from minasr.records import Clip, Recording
 from minasr.scoring.error_rates import score_clip
 from minasr.scoring.result import Evaluation, totalled, warn_of_idle_orthography
 from minasr.text.normalizers import Orthography, get_normalizer

@@ -11,13 +11,13 @@ from minasr.config import TrainConfig
 from minasr.core.types import UserError
 from minasr.data.checks import Unusable, measure, shared_audio, warn_of_model_labels
 from minasr.data.corpus import Corpus, hold_out, into_regions
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.rows import are_rows
 from minasr.data.formats.sources import as_list, open_corpus, own_validation_split
 from minasr.data.loader import check_duration
 from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.registry import family_named
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, plural
 

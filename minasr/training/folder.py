@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from minasr import migrate
 from minasr.core.types import UserError
 from minasr.files import (
     FORMAT_VERSION,
-    check_format,
     finish_swap,
     json_lines,
     read_json,
@@ -21,6 +21,7 @@ from minasr.files import (
     write_json,
     writing_to,
 )
+from minasr.migrate import check_format
 from minasr.training.state import RunState
 
 STATE, TENSORS = "training_state.json", "training_state.pt"
@@ -62,6 +63,7 @@ class RunFolder:
     def recover(self) -> dict[str, Any] | None:
         """Finish whatever a killed run was doing, and return what is stored."""
         with writing_to(self.path):
+            migrate.model_folders(self.path)
             finish_swap(self.last)
             finish_swap(self.best)
             stored = self.stored()

@@ -20,7 +20,8 @@ from minasr.distributed import World
 from minasr.files import FORMAT_VERSION, json_lines, write_atomically, writing_to
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.family import UNKNOWN_LANGUAGE
-from minasr.records import Clip, DecodeOptions, Recording
+from minasr.options import DecodeOptions
+from minasr.records import Clip, Recording
 from minasr.text.labels import foreign_style, looks_english, restyle, restyle_together, style_of
 from minasr.training.corpora import Data
 from minasr.training.frozen_layers import FrozenLayers

@@ -20,7 +20,8 @@ from minasr.data.checks import identity
 from minasr.data.corpus import Corpus
 from minasr.decoding.recognizer import SORTED_TOGETHER, Recognizer
 from minasr.distributed import World
-from minasr.records import Clip, DecodeOptions, Recording
+from minasr.options import DecodeOptions
+from minasr.records import Clip, Recording
 from minasr.text.repetition import is_runaway
 from minasr.training.journal import Part, work_through
 from minasr.utils import digest

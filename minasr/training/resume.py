@@ -8,7 +8,7 @@ from minasr.config import CORPORA, FIELDS, PATH_LISTS, TrainConfig
 from minasr.core.types import UserError
 from minasr.distributed import World
 from minasr.models.registry import family_named, plugin_flags
-from minasr.records import flag
+from minasr.options import flag
 from minasr.training.checksums import changed_since
 from minasr.training.corpora import Data
 from minasr.utils import log, plural, shell_command

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minasr.config import TrainConfig, Unchosen
+from minasr.config import TrainConfig
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import as_list
@@ -20,7 +20,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.frozen import split
 from minasr.models.loading import families_for, starting_checkpoint
 from minasr.models.registry import families, family_named
-from minasr.records import DecodeOptions, flag, refuse_flags
+from minasr.options import DecodeOptions, flag, refuse_flags
 from minasr.scoring.evaluation import score_corpus
 from minasr.scoring.result import warn_of_idle_orthography
 from minasr.training.corpora import Data, read_corpora, usable_by
@@ -36,13 +36,13 @@ FADE_HOURS = (10, 100)  # between these sizes of corpus, the default --start-sha
 
 def with_model(config: TrainConfig) -> TrainConfig:
     """With no --model, it is that of the run which is resumed, or else that of --init."""
-    if not isinstance(config.model, Unchosen):
+    if config.model:
         return config
     folder = RunFolder(Path(config.out or "").expanduser())
     if config.out and (folder.last / STATE).exists() and (stored := folder.stored()):
         return replace(config, model=stored["settings"]["model"])
     follows_init = config.init and config.init != "scratch"
-    return replace(config, model=next(families_for(config.init or "")).name if follows_init else str(config.model))
+    return replace(config, model=next(families_for(config.init or "")).name if follows_init else "ctc")
 
 
 def completed(config: TrainConfig, rows: Collection[str] = ()) -> TrainConfig:

@@ -9,7 +9,7 @@ from minasr.data.corpus import Corpus
 from minasr.decoding.recognizer import Recognizer
 from minasr.files import read_json
 from minasr.models.checkpoint import Checkpoint
-from minasr.records import DecodeOptions
+from minasr.options import DecodeOptions
 from minasr.scoring.evaluation import score_corpus
 from minasr.training.checksums import checksums_of
 from minasr.training.job import Job

@@ -19,7 +19,6 @@ from minasr.config import TrainConfig
 from minasr.core.hf_files import ModelFiles
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
@@ -29,6 +28,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.frozen import OutputCache
 from minasr.models.loading import adapted, load_trained
 from minasr.models.locating import locate
+from minasr.options import ReadOptions
 from minasr.scoring.evaluation import score_corpus
 from minasr.training.checksums import checksums_of
 from minasr.training.corpora import Checker, ModelLabels, label_problem, read_corpora, read_test_set

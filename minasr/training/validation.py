@@ -14,7 +14,7 @@ from minasr.core.loop import autocast
 from minasr.data.sampler import Position, StepPlan, one_clip_each
 from minasr.decoding.recognizer import Recognizer
 from minasr.files import FORMAT_VERSION
-from minasr.records import DecodeOptions
+from minasr.options import DecodeOptions
 from minasr.scoring.error_rates import capped_count
 from minasr.scoring.evaluation import score_corpus
 from minasr.scoring.result import Evaluation, totalled

@@ -9,9 +9,10 @@ from typing import Any
 
 from minasr.config import CORPORA, TrainConfig, kind_of, known_setting
 from minasr.core.types import UserError
-from minasr.files import FORMAT_VERSION, check_format, finish_swap, read_json, write_json, writing_to
+from minasr.files import FORMAT_VERSION, finish_swap, read_json, write_json, writing_to
+from minasr.migrate import check_format
 from minasr.models.registry import family_named
-from minasr.records import flag
+from minasr.options import flag
 from minasr.training.folder import copy_model
 from minasr.training.settings import resolve_config
 from minasr.training.train import train

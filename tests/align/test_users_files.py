@@ -12,8 +12,8 @@ import soundfile
 from minasr.align.journal import only_writer
 from minasr.align.transcripts import joined, key_of, transcript_beside, written_words
 from minasr.cli import prepare, transcribe
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.folders import read_transcript
+from minasr.options import ReadOptions
 
 from helpers import sung
 

@@ -13,7 +13,7 @@ from minasr.core.seq2seq import Generation
 from minasr.core.seq2seq_decoding import encode, token_search
 from minasr.decoding.seq2seq import search, top_indices
 from minasr.models.loading import load_checkpoint
-from minasr.records import DecodeOptions
+from minasr.options import DecodeOptions
 
 from helpers import noise
 

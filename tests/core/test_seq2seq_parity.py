@@ -13,7 +13,8 @@ from minasr.decoding.seq2seq import search
 from minasr.decoding.whisper import decode_sequentially
 from minasr.models.loading import load_checkpoint
 from minasr.models.whisper.prompts import detect_language
-from minasr.records import Clip, DecodeOptions
+from minasr.options import DecodeOptions
+from minasr.records import Clip
 
 from helpers import assert_same_gradients, make_batch, noise, run_training, sung, targets_of
 

@@ -10,8 +10,8 @@ import soundfile
 
 from minasr.align.editable import Row, as_csv, as_eaf, as_textgrid
 from minasr.core.types import UserError
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
+from minasr.options import ReadOptions
 
 from helpers import noise, read_jsonl, sung
 

@@ -13,8 +13,8 @@ import soundfile
 
 from minasr.core.types import UserError
 from minasr.data import audio
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
+from minasr.options import ReadOptions
 from minasr.records import Clip
 
 from helpers import noise, sung, tone

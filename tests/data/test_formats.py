@@ -16,8 +16,8 @@ from minasr.core.types import UserError
 from minasr.data import audio
 from minasr.data.checks import measure, shared_audio
 from minasr.data.corpus import Corpus
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
+from minasr.options import ReadOptions
 from minasr.records import Clip
 
 from helpers import noise, write_jsonl

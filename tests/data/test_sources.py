@@ -11,9 +11,9 @@ import soundfile
 import minasr
 from minasr.core.types import UserError
 from minasr.data import audio
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.sources import open_corpus
 from minasr.models.loading import starting_checkpoint
+from minasr.options import ReadOptions
 
 from helpers import tone, write_jsonl
 

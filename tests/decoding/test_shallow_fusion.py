@@ -19,7 +19,7 @@ from minasr.core.types import UserError
 from minasr.decoding.scorers import scorers_for
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.wav2vec2.family import Wav2Vec2Family
-from minasr.records import DecodeOptions
+from minasr.options import DecodeOptions
 
 from helpers import sung
 

@@ -13,7 +13,8 @@ from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
 from minasr.models.loading import load_checkpoint, starting_checkpoint
 from minasr.models.whisper.prompts import prompt_for
-from minasr.records import Clip, DecodeOptions
+from minasr.options import DecodeOptions
+from minasr.records import Clip
 from minasr.training.corpora import label_problem
 
 from helpers import make_batch, noise, read_jsonl, run_training, targets_of, write_jsonl

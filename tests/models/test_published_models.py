@@ -15,7 +15,8 @@ from minasr.core.masking import pad
 from minasr.data import audio
 from minasr.decoding.whisper import decode_sequentially
 from minasr.models.loading import load_checkpoint
-from minasr.records import Clip, DecodeOptions
+from minasr.options import DecodeOptions
+from minasr.records import Clip
 
 from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, tone, write_jsonl
 

@@ -114,7 +114,7 @@ def test_earlier_text_is_read_but_not_learnt(folders):
     assert output.count == 5 and output.loss_sum.item() == pytest.approx(by_hand.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize(("changes", "kept"), [({}, True), ({"packing": False}, False), ({"padding": False}, False)])
+@pytest.mark.parametrize(("changes", "kept"), [({}, True), ({"packing": False}, False)])
 def test_packing_keeps_timestamps_and_the_model_card_says_so(whisper, changes, kept):
     run_training(**whisper | changes | {"max_steps": 3, "lr": 0.03})
     run = whisper["out"]

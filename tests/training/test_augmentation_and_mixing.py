@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import minasr
 from minasr.data import augmentation
 from minasr.data.sampler import Position, draw_epoch
-from minasr.records import flag
+from minasr.options import flag
 
 from helpers import (
     copy_of,

@@ -13,9 +13,10 @@ from urllib.parse import unquote
 
 from minasr.core.types import UserError, cause_of
 from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import ReadOptions, audio_folders, parse_seconds, row_to_clip
+from minasr.data.formats.columns import audio_folders, parse_seconds, row_to_clip
 from minasr.data.formats.folders import files_named_as
 from minasr.data.formats.textfile import format_suffix, numbered_lines
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, require
 

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from minasr.core.types import UserError, cause_of
-from minasr.data.formats.columns import ReadOptions, audio_folders, find_columns, row_to_clip
+from minasr.data.formats.columns import audio_folders, find_columns, row_to_clip
 from minasr.files import read_json
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import require
 

@@ -5,13 +5,13 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from minasr.core.types import UserError
+from minasr.options import ReadOptions
 from minasr.records import Clip
 
 MAX_CLIP_SECONDS = 48 * 3600
@@ -31,19 +31,6 @@ CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 NO_AUDIO = "no audio"  # in place of the path, for a row that is only scored and has no id either
 FORMULA = r"'*[=+\-@]"  # a spreadsheet would run a cell that starts so, unless an apostrophe comes before it
 ID_NAMES = ("id", "key", "utt", "uttid", "utteranceid")
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    audio_column: str | None = None
-    text_column: str | None = None
-    encoding: str | None = None
-    precut: bool | None = None  # whether rows' times refer to recordings that their clips were cut from
-    text_suffix: str | None = None  # of transcripts beside recordings
-    tier: str | None = None  # of ELAN and TextGrid files
-    needs_text: bool = True
-    needs_audio: bool = True  # if not, an id may stand in its place, or nothing
-    text_names: tuple[str, ...] = ()  # for `score`, which picks among all the text columns itself: more names of those
 
 
 @lru_cache(maxsize=1024)

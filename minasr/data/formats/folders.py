@@ -11,8 +11,9 @@ from pathlib import Path
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.formats import annotations
-from minasr.data.formats.columns import ReadOptions, chosen_channels, parse_seconds, resolve_audio
+from minasr.data.formats.columns import chosen_channels, parse_seconds, resolve_audio
 from minasr.data.formats.textfile import numbered_lines, without_timestamps
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, plural
 

@@ -12,7 +12,8 @@ import numpy as np
 from minasr.core.types import UserError
 from minasr.data import audio
 from minasr.data.audio import checked_samples
-from minasr.data.formats.columns import ReadOptions, chosen_channels, find_columns, row_to_clip
+from minasr.data.formats.columns import chosen_channels, find_columns, row_to_clip
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log
 

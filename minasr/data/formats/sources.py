@@ -15,11 +15,11 @@ from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.corpus import Corpus
 from minasr.data.formats import annotations, arrow, folders, tables, webdataset
-from minasr.data.formats.columns import ReadOptions
 from minasr.data.formats.folders import transcript_of
 from minasr.data.formats.rows import are_rows, read_rows, with_right_times
 from minasr.data.formats.textfile import NotTextError, format_suffix, numbered_lines
 from minasr.files import is_stream
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, plural, quiet
 

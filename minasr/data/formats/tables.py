@@ -13,8 +13,9 @@ from typing import Any
 
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import ReadOptions, audio_folders, find_columns, resolve_audio, role_of, rows_to_clips
+from minasr.data.formats.columns import audio_folders, find_columns, resolve_audio, role_of, rows_to_clips
 from minasr.data.formats.textfile import MAX_LINE, file_bytes, numbered_lines
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, plural
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import ReadOptions, role_of, row_to_clip
+from minasr.data.formats.columns import role_of, row_to_clip
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import plural
 

@@ -34,7 +34,8 @@ from minasr.models.parakeet.encoder import (
 )
 from minasr.models.parakeet.tokenizer import PieceTokenizer
 from minasr.models.parakeet.transducer import Transducer, TransducerConfig
-from minasr.records import Clip, Decoded, DecodeOptions, Word
+from minasr.options import DecodeOptions
+from minasr.records import Clip, Decoded, Word
 from minasr.text.labels import survey_folding, survey_labels, survey_markup
 from minasr.utils import warn_no_effect
 

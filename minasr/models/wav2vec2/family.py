@@ -1,7 +1,6 @@
 """`--model ctc` for wav2vec2 and its variants: HuBERT, WavLM and MMS."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 from minasr.config import TrainConfig
@@ -13,64 +12,13 @@ from minasr.core.wav2vec2 import Encoder, Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily, alphabet_language
-from minasr.models.family import Recipe, preset
+from minasr.models.family import Recipe
 from minasr.models.frozen import Anatomy
+from minasr.models.wav2vec2.folders import FREEZABLE, preset_files, with_prefix
 from minasr.models.wav2vec2.mms import MMSConfig, MMSEncoder, adapter_files, has_adapters, load_adapter, start_adapter
-from minasr.models.wav2vec2.pretraining import PretrainConfig
 from minasr.models.wav2vec2.wavlm import WavLMConfig, WavLMEncoder
 from minasr.text.labels import looks_english
 from minasr.utils import log
-
-FREEZABLE = {"front-end": r"\w+\.feature_extractor\.", "encoder": r"(?!lm_head|quantizer|project_)"}
-_LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
-PRESETS: dict[str, dict[str, Any]] = {
-    "small": {  # for a CPU
-        **_LAYER_NORM,
-        "conv_dim": [32, 64, 96, 96, 96],
-        "conv_kernel": [80, 4, 3, 3, 2],
-        "conv_stride": [20, 2, 2, 2, 2],
-        "hidden_size": 128,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "intermediate_size": 512,
-        "num_conv_pos_embeddings": 32,
-        "num_conv_pos_embedding_groups": 8,
-        "attention_dropout": 0.0,
-        "layerdrop": 0.0,
-        "mask_time_length": 4,
-        "mask_time_min_masks": 0,
-        "num_codevectors_per_group": 64,
-        "codevector_dim": 64,
-        "proj_codevector_dim": 64,
-        "num_negatives": 50,
-    },
-    "base": {},
-    "large": {
-        **_LAYER_NORM,
-        "hidden_size": 1024,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 16,
-        "intermediate_size": 4096,
-    },
-}
-
-
-def preset_files(corpus: Corpus, size: str | None) -> ModelFiles:
-    """The folder of a new model."""
-    size = size or ("small" if corpus.seconds.sum() < 100 * 3600 else "base")
-    files = ModelFiles(f"the {size} preset", {})
-    files.set("config.json", asdict(PretrainConfig(**preset(PRESETS, size))))
-    return files
-
-
-def with_prefix(weights: Weights, model_type: str) -> Weights:
-    """The file of a model with no head has no prefix on its names."""
-    if any(name.startswith(f"{model_type}.") for name in weights):
-        return weights
-    return {f"{model_type}.{name}": tensor for name, tensor in weights.items()}
-
-
-# `--model ctc` for wav2vec2 and its variants: HuBERT, WavLM and MMS.
 
 # config.json's model_type -> Transformers' class for it, and minasr's config and encoder
 ARCHITECTURES: dict[str, tuple[str, type[Wav2Vec2Config], type[Encoder]]] = {

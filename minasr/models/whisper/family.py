@@ -25,7 +25,8 @@ from minasr.models.family import UNKNOWN_LANGUAGE, Recipe, free_memory, seconds_
 from minasr.models.seq2seq import Seq2SeqFamily
 from minasr.models.whisper.packing import WindowLoader, window_packer
 from minasr.models.whisper.prompts import choose_languages, commonest_language, detect_language, prompt_for, set_prompt
-from minasr.records import Clip, Decoded, DecodeOptions, Progress, Recording
+from minasr.options import DecodeOptions
+from minasr.records import Clip, Decoded, Progress, Recording
 from minasr.utils import log
 
 NO_SPEECH_THRESHOLD = 0.6
@@ -38,7 +39,7 @@ class WhisperFamily(Seq2SeqFamily):
     name = "whisper"
     model_types = ("whisper",)
     default_init = "openai/whisper-tiny"
-    options = (*Seq2SeqFamily.options, "task", "padding", "packing")
+    options = (*Seq2SeqFamily.options, "task", "packing")
     space = {"augment": [False, True]}
     refused = ()
     logprob_threshold = -1.0
@@ -126,13 +127,12 @@ class WhisperFamily(Seq2SeqFamily):
                 "Whisper was pre-trained with no dropout, and even 0.05 ruins whisper-tiny. Leave --dropout out."
             )
         choose_languages(checkpoint, corpus, config.language, config.task)
-        checkpoint.meta.train_padding = checkpoint.meta.padding if config.padding is None else config.padding
 
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:
         """The further the starting model is from the data, the higher the learning rate and the longer the run."""
-        can_pack = bool(checkpoint.meta.train_padding) and not config.ctc_weight
+        can_pack = bool(checkpoint.meta.padding) and not config.ctc_weight
         packing, hours = can_pack if config.packing is None else config.packing, corpus.seconds.sum() / 3600
         # Two windows a step up to two hours, and then more: many small steps suit a small corpus.
         batch_seconds = int(np.clip(2 * np.sqrt(hours / 2), 2, 16)) * checkpoint.model.window_seconds
@@ -141,7 +141,7 @@ class WhisperFamily(Seq2SeqFamily):
         elif not packing:
             # A few hours cannot teach the encoder much, and freezing it more than halves the work. Doing without the
             # padding is the exception: that is the encoder's to learn.
-            freeze = "encoder" if hours < 5 and checkpoint.meta.train_padding else "none"
+            freeze = "encoder" if hours < 5 and checkpoint.meta.padding else "none"
             batch_seconds = round((8 if hours < 20 else 16) * float(self.cost(checkpoint, corpus.seconds).mean()))
             chosen = Recipe(2e-5, batch_seconds, epochs=2 if hours < 1 else 3, min_steps=40, freeze=freeze)
         # The token embeddings are also the output layer, where each step pushes down every word that the corpus lacks.
@@ -156,10 +156,6 @@ class WhisperFamily(Seq2SeqFamily):
         chosen.lr *= 384 / checkpoint.model.config.d_model  # the rates above are whisper-tiny's
         return replace(chosen, packing=packing)
 
-    def configure(self, checkpoint: Checkpoint, config: TrainConfig) -> None:
-        super().configure(checkpoint, config)
-        checkpoint.model.padded = bool(checkpoint.meta.train_padding)
-
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
         tokenizer = checkpoint.tokenizer
         check_duration(clip, checkpoint.model.window_seconds)
@@ -171,7 +167,7 @@ class WhisperFamily(Seq2SeqFamily):
 
     def cost(self, checkpoint: Checkpoint, seconds: np.ndarray) -> np.ndarray:
         model = checkpoint.model
-        silence = model.window_seconds if checkpoint.meta.train_padding else TRAILING_POSITIONS * model.frame_seconds
+        silence = model.window_seconds if checkpoint.meta.padding else TRAILING_POSITIONS * model.frame_seconds
         return np.clip(seconds + silence, FEWEST_POSITIONS * model.frame_seconds, model.window_seconds)
 
     def noise_only_seconds(self, checkpoint: Checkpoint) -> float:
@@ -187,15 +183,14 @@ class WhisperFamily(Seq2SeqFamily):
         super().record_training(checkpoint, config, seconds)
         meta = checkpoint.meta
         if meta.step:
-            meta.padding, meta.timestamps = meta.train_padding, bool(meta.timestamps and config.packing)
-        checkpoint.model.padded = bool(meta.padding)
+            meta.timestamps = bool(meta.timestamps and config.packing)
 
     def model_card_notes(self, checkpoint: Checkpoint, config: TrainConfig, trained: bool) -> list[str]:
         if checkpoint.meta.timestamps and (config.packing or not trained):
             notes = ["It keeps Whisper's timestamps, which long-form decoding in other runtimes depends on."]
         else:
             notes = ["It was trained without timestamps, so cut long recordings at pauses before decoding them."]
-        if trained and checkpoint.meta.train_padding is False:
+        if trained and checkpoint.meta.padding is False:
             notes.append(
                 "It was trained without Whisper's 30 s padding. minasr follows that; other runtimes still pad."
             )

@@ -12,7 +12,7 @@ from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.data import audio
 from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
-from minasr.records import DecodeOptions
+from minasr.options import DecodeOptions
 from minasr.utils import log, plural
 
 DETECTION_CLIPS = 16
