@@ -81,6 +81,21 @@ def json_lines(rows: Iterable[dict[str, Any]]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
+def append_json_line(path: Path, value: Any) -> None:
+    """Add to a journal. The line break comes first, since a kill may have cut the line before short."""
+    with open(path, "a", encoding="utf-8") as file:
+        file.write("\n" + json.dumps(value))
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    """A journal's entries, without any that a kill cut short. A missing file has none."""
+    values = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            values.append(json.loads(line))
+    return values
+
+
 @contextmanager
 def claimed(folder: Path, marker: str) -> Iterator[None]:
     """Hold a folder that is new, or that has our `marker` file. The system frees the lock if we are killed."""
