@@ -190,12 +190,16 @@ def test_a_workbook_with_a_title_and_numbers():
         read(write("c/t.xlsx", "audio,text"))
 
 
-def test_legacy_encodings():
-    assert read(write("c/t.csv", "audio;text\na.wav;Grüße €\n", "cp1252")) == [("a.wav", "Grüße €")]
-    write("c/t.csv", "audio;text\na.wav;Привет\n", "cp1251")
-    with pytest.raises(UserError, match="--encoding"):
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1252", "Grüße €"), ("cp1251", "Привет"), ("cp1254", "Işığı aç"), ("gbk", "打开灯")]
+)
+def test_an_encoding_other_than_unicode_is_asked_for(encoding, text):
+    write("c/t.csv", f"audio;text\na.wav;{text}\n", encoding)
+    with pytest.raises(UserError, match=f"t.csv is not Unicode text.*--encoding.*{encoding}"):
         read("c/t.csv")
-    assert read("c/t.csv", encoding="cp1251") == [("a.wav", "Привет")]
+    assert read("c/t.csv", encoding=encoding) == [("a.wav", text)]
+    with pytest.raises(UserError, match="no encoding 'windows'"):
+        read("c/t.csv", encoding="windows")
 
 
 @pytest.mark.parametrize(

@@ -255,7 +255,7 @@ def _read_file(path: Path, options: ReadOptions) -> Iterator[Clip]:
             reader = annotations.read_annotated if annotations.has_intervals(path, options.encoding) else reader
         yield from reader(path, options)
     except NotTextError as error:
-        raise UserError(f"{path} seems to be {error.kind}. A corpus is {READ}: see docs/data.md.") from None
+        raise UserError(f"{error} A corpus is {READ}: see docs/data.md.") from None
 
 
 def _refuse_rival_transcripts(table: Path, options: ReadOptions) -> None:
