@@ -139,7 +139,7 @@ def first_language(
 ) -> str | None:
     """The language that was given, or else that of the first segment."""
     language = family.known_language(checkpoint, recording.language or options.language)
-    if language or not family.takes_language(checkpoint):
+    if language or not checkpoint.takes_language:
         return language
     try:
         _, wave = next(_segments(family, checkpoint, recording), (0, None))

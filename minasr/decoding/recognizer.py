@@ -171,7 +171,7 @@ class Recognizer:
         if given.get("hotwords"):
             given.setdefault("hotword_weight", self.family.hotword_weight)
         options = DecodeOptions(**given)
-        if not self.family.takes_language(self.checkpoint):
+        if not self.checkpoint.takes_language:
             warn_no_effect(options.given("language"), "on this model")
         return options
 
@@ -260,10 +260,10 @@ class Recognizer:
 
     def _for_language(self, language: str | None) -> "Recognizer":
         """This recogniser; or for MMS, one with that language's adapter."""
-        if not language or self.family.adapter_language(self.checkpoint) in (None, language):
+        if not language or self.checkpoint.adapter_language in (None, language):
             return self
         other = self._other_adapter
-        if other is None or self.family.adapter_language(other.checkpoint) != language:
+        if other is None or other.checkpoint.adapter_language != language:
             checkpoint = load_trained(self.checkpoint.files.source, language=language)
             other = self._other_adapter = Recognizer(checkpoint, self.device, self.precision, self.fast, self.compile)
         return other

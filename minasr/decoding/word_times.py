@@ -23,7 +23,7 @@ def from_attention(
     tokens, steps = hypothesis.tokens, hypothesis.steps
     if not tokens:
         return []
-    frame_seconds = checkpoint.family.frame_seconds(checkpoint)
+    frame_seconds = checkpoint.frame_seconds
     samples = F.pad(torch.from_numpy(wave), (0, max(WINDOW - len(wave), 0)))
     loudness = log_mel(samples[None], 80)[0].amax(dim=1)  # 100 frames a second
     loudness = F.max_pool1d(loudness[None], round(frame_seconds * 100), ceil_mode=True)[0, : memory.shape[1]]

@@ -25,7 +25,7 @@ def average(names: Sequence[str], shares: Sequence[float]) -> Checkpoint:
     shares = [share / max(shares) for share in shares]  # or large ones would overflow
     checkpoints = [load_trained(name) for name in names]
     # An MMS start has many adapters, and the fine-tune's is the one to mix with.
-    if language := next((each.family.adapter_language(each) for each in checkpoints if each.meta.step), None):
+    if language := next((each.adapter_language for each in checkpoints if each.meta.step), None):
         checkpoints = [load_trained(name, language=language) for name in names]
     result = max(checkpoints, key=lambda each: (each.model.config.vocab_size, bool(each.meta.step)))
     for other in checkpoints:

@@ -52,12 +52,19 @@ class Checkpoint:
     meta: Meta
     family: "Family"
     random_weights: str = "none"  # or "head", or "all": the default recipe depends on it
-    detected_language: str | None = None  # of the corpus that it is about to train on
+    takes_language: bool = False  # whether --language means anything to it
+    adapter_language: str | None = None  # that these weights are for, if the folder has others for other languages
+    has_own_style: bool = False  # whether it writes case and punctuation, so that labels without them are restyled
     greedy_search: Callable[..., Any] | None = None  # from the fast path, to use in place of the family's own
 
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+    @property
+    def frame_seconds(self) -> float:
+        """The time from one of the encoder's frames to the next."""
+        return getattr(self.model, "frame_seconds", None) or self.model.hop / SAMPLE_RATE
 
     def collate(self, recordings: Sequence[Any], texts: Sequence[str] | None = None) -> Batch:
         """Paths or 16 kHz arrays, and their transcripts -> a batch for `self.model`, on its device."""

@@ -122,7 +122,7 @@ class CTCFamily(Family):
     def decode_long(
         self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
     ) -> Iterator[tuple[int, Decoded]]:
-        tokenizer, frame_seconds = checkpoint.tokenizer, self.frame_seconds(checkpoint)
+        tokenizer, frame_seconds = checkpoint.tokenizer, checkpoint.frame_seconds
         scorers = scorers_for(checkpoint, options)
         for index, recording in recordings.items():
             texts, words, first_frame = [], [], 0
@@ -147,7 +147,7 @@ def timed_words(checkpoint: Checkpoint, log_probs: Tensor, tokens: list[int]) ->
     functional, blank = import_torchaudio().functional, checkpoint.tokenizer.blank
     path, scores = functional.forced_align(log_probs[None].contiguous(), torch.tensor([tokens]), blank=blank)
     spans = functional.merge_tokens(path[0], scores[0].exp(), blank=blank)
-    texts, step = token_texts(checkpoint.tokenizer, log_probs.shape[1]), checkpoint.family.frame_seconds(checkpoint)
+    texts, step = token_texts(checkpoint.tokenizer, log_probs.shape[1]), checkpoint.frame_seconds
     return words_of([Word(texts[span.token], span.start * step, span.end * step, span.score) for span in spans])
 
 

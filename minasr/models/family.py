@@ -17,7 +17,7 @@ from torch import Tensor
 from minasr.config import TrainConfig
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights
-from minasr.core.types import SAMPLE_RATE, Batch, Output, UserError
+from minasr.core.types import Batch, Output, UserError
 from minasr.data.corpus import Corpus
 from minasr.data.loader import Loader
 from minasr.data.sampler import EpochPlan
@@ -25,7 +25,8 @@ from minasr.decoding.scorers import scorers_for
 from minasr.decoding.segmentation import Piece, in_batches
 from minasr.decoding.words import token_texts
 from minasr.models.checkpoint import Checkpoint, Meta
-from minasr.models.frozen import Anatomy
+from minasr.models.frozen import EncoderParts
+from minasr.models.old_methods import OldMethods
 from minasr.options import DecodeOptions
 from minasr.records import Clip, Decoded, Progress, Recording
 from minasr.utils import warn_no_effect
@@ -75,7 +76,41 @@ def preset(presets: dict[str, dict[str, Any]], size: str) -> dict[str, Any]:
     return presets[size]
 
 
-class Family:
+class Examples:
+    """How clips become a model's training examples. Here each clip is one, and takes only its own length in a batch."""
+
+    noise_only_seconds = 0.0  # with --noise, the length of examples that are noise alone, against invented words
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    def longest(self, max_seconds: float | None) -> float:
+        """In seconds, given --max-seconds. Audio with no text can be cropped, so it has no limit."""
+        family = self.checkpoint.family
+        return (max_seconds or family.max_seconds) if family.needs_text else math.inf
+
+    def cost(self, seconds: np.ndarray) -> np.ndarray:
+        """Examples' seconds -> the seconds that they take in a training batch."""
+        return seconds
+
+    def packer(self, clips: Corpus, room: float = 1.0) -> Callable[..., EpochPlan]:
+        """For --packing: from clips' indices and a random generator to examples that fill `room` of a window."""
+        raise NotImplementedError
+
+    def packed_loader(self, loader: Loader) -> Loader:
+        """For --packing: the loader that labels those examples."""
+        return loader
+
+    def language(self, clip: Clip) -> str | None:
+        """The language that the model is told when it trains on this clip."""
+        return None
+
+    def with_languages(self, clips: Corpus) -> Corpus:
+        """The clips of another corpus than the run's, with a language for each if the model needs one."""
+        return clips
+
+
+class Family(OldMethods):
     name: str  # its value of --model
     model_types: tuple[str, ...]  # the architectures that it takes, as config.json names them
     default_init = "scratch"
@@ -110,11 +145,7 @@ class Family:
         """What to save besides model.safetensors, by file name."""
         return {}
 
-    def frame_seconds(self, checkpoint: Checkpoint) -> float:
-        """The time from one of the encoder's frames to the next."""
-        return checkpoint.model.hop / SAMPLE_RATE
-
-    def anatomy(self, model: Any) -> Anatomy | None:
+    def encoder_parts(self, model: Any) -> EncoderParts | None:
         """With this, the layers that --train-layers freezes are computed once for each clip."""
         return None
 
@@ -125,25 +156,6 @@ class Family:
         return [("\ufffd" if re.fullmatch(r"<.+>|\[.+]", text) else text).encode() for text in texts]
 
     # Languages
-
-    def takes_language(self, checkpoint: Checkpoint) -> bool:
-        return False
-
-    def adapter_language(self, checkpoint: Checkpoint) -> str | None:
-        """The language that these weights are for, if the folder has other weights for other languages."""
-        return None
-
-    def detect_language(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> str | None:
-        """The corpus's language, if the model needs one and nothing names it."""
-        return None
-
-    def label_language(self, checkpoint: Checkpoint, clip: Clip) -> str | None:
-        """The language that the model is told when it trains on this clip."""
-        return None
-
-    def with_languages(self, checkpoint: Checkpoint, clips: Corpus) -> Corpus:
-        """The clips of another corpus than the run's, with a language for each if the model needs one."""
-        return clips
 
     def stand_in_languages(self, checkpoint: Checkpoint, clips: list[Clip], asked: str | None) -> dict[str, str]:
         """Each of the rows' languages that the model lacks -> the one to decode them as."""
@@ -176,33 +188,12 @@ class Family:
 
     # Training examples
 
-    def has_own_style(self, checkpoint: Checkpoint) -> bool:
-        """Whether it writes case and punctuation, so that labels without them are restyled."""
-        return False
-
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
         """A clip's label as ids. Raises UserError with the reason if the model cannot train on the clip."""
         raise NotImplementedError
 
-    def longest_example(self, checkpoint: Checkpoint, max_seconds: float | None) -> float:
-        """In seconds, given --max-seconds."""
-        return max_seconds or self.max_seconds
-
-    def cost(self, checkpoint: Checkpoint, seconds: np.ndarray) -> np.ndarray:
-        """Clips' seconds -> the seconds that they take in a training batch."""
-        return seconds
-
-    def noise_only_seconds(self, checkpoint: Checkpoint) -> float:
-        """With --noise, the length of examples that are noise alone. A model that invents no words needs none."""
-        return 0.0
-
-    def packer(self, checkpoint: Checkpoint, clips: Corpus, room: float = 1.0) -> Callable[..., EpochPlan]:
-        """For --packing: from clips' indices and a random generator to examples that fill `room` of a window."""
-        raise NotImplementedError
-
-    def packed_loader(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
-        """For --packing: the loader that labels those examples."""
-        return loader
+    def examples(self, checkpoint: Checkpoint) -> Examples:
+        return Examples(checkpoint)
 
     def teacher_logits(self, teacher: Any, batch: Batch, output: Output) -> Tensor:
         """For --retain: the starting model's counterpart of `output.logits`."""

@@ -1,4 +1,4 @@
-"""`--train-layers`: an encoder in two parts, of which the lower is frozen and need hear each clip only once.
+"""`--train-layers`: an encoder in two parts, of which the lower is frozen and so runs only once for each clip.
 
 Shapes: B batch, T frames, D model width.
 """
@@ -22,7 +22,7 @@ TIME_SHARE, SPAN_SECONDS = 0.4, 0.1  # the share of the frames that masks cover 
 CHANNEL_SHARE, SPAN_CHANNELS = 0.5, 64  # the same for the channels
 
 
-class Anatomy(NamedTuple):
+class EncoderParts(NamedTuple):
     """Where a model keeps the parts of its encoder, by their dotted names."""
 
     encoder: str  # takes (input, lengths, states) to (B, T, D) and lengths. The other names start from it.
@@ -39,8 +39,14 @@ def encoder_stack(model: nn.Module) -> tuple[str, LayerStack]:
     raise UserError("--train-layers needs a model whose layers are in a LayerStack. Leave it out.")
 
 
-def freeze_below(model: nn.Module, anatomy: Anatomy | None, trained_layers: int) -> None:
-    """A model's parts are registered in the order that they run, but for a final norm."""
+def freeze_below(checkpoint: Checkpoint, trained_layers: int, *old: Any) -> None:
+    """Freeze all that comes before the encoder's top layers. Modules are registered in the order that they run."""
+    if old:  # training/ still passes (model, parts, trained_layers)
+        return _freeze_below(checkpoint, trained_layers, *old)
+    return _freeze_below(checkpoint.model, checkpoint.family.encoder_parts(checkpoint.model), trained_layers)
+
+
+def _freeze_below(model: Any, parts: Any, trained_layers: int) -> None:
     name, stack = encoder_stack(model)
     if trained_layers > len(stack):
         raise UserError(f"--train-layers is {trained_layers}, and the encoder has only {len(stack)} layers.")
@@ -51,24 +57,24 @@ def freeze_below(model: nn.Module, anatomy: Anatomy | None, trained_layers: int)
             parameter.requires_grad_(False)
     for layer in list(stack)[: len(stack) - trained_layers]:
         layer.requires_grad_(False)
-    if anatomy and anatomy.final_norm:
-        model.get_submodule(f"{anatomy.encoder}.{anatomy.final_norm}").requires_grad_(trained_layers > 0)
+    if parts and parts.final_norm:
+        model.get_submodule(f"{parts.encoder}.{parts.final_norm}").requires_grad_(trained_layers > 0)
 
 
 class SplitEncoder(nn.Module):
     """The same encoder. Its lower part has no dropout and no LayerDrop, so a clip always gives it the same output."""
 
-    def __init__(self, encoder: nn.Module, anatomy: Anatomy, trained_layers: int) -> None:
+    def __init__(self, encoder: nn.Module, parts: EncoderParts, trained_layers: int) -> None:
         """`encoder` is taken apart for the purpose."""
         super().__init__()
         name, stack = encoder_stack(encoder)
         frozen = len(stack) - trained_layers
-        self.lower, self.layer_inputs = encoder, anatomy.layer_inputs
+        self.lower, self.layer_inputs = encoder, parts.layer_inputs
         self.masks: SpecAugmentConfig | None = None  # for the lower part's output, in training
         self.layers = LayerStack(list(stack)[frozen:], stack.layerdrop)
         self.layers.checkpointing = stack.checkpointing
-        self.final_norm = _take(encoder, anatomy.final_norm, nn.Identity()) or nn.Identity()
-        self.adapter = _take(encoder, anatomy.adapter, None)
+        self.final_norm = _take(encoder, parts.final_norm, nn.Identity()) or nn.Identity()
+        self.adapter = _take(encoder, parts.adapter, None)
         encoder.set_submodule(name, LayerStack(list(stack)[:frozen], layerdrop=0.0))
         for module in encoder.modules():
             if isinstance(module, nn.Dropout):
@@ -97,11 +103,11 @@ def _take(encoder: nn.Module, name: str | None, stand_in: nn.Module | None) -> n
 def split(checkpoint: Checkpoint, trained_layers: int) -> tuple[Any, SplitEncoder | None]:
     """A copy of the model that shares its weights, and its encoder if that could be split."""
     model = copy_sharing_weights(checkpoint.model)
-    anatomy = checkpoint.family.anatomy(model)
-    if anatomy is None or trained_layers >= len(encoder_stack(model)[1]):
+    parts = checkpoint.family.encoder_parts(model)
+    if parts is None or trained_layers >= len(encoder_stack(model)[1]):
         return model, None
-    encoder = SplitEncoder(model.get_submodule(anatomy.encoder), anatomy, trained_layers)
-    model.set_submodule(anatomy.encoder, encoder.train(model.training))
+    encoder = SplitEncoder(model.get_submodule(parts.encoder), parts, trained_layers)
+    model.set_submodule(parts.encoder, encoder.train(model.training))
     return model, encoder
 
 
@@ -119,13 +125,13 @@ def mask_frozen_output(model: nn.Module, frame_seconds: float) -> None:
 
 
 @dataclass
-class OutputCache:
+class ActivationCache:
     """Frozen layers' outputs, in memory. Once it is full, further clips are computed each time."""
 
     room: float  # in bytes
     outputs: dict[tuple[str, bytes], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def __deepcopy__(self, memo: dict) -> "OutputCache":
+    def __deepcopy__(self, memo: dict) -> "ActivationCache":
         return self  # copies of a model share it
 
     def keep_only(self, weights: str) -> None:
@@ -141,14 +147,14 @@ class Variant(NamedTuple):
     key: str  # tells these weights and this precision from any others in the cache
 
 
-class Remembering(nn.Module):
+class CachedEncoder(nn.Module):
     """Stands for the lower part, and runs it only on clips that the cache lacks.
 
     Each goes through alone, so that its output is the same to the last bit whatever batch it first came in. A resumed
     run, whose cache starts empty, depends on that.
     """
 
-    def __init__(self, plain: nn.Module, in_training: Variant, otherwise: Variant, cache: OutputCache) -> None:
+    def __init__(self, plain: nn.Module, in_training: Variant, otherwise: Variant, cache: ActivationCache) -> None:
         super().__init__()
         self.plain, self.in_training, self.otherwise, self.cache = plain, in_training, otherwise, cache
 
@@ -172,3 +178,6 @@ class Remembering(nn.Module):
             self.cache.room -= found[0].nbytes
             self.cache.outputs[key] = found
         return found
+
+
+OutputCache, Remembering = ActivationCache, CachedEncoder  # the names that training/ still imports

@@ -14,7 +14,6 @@ from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import WEIGHTS, Weights, read_weights, weight_files
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
-from minasr.distributed import World
 from minasr.files import read_json
 from minasr.migrate import check_format
 from minasr.models.checkpoint import Checkpoint, Meta
@@ -23,6 +22,7 @@ from minasr.models.locating import NEMO_CURE, PEFT, locate
 from minasr.models.registry import families, family_named
 from minasr.utils import log
 
+CPU = torch.device("cpu")
 OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".nemo")
 
 
@@ -43,7 +43,7 @@ def load_trained(checkpoint: str | os.PathLike, language: str | None = None, mod
     return family.build(files, weights, language)
 
 
-def starting_checkpoint(config: TrainConfig, corpus: Corpus, world: World | None = None) -> Checkpoint:
+def starting_checkpoint(config: TrainConfig, corpus: Corpus, device: torch.device = CPU) -> Checkpoint:
     """The model that a run starts from."""
     torch.manual_seed(config.seed)
     family, weights = family_named(config.model), None
@@ -55,17 +55,15 @@ def starting_checkpoint(config: TrainConfig, corpus: Corpus, world: World | None
     if weights is not None and config.letters is None and config.keep_case is None:  # it goes on spelling as it did
         earlier = files.record(Meta, META)
         config = replace(config, letters=earlier.letters, keep_case=earlier.keep_case)
-    return adapted(family.start(files, weights, corpus, config), corpus, config, world or World())
+    return adapted(family.start(files, weights, corpus, config), corpus, config, device)
 
 
-def adapted(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, world: World) -> Checkpoint:
+def adapted(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, device: torch.device = CPU) -> Checkpoint:
     """The same checkpoint on the run's device, with all that follows from the corpus settled."""
-    family, meta = checkpoint.family, checkpoint.meta
     if config.letters is not None or config.keep_case is not None:
-        meta.letters, meta.keep_case = config.orthography.letters or None, config.keep_case
-    checkpoint.model.to(world.device)
-    checkpoint.detected_language = world.on_rank_zero(lambda: family.detect_language(checkpoint, corpus, config))
-    family.adapt(checkpoint, corpus, config)
+        checkpoint.meta.letters, checkpoint.meta.keep_case = config.orthography.letters or None, config.keep_case
+    checkpoint.model.to(getattr(device, "device", device))
+    checkpoint.family.adapt(checkpoint, corpus, config)
     return checkpoint
 
 

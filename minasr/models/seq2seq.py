@@ -21,7 +21,7 @@ from minasr.decoding.segmentation import sounding_seconds
 from minasr.decoding.seq2seq import TracedHypothesis, search
 from minasr.decoding.word_times import from_attention
 from minasr.models.checkpoint import Checkpoint
-from minasr.models.frozen import Anatomy
+from minasr.models.frozen import EncoderParts
 from minasr.options import DecodeOptions
 from minasr.records import Decoded
 from minasr.text.labels import survey_markup
@@ -43,13 +43,10 @@ class Seq2SeqFamily(SegmentingFamily):
     refused: tuple[str, ...] = ("prompt", "task")  # options of decoding
     logprob_threshold = -math.inf  # with guards on, a transcript whose tokens are less likely is decoded again
 
-    def frame_seconds(self, checkpoint: Checkpoint) -> float:
-        return checkpoint.model.frame_seconds
-
-    def anatomy(self, model: Any) -> Anatomy | None:
+    def encoder_parts(self, model: Any) -> EncoderParts | None:
         if type(model.encoder) not in (speech2text.Encoder, whisper.Encoder):
             return None
-        return Anatomy("model.encoder", lambda x, lengths: (attention_mask(lengths, x),), final_norm="layer_norm")
+        return EncoderParts("model.encoder", lambda x, lengths: (attention_mask(lengths, x),), final_norm="layer_norm")
 
     def prompt(self, checkpoint: Checkpoint, language: str | None, options: DecodeOptions) -> list[int]:
         """What the decoder reads before its first word."""

@@ -34,7 +34,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.conformer import Convolution, RelativeAttention
 from minasr.models.ctc import CTCFamily
 from minasr.models.family import Recipe, scaled_batch_seconds
-from minasr.models.frozen import Anatomy
+from minasr.models.frozen import EncoderParts
 from minasr.models.wav2vec2.folders import with_prefix
 from minasr.utils import log, warn_no_effect
 
@@ -312,10 +312,10 @@ class W2vBertFamily(CTCFamily):
             weights = {f"{PREFIX}.masked_spec_embed": torch.zeros(config.hidden_size)} | weights
         return build_model(lambda: W2vBertForCTC(config), files, weights, ignore=("*.masked_spec_embed",)), tokenizer
 
-    def anatomy(self, model: Any) -> Anatomy | None:
+    def encoder_parts(self, model: Any) -> EncoderParts | None:
         if model.config.use_intermediate_ffn_before_adapter:
             return None
-        return Anatomy(PREFIX, layer_inputs, adapter="adapter" if model.config.add_adapter else None)
+        return EncoderParts(PREFIX, layer_inputs, adapter="adapter" if model.config.add_adapter else None)
 
     def start(
         self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True

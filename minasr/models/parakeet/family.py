@@ -23,7 +23,7 @@ from minasr.decoding.words import words_of
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily
 from minasr.models.family import UNKNOWN_LANGUAGE, Recipe, scaled_batch_seconds
-from minasr.models.frozen import Anatomy
+from minasr.models.frozen import EncoderParts
 from minasr.models.parakeet.encoder import (
     FFT_SIZE,
     PREEMPHASIS,
@@ -39,7 +39,7 @@ from minasr.records import Clip, Decoded, Word
 from minasr.text.labels import survey_folding, survey_labels, survey_markup
 from minasr.utils import warn_no_effect
 
-ANATOMY = Anatomy("encoder", layer_inputs)
+ENCODER_PARTS = EncoderParts("encoder", layer_inputs)
 FREEZABLE = {"front-end": r"encoder\.subsampling\.", "encoder": r"encoder\."}
 
 
@@ -96,13 +96,14 @@ class TransducerFamily(SegmentingFamily):
         files.update("processor_config.json", decoder_type=decoder_type, processor_class="ParakeetProcessor")
         return load_parakeet(Transducer, config, config.blank_token_id, files, weights)
 
-    def anatomy(self, model: Any) -> Anatomy:
-        return ANATOMY
+    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
+        checkpoint = super().build(files, weights)
+        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals and weights is not None)
+
+    def encoder_parts(self, model: Any) -> EncoderParts:
+        return ENCODER_PARTS
 
     # Training
-
-    def has_own_style(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.tokenizer.has_capitals and checkpoint.random_weights == "none"
 
     def adapt(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> None:
         survey_markup(clip.text for clip in corpus)
@@ -168,7 +169,7 @@ class TransducerFamily(SegmentingFamily):
 
     def _words(self, checkpoint: Checkpoint, hypothesis: Hypothesis, seconds: float) -> list[Word]:
         """A token starts at the frame where it is written, and lasts for its duration or until the next."""
-        step, tokens = self.frame_seconds(checkpoint), []
+        step, tokens = checkpoint.frame_seconds, []
         for emission, following in pairwise([*hypothesis.emissions, None]):
             assert emission is not None
             end = min(emission.frame + max(emission.duration, 1), following.frame if following else math.inf)
@@ -191,8 +192,12 @@ class ParakeetCTCFamily(CTCFamily):
         files.update("config.json", architectures=["ParakeetForCTC"])
         return load_parakeet(ParakeetForCTC, config, config.pad_token_id, files, weights)
 
-    def anatomy(self, model: Any) -> Anatomy:
-        return ANATOMY
+    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
+        checkpoint = super().build(files, weights)
+        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals)
+
+    def encoder_parts(self, model: Any) -> EncoderParts:
+        return ENCODER_PARTS
 
     def start(
         self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
@@ -200,9 +205,6 @@ class ParakeetCTCFamily(CTCFamily):
         checkpoint = self.build(files, weights)
         survey_labels((clip.text for clip in corpus), checkpoint.tokenizer)
         return checkpoint
-
-    def has_own_style(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.tokenizer.has_capitals
 
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]

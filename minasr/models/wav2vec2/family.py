@@ -1,6 +1,7 @@
 """`--model ctc` for wav2vec2 and its variants: HuBERT, WavLM and MMS."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from minasr.config import TrainConfig
@@ -13,7 +14,7 @@ from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily, alphabet_language
 from minasr.models.family import Recipe
-from minasr.models.frozen import Anatomy
+from minasr.models.frozen import EncoderParts
 from minasr.models.wav2vec2.folders import FREEZABLE, preset_files, with_prefix
 from minasr.models.wav2vec2.mms import MMSConfig, MMSEncoder, adapter_files, has_adapters, load_adapter, start_adapter
 from minasr.models.wav2vec2.wavlm import WavLMConfig, WavLMEncoder
@@ -46,7 +47,8 @@ class Wav2Vec2Family(CTCFamily):
             )
         if weights is not None and has_adapters(files):
             load_adapter(files, weights, language)
-        return super().build(files, weights)
+        checkpoint = super().build(files, weights)
+        return replace(checkpoint, takes_language=has_adapters(files), adapter_language=alphabet_language(files))
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
         architecture, config_type, encoder = ARCHITECTURES[files.json("config.json")["model_type"]]
@@ -57,19 +59,15 @@ class Wav2Vec2Family(CTCFamily):
         config = files.config(config_type)
         return build_wav2vec2(lambda: Wav2Vec2ForCTC(config, encoder), config, files, weights), tokenizer
 
-    def anatomy(self, model: Any) -> Anatomy:
+    def encoder_parts(self, model: Any) -> EncoderParts:
         name = model.config.model_type
         encoder = model.get_submodule(name).encoder
-        return Anatomy(name, encoder.attention_inputs, final_norm="encoder.layer_norm" if encoder.pre_norm else None)
+        return EncoderParts(
+            name, encoder.attention_inputs, final_norm="encoder.layer_norm" if encoder.pre_norm else None
+        )
 
     def other_weight_files(self, checkpoint: Checkpoint) -> dict[str, Weights]:
         return adapter_files(checkpoint)
-
-    def takes_language(self, checkpoint: Checkpoint) -> bool:
-        return has_adapters(checkpoint.files)
-
-    def adapter_language(self, checkpoint: Checkpoint) -> str | None:
-        return alphabet_language(checkpoint.files)
 
     def new_files(self, corpus: Corpus, config: TrainConfig) -> ModelFiles:
         return preset_files(corpus, config.size)

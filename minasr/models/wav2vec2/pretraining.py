@@ -85,7 +85,7 @@ def cosine_similarity(context: Tensor, targets: Tensor, candidates: Tensor, mask
 class Wav2Vec2ForPreTraining(nn.Module):
     def __init__(self, config: PretrainConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.hop = config, config.hop
         self.wav2vec2 = Wav2Vec2(config)
         self.dropout_features = nn.Dropout(config.feat_quantizer_dropout)
         self.quantizer = GumbelQuantizer(config)

@@ -54,9 +54,6 @@ class PretrainingFamily(Family):
             raise UserError(f"the audio is shorter than one mask of {span} frames; raise --min-seconds")
         return []
 
-    def longest_example(self, checkpoint: Checkpoint, max_seconds: float | None) -> float:
-        return math.inf  # it is cropped
-
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:

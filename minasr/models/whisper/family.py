@@ -1,6 +1,5 @@
 """`--model whisper`: Whisper's labels, recipe and decoding."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,17 +13,15 @@ from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights
 from minasr.core.languages import language_code
 from minasr.core.types import UserError
-from minasr.core.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS
 from minasr.data.corpus import Corpus
-from minasr.data.loader import Loader, check_duration
-from minasr.data.sampler import EpochPlan
+from minasr.data.loader import check_duration
 from minasr.decoding.long_form import first_language
 from minasr.decoding.whisper import decode_sequentially
 from minasr.models.checkpoint import Checkpoint, Meta
-from minasr.models.family import UNKNOWN_LANGUAGE, Recipe, free_memory, seconds_to_fill
+from minasr.models.family import UNKNOWN_LANGUAGE, Examples, Recipe, free_memory, seconds_to_fill
 from minasr.models.seq2seq import Seq2SeqFamily
-from minasr.models.whisper.packing import WindowLoader, window_packer
-from minasr.models.whisper.prompts import choose_languages, commonest_language, detect_language, prompt_for, set_prompt
+from minasr.models.whisper.packing import Windows
+from minasr.models.whisper.prompts import choose_languages, detect_language, prompt_for, set_prompt
 from minasr.options import DecodeOptions
 from minasr.records import Clip, Decoded, Progress, Recording
 from minasr.utils import log
@@ -48,7 +45,7 @@ class WhisperFamily(Seq2SeqFamily):
         return load_whisper(files, weights)
 
     def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
-        checkpoint = super().build(files, weights)
+        checkpoint = replace(super().build(files, weights), takes_language=True, has_own_style=True)
         checkpoint.meta = files.record(Meta, META, padding=True, timestamps=True)
         if language or not checkpoint.tokenizer.multilingual:
             checkpoint.meta.label_language = checkpoint.tokenizer.resolve_language(language or "en")
@@ -68,9 +65,6 @@ class WhisperFamily(Seq2SeqFamily):
 
     # Languages
 
-    def takes_language(self, checkpoint: Checkpoint) -> bool:
-        return True
-
     def known_language(self, checkpoint: Checkpoint, asked: str | None) -> str | None:
         language = asked or checkpoint.model.generation.language
         return language and checkpoint.tokenizer.resolve_language(language)
@@ -79,23 +73,6 @@ class WhisperFamily(Seq2SeqFamily):
         self, checkpoint: Checkpoint, memory: Tensor, frames: Tensor, expected: Sequence[str | None]
     ) -> Sequence[str | None]:
         return detect_language(checkpoint, memory, frames, expected)[0]
-
-    def detect_language(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> str | None:
-        named = config.language or checkpoint.model.generation.language or all(clip.language for clip in corpus)
-        return None if named else commonest_language(checkpoint, corpus)
-
-    def label_language(self, checkpoint: Checkpoint, clip: Clip) -> str:
-        own = None if checkpoint.tokenizer.lacks(clip.language) else clip.language
-        language = own or checkpoint.meta.label_language or checkpoint.model.generation.language
-        if not language:
-            warnings.warn("Whisper's prompt says English. To choose, pass language= to load_checkpoint.", stacklevel=4)
-        return checkpoint.tokenizer.resolve_language(language or "en")
-
-    def with_languages(self, checkpoint: Checkpoint, clips: Corpus) -> Corpus:
-        if not checkpoint.tokenizer.multilingual or all(clip.language for clip in clips):
-            return clips
-        language = commonest_language(checkpoint, clips)
-        return Corpus(clip._replace(language=clip.language or language) for clip in clips)
 
     def stand_in_languages(self, checkpoint: Checkpoint, clips: list[Clip], asked: str | None) -> dict[str, str]:
         stand_in = asked or checkpoint.model.generation.language
@@ -110,9 +87,6 @@ class WhisperFamily(Seq2SeqFamily):
         return "whisper-english" if translating or english > 0.9 * len(known) else "basic"
 
     # Training
-
-    def has_own_style(self, checkpoint: Checkpoint) -> bool:
-        return True
 
     def new_files(self, corpus: Corpus, config: TrainConfig) -> ModelFiles:
         raise UserError(
@@ -142,7 +116,7 @@ class WhisperFamily(Seq2SeqFamily):
             # A few hours cannot teach the encoder much, and freezing it more than halves the work. Doing without the
             # padding is the exception: that is the encoder's to learn.
             freeze = "encoder" if hours < 5 and checkpoint.meta.padding else "none"
-            batch_seconds = round((8 if hours < 20 else 16) * float(self.cost(checkpoint, corpus.seconds).mean()))
+            batch_seconds = round((8 if hours < 20 else 16) * float(Windows(checkpoint).cost(corpus.seconds).mean()))
             chosen = Recipe(2e-5, batch_seconds, epochs=2 if hours < 1 else 3, min_steps=40, freeze=freeze)
         # The token embeddings are also the output layer, where each step pushes down every word that the corpus lacks.
         elif error_rate() < 0.15:  # there is little to gain, and much to lose
@@ -159,25 +133,11 @@ class WhisperFamily(Seq2SeqFamily):
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
         tokenizer = checkpoint.tokenizer
         check_duration(clip, checkpoint.model.window_seconds)
-        prompt = tokenizer.prompt(self.label_language(checkpoint, clip), checkpoint.model.generation.task)
+        prompt = tokenizer.prompt(Windows(checkpoint).language(clip), checkpoint.model.generation.task)
         return checkpoint.model.check_length([*prompt, *tokenizer.encode(clip.text), tokenizer.end])
 
-    def longest_example(self, checkpoint: Checkpoint, max_seconds: float | None) -> float:
-        return checkpoint.model.window_seconds  # which may hold several clips
-
-    def cost(self, checkpoint: Checkpoint, seconds: np.ndarray) -> np.ndarray:
-        model = checkpoint.model
-        silence = model.window_seconds if checkpoint.meta.padding else TRAILING_POSITIONS * model.frame_seconds
-        return np.clip(seconds + silence, FEWEST_POSITIONS * model.frame_seconds, model.window_seconds)
-
-    def noise_only_seconds(self, checkpoint: Checkpoint) -> float:
-        return min(10.0, checkpoint.model.window_seconds)
-
-    def packer(self, checkpoint: Checkpoint, clips: Corpus, room: float = 1.0) -> Callable[..., EpochPlan]:
-        return window_packer(checkpoint, clips, room)
-
-    def packed_loader(self, checkpoint: Checkpoint, loader: Loader) -> Loader:
-        return WindowLoader(**vars(loader), checkpoint=checkpoint)
+    def examples(self, checkpoint: Checkpoint) -> Examples:
+        return Windows(checkpoint)
 
     def record_training(self, checkpoint: Checkpoint, config: TrainConfig, seconds: np.ndarray) -> None:
         super().record_training(checkpoint, config, seconds)

@@ -4,6 +4,7 @@ A window of short clips costs the same as one clip, which Whisper pads to 30 s a
 timestamps forgets them. Radford et al., 2022, section 2.3; Gandhi et al., 2023, "Distil-Whisper".
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,11 +12,14 @@ import numpy as np
 
 from minasr.core.batching import Groups
 from minasr.core.types import SAMPLE_RATE
+from minasr.core.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS
 from minasr.core.whisper_tokenizer import WhisperTokenizer
 from minasr.data.corpus import Corpus
 from minasr.data.loader import Example, Loader, Random
 from minasr.data.sampler import EpochPlan
 from minasr.models.checkpoint import Checkpoint
+from minasr.models.family import Examples
+from minasr.models.whisper.prompts import commonest_language
 from minasr.records import Clip
 
 # Shares of the windows:
@@ -40,23 +44,54 @@ class _Window:
     clips: list[int] = field(default_factory=list)
 
 
-def window_packer(checkpoint: Checkpoint, clips: Corpus, share_of_window: float) -> Callable[..., EpochPlan]:
-    """A function from clips' indices and a random generator to windows, each of one language and one corpus."""
-    numbers: dict[tuple[str | None, int], int] = {}
-    keys = ((checkpoint.family.label_language(checkpoint, clip), clip.corpus) for clip in clips)
-    kinds = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-    tokens = np.array([len(checkpoint.tokenizer.encode(clip.text)) for clip in clips])
-    # A little is held back, since a length from a header or a manifest can be slightly short.
-    max_seconds = checkpoint.model.window_seconds * share_of_window - 0.2
+class Windows(Examples):
+    """Whisper's examples: windows of one clip, or with --packing of several."""
 
-    def windows(indices: np.ndarray, random: Random | None) -> EpochPlan:
-        rows = indices % len(clips)
-        sizes = clips.seconds[rows], tokens[rows], kinds[rows]
-        groups = pack(indices, *sizes, max_seconds, checkpoint.model.config.max_target_positions, random)
-        seconds = np.add.reduceat(clips.seconds[groups.order % len(clips)], groups.bounds[:, 0])
-        return EpochPlan(groups, checkpoint.family.cost(checkpoint, seconds))
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.noise_only_seconds = min(10.0, checkpoint.model.window_seconds)
 
-    return windows
+    def longest(self, max_seconds: float | None) -> float:
+        return self.checkpoint.model.window_seconds  # which may hold several clips
+
+    def cost(self, seconds: np.ndarray) -> np.ndarray:
+        model = self.checkpoint.model
+        silence = model.window_seconds if self.checkpoint.meta.padding else TRAILING_POSITIONS * model.frame_seconds
+        return np.clip(seconds + silence, FEWEST_POSITIONS * model.frame_seconds, model.window_seconds)
+
+    def packer(self, clips: Corpus, room: float = 1.0) -> Callable[..., EpochPlan]:
+        """Each window has clips of one language and one corpus."""
+        model, numbers = self.checkpoint.model, dict[tuple[str | None, int], int]()
+        kinds = np.array([numbers.setdefault((self.language(clip), clip.corpus), len(numbers)) for clip in clips])
+        tokens = np.array([len(self.checkpoint.tokenizer.encode(clip.text)) for clip in clips])
+        # A little is held back, since a length from a header or a manifest can be slightly short.
+        max_seconds = model.window_seconds * room - 0.2
+
+        def windows(indices: np.ndarray, random: Random | None) -> EpochPlan:
+            rows = indices % len(clips)
+            sizes = clips.seconds[rows], tokens[rows], kinds[rows]
+            groups = pack(indices, *sizes, max_seconds, model.config.max_target_positions, random)
+            seconds = np.add.reduceat(clips.seconds[groups.order % len(clips)], groups.bounds[:, 0])
+            return EpochPlan(groups, self.cost(seconds))
+
+        return windows
+
+    def packed_loader(self, loader: Loader) -> Loader:
+        return WindowLoader(**vars(loader), checkpoint=self.checkpoint)
+
+    def language(self, clip: Clip) -> str:
+        checkpoint = self.checkpoint
+        own = None if checkpoint.tokenizer.lacks(clip.language) else clip.language
+        language = own or checkpoint.meta.label_language or checkpoint.model.generation.language
+        if not language:
+            warnings.warn("Whisper's prompt says English. To choose, pass language= to load_checkpoint.", stacklevel=4)
+        return checkpoint.tokenizer.resolve_language(language or "en")
+
+    def with_languages(self, clips: Corpus) -> Corpus:
+        if not self.checkpoint.tokenizer.multilingual or all(clip.language for clip in clips):
+            return clips
+        language = commonest_language(self.checkpoint, clips)
+        return Corpus(clip._replace(language=clip.language or language) for clip in clips)
 
 
 def pack(
@@ -132,7 +167,7 @@ class WindowLoader(Loader):
         timed = timed_tokens(tokenizer, clips, waves, stretch=len(wave) / max(sum(map(len, waves)), 1))
         targets = plain.targets
         if timed and random.random() < TIMESTAMP_SHARE:
-            language = self.checkpoint.family.label_language(self.checkpoint, clips[0])
+            language = Windows(self.checkpoint).language(clips[0])
             with_times = [*tokenizer.prompt(language, model.generation.task, timestamps=True), *timed, tokenizer.end]
             targets = with_times if len(with_times) - 1 <= max_tokens else targets
 

@@ -54,7 +54,7 @@ def choose_languages(checkpoint: Checkpoint, corpus: Corpus, asked: str | None, 
 
     default = asked or generation.language
     if None in languages and not default:
-        default = checkpoint.detected_language or commonest_language(checkpoint, corpus)
+        default = commonest_language(checkpoint, corpus)
     default = default and tokenizer.resolve_language(default)
     if asked and (others := languages - {None, default}):
         log.warning("Rows with a language of their own (%s) keep it, whatever --language says.", min(map(str, others)))
