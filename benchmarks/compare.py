@@ -51,12 +51,23 @@ def rows_for(job: str, rows: list[dict], folder: Path) -> list[dict]:
     return [{"audio": str(joined), "duration": 600, "text": joined.with_suffix(".txt").read_text()}]
 
 
+def minasr_versions(options: argparse.Namespace, round_number: int) -> list[tuple[str, dict[str, str]]]:
+    """This checkout and any baseline, each as a note for its name and its environment. They take turns to go first.
+
+    Both get the allocator's settings that minasr's command line makes.
+    """
+    versions = [("", ALLOCATOR)]
+    if options.baseline:
+        versions.append((", baseline", ALLOCATOR | {"PYTHONPATH": str(options.baseline.absolute())}))
+    return versions[::-1] if round_number % 2 else versions
+
+
 def inference(job: str, options: argparse.Namespace) -> None:
     model, beam, sizes, peers = INFERENCE[job]
     sizes, runs = options.batch_sizes or sizes, defaultdict(list)
     peers = [peer for peer in peers if peer[0] in (options.runtimes or peer)]
     peers = [peer for peer in peers if peer[1] in (options.peer_precisions or peer)]
-    clips = read_manifest(options.manifest)
+    clips = read_manifest(options.manifest)[: options.clips]
     rows = rows_for(job, clips, options.converted)
     arguments = beam, write_manifest(options.converted / "job.jsonl", rows), clips[0]["audio"], "1" * ("clip" in job)
 
@@ -72,11 +83,10 @@ def inference(job: str, options: argparse.Namespace) -> None:
         runs[name].append(result)
         return result["seconds"]
 
-    for _ in range(options.repeats):
+    for round_number in range(options.repeats):
         for precision in options.precisions:
-            run("minasr", precision)
-            if options.baseline:
-                run("minasr", precision, ", baseline", PYTHONPATH=str(options.baseline))
+            for note, variables in minasr_versions(options, round_number):
+                run("minasr", precision, note, **variables)
         if not options.peers:
             continue
         for peer in peers:
@@ -106,21 +116,18 @@ def print_inference(job: str, runs: dict[str, list[dict]], rows: list[dict], nor
 
 def training(job: str, options: argparse.Namespace) -> None:
     (model, longest), runs = TRAINING[job], defaultdict(list)
-    rows = [row for row in read_manifest(options.manifest) if row["duration"] < longest]
+    rows = [row for row in read_manifest(options.manifest) if row["duration"] < longest][: options.clips]
     if model != WAV2VEC2:  # capitals would give both sides needlessly long labels
         rows = [row | {"text": row["text"].capitalize()} for row in rows]
-    contenders: dict[str, dict[str, str]] = {"minasr": {}}
-    if "whisper" in model:
-        contenders["minasr, --no-padding"] = {}
-    if options.baseline and model != PARAKEET:
-        contenders["minasr, baseline"] = {"PYTHONPATH": str(options.baseline)}
+    peers: dict[str, dict[str, str]] = {}
     if options.peers:
-        contenders |= {"Trainer": {}} | ({"Trainer, allocator": ALLOCATOR} if options.allocator else {})
+        peers = {"Trainer": {}} | ({"Trainer, allocator": ALLOCATOR} if options.allocator else {})
     with tempfile.TemporaryDirectory() as folder:
         manifest = write_manifest(Path(folder, "train.jsonl"), rows)
         write_manifest(Path(folder, "one.jsonl"), rows[:1])
-        for _ in range(options.repeats):
-            for name, variables in contenders.items():
+        for round_number in range(options.repeats):
+            ours = {f"minasr{note}": variables for note, variables in minasr_versions(options, round_number)}
+            for name, variables in (ours | peers).items():
                 runs[name].append(in_own_process(CONTENDERS, "train", name, model, manifest, **variables))
                 print(f"{job}: {name}: {runs[name][-1]['seconds']:.1f} s", file=sys.stderr)
     audio = sum(row["duration"] for row in rows) * (3 if model == PARAKEET else 1)  # its epochs
@@ -136,6 +143,7 @@ def main() -> None:
     parser.add_argument("manifest", type=Path)
     parser.add_argument("--jobs", nargs="+", choices=[*INFERENCE, *TRAINING], default=[*INFERENCE, *TRAINING])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--clips", type=int, metavar="N", help="take only the first N clips")
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"], help="minasr's")
     parser.add_argument("--peer-precisions", nargs="+", help="only these")
     parser.add_argument("--runtimes", nargs="+", help="only these peers, besides Transformers in float32")
@@ -151,6 +159,8 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path, metavar="CHECKOUT", help="also run the minasr in this folder")
     parser.add_argument("--converted", type=Path, default=Path("build/peers"), help="where the peers' models are kept")
     options = parser.parse_args()
+    if options.baseline and not (options.baseline / "minasr").is_dir():  # the installed minasr would run in its place
+        parser.error(f"--baseline {options.baseline} has no minasr/ folder.")
     options.converted = options.converted.absolute()
     options.converted.mkdir(parents=True, exist_ok=True)
     extras = [

@@ -1,11 +1,14 @@
-"""One contender on one job, in this process. compare.py runs it; each imports only what it needs."""
+"""One contender on one job, in this process. compare.py runs it; each imports only what it needs.
+
+minasr's own jobs use only its documented API, so that they also run with an earlier release as the baseline.
+"""
 
 import json
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -25,9 +28,6 @@ def read(path: str) -> Any:
 
 
 def with_minasr(model: str, beam: int, precision: str) -> Transcribe:
-    from minasr.cli.main import keep_freed_memory
-
-    keep_freed_memory()
     import minasr
 
     asr = minasr.load(model, device="cpu", precision=precision)
@@ -145,17 +145,23 @@ def infer(runtime: str, variant: str, model: str, beam: str, manifest: str, warm
     finish(seconds=time.perf_counter() - began, first=first, texts=[text.strip() for text in texts])
 
 
-def train_minasr(model: str, manifest: Path, out: str, padding: bool) -> float:
-    from minasr.cli.main import keep_freed_memory
+def seconds_of_steps(reports: Iterator[Any]) -> float:
+    """From the last report before training to the last step, so without loading and validation."""
+    for report in reports:
+        if report.step == 0:
+            began = time.perf_counter()
+        elif report.step == report.total_steps:
+            break
+    return time.perf_counter() - began
 
-    keep_freed_memory()
+
+def train_minasr(model: str, manifest: Path, out: str) -> float:
     import minasr
 
     rows = read_manifest(manifest)
-    whisper = {"model": "whisper", "language": "en", "padding": padding, "restyle": False, "freeze": "none"}
+    whisper = {"model": "whisper", "language": "en", "restyle": False, "freeze": "none"}
     settings: dict[str, Any] = whisper if "whisper" in model else {"freeze": "front-end"}
-    costs = [max(row["duration"] + 1.28, 5.12) if "whisper" in model else row["duration"] for row in rows]
-    budget = TRAINING["clips"] * sum(costs) / len(costs)
+    budget = TRAINING["clips"] * sum(row["duration"] for row in rows) / len(rows)
     config = minasr.TrainConfig(
         init=model,
         train=str(manifest),
@@ -163,19 +169,14 @@ def train_minasr(model: str, manifest: Path, out: str, padding: bool) -> float:
         out=out,
         epochs=1,
         lr=TRAINING["lr"],
-        batch_seconds=None if "whisper" in model and padding else budget,
+        batch_seconds=None if "whisper" in model else budget,  # Whisper packs its clips into windows
         eval_every=10**6,
         layerdrop=0.0,
         augment=False,
         device="cpu",
         **settings,
     )
-    for report in minasr.train(config):
-        if report.step == 0:
-            began = time.perf_counter()
-        elif report.step == report.total_steps:
-            break
-    return time.perf_counter() - began
+    return seconds_of_steps(minasr.train(config))
 
 
 def train_transformers(model: str, manifest: Path, out: str) -> float:
@@ -219,19 +220,12 @@ def train_transformers(model: str, manifest: Path, out: str) -> float:
 
 def parakeet_minasr(manifest: Path, out: str) -> float:
     """Three epochs of the default recipe. The frozen layers' one pass over each clip is timed too."""
-    from minasr.cli.main import keep_freed_memory
-
-    keep_freed_memory()
     import minasr
 
     one = manifest.with_name("one.jsonl")
     settings = {"epochs": 3, "batch_seconds": 33, "restyle": False, "freeze": "decoder", "eval_every": 10**6}
-    for report in minasr.train(minasr.TrainConfig(init=PARAKEET, train=manifest, valid=one, out=out, **settings)):
-        if report.step == 0:
-            began = time.perf_counter()
-        elif report.step == report.total_steps:
-            break
-    return time.perf_counter() - began
+    config = minasr.TrainConfig(init=PARAKEET, train=manifest, valid=one, out=out, device="cpu", **settings)
+    return seconds_of_steps(minasr.train(config))
 
 
 def parakeet_transformers(manifest: Path, out: str) -> float:
@@ -259,7 +253,7 @@ def train(runtime: str, model: str, manifest: str) -> None:
         if model == PARAKEET:
             finish(seconds=(parakeet_minasr if "minasr" in runtime else parakeet_transformers)(Path(manifest), out))
         elif "minasr" in runtime:
-            finish(seconds=train_minasr(model, Path(manifest), out, padding="--no-padding" not in runtime))
+            finish(seconds=train_minasr(model, Path(manifest), out))
         else:
             finish(seconds=train_transformers(model, Path(manifest), out))
 

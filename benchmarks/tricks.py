@@ -17,12 +17,12 @@ import torch
 
 import minasr
 from minasr.cli.main import keep_freed_memory
+from minasr.core.layers import Attention
 from minasr.core.loop import make_optimizer, make_scaler, train_step
 from minasr.core.seq2seq import TextDecoder
 from minasr.core.whisper import Encoder
-from minasr.fast import front_end, kernels, whisper
+from minasr.fast import kernels, wav2vec2, whisper
 from minasr.fast.training import for_training
-from minasr.fast.unpadded import UnpaddedAttention
 
 from harness import finish, in_own_process, print_table, read_manifest
 
@@ -30,7 +30,7 @@ WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
 
 
 JOBS = {"ctc": WAV2VEC2, "tiny": TINY, "ctc-int8": WAV2VEC2, "tiny-int8": TINY, "tiny-clip-int8": TINY}
-JOBS |= {"tiny-clip": TINY, "train-ctc": WAV2VEC2, "train-decoder": TINY}
+JOBS |= {"train-ctc": WAV2VEC2, "train-decoder": TINY}
 
 
 def unchanged(module: object, *_: object) -> object:
@@ -38,41 +38,36 @@ def unchanged(module: object, *_: object) -> object:
 
 
 def plain_linear(weight: object, bias: object, precision: str, activation: object = None) -> object:
-    return kernels.PackedLinear(weight, bias, "plain" if precision == "fp32" else precision, activation)
+    return kernels.PackedLinear(weight, bias, "unpacked" if precision == "fp32" else precision, activation)
 
 
 # name -> the jobs that it applies to, and the patches that take it out
 TRICKS = {
-    "onednn-matmul": (["ctc", "tiny"], {"int8.PackedLinear": plain_linear, "front_end.PackedLinear": plain_linear}),
+    "onednn-matmul": (["ctc", "tiny"], {"int8.PackedLinear": plain_linear, "wav2vec2.PackedLinear": plain_linear}),
     "onednn-attention": (["ctc", "tiny-int8"], {"inference.mkl_is_slow": lambda: False}),
     "fused-gelu": (["ctc", "tiny"], {"kernels.is_plain_gelu": lambda activation: False}),
-    "pieces": (["ctc", "tiny"], {"inference.InPieces": unchanged}),
+    "micro-batches": (["ctc", "tiny"], {"inference.MicroBatched": unchanged}),
     "tiled-front-end": (["ctc"], {"inference.TiledFrontEnd": unchanged}),
     "positional-conv": (["ctc", "ctc-int8"], {"inference.FrozenPositionalConv": unchanged}),
     "int8-convolutions": (
         ["ctc-int8"],
-        {"inference.TiledFrontEnd": lambda plain, _: front_end.TiledFrontEnd(plain, "bf16")},
-    ),
-    "smoothed-convolution": (
-        ["ctc-int8"],
-        {"front_end.SmoothedSecondLayer": lambda _, layer: front_end._packed_layer(layer, "plain")},
+        {"inference.TiledFrontEnd": lambda plain, _: wav2vec2.TiledFrontEnd(plain, "bf16")},
     ),
     "skip-silence": (["tiny", "tiny-int8"], {"whisper.SilenceSkippingEncoder.convolve": Encoder.convolve}),
     "merge-silence": (["tiny-int8"], {"inference.SilenceMergingEncoder": whisper.SilenceSkippingEncoder}),
     "merge-frames": (["tiny-int8"], {"whisper.merge_similar_frames": lambda memory, most: (memory, None)}),
     "direct-cross-attention": (["tiny", "tiny-int8"], {"whisper.DirectDecoder.new_cache": TextDecoder.new_cache}),
-    "half-stored-head": (["tiny-clip"], {"inference.SMALLEST_VOCABULARY": 10**9}),
-    "shortlist": (["tiny-clip-int8"], {"inference.SMALLEST_VOCABULARY": 10**9}),
+    "shortlist": (["tiny-clip-int8"], {"inference.LARGE_VOCABULARY": 10**9}),
     "onednn-training": (["train-ctc"], {"training.OneDnnLinear": unchanged}),
-    "unpadded": (["train-ctc"], {"training.without_padding": unchanged}),
+    "unpadded": (["train-ctc"], {"training.UnpaddedStack": unchanged}),
     "channels-last": (
         ["train-ctc"],
         {"training.ChannelsLastConv": unchanged, "training.ChannelsLastPositionalConv": unchanged},
     ),
     "dropout": (["train-ctc"], {"training.FastDropout": torch.nn.Dropout}),
-    "blockwise-attention": (["train-ctc"], {"training.BlockwiseAttention": UnpaddedAttention}),
-    "frozen-inference": (["train-ctc"], {"training._only_runs_forwards": lambda module: False}),
-    "frozen-int8": (["train-decoder"], {"training.NARROWEST_INT8": 10**9}),
+    "blockwise-attention": (["train-ctc"], {"training.BlockwiseAttention.attend_by_heads": Attention.attend}),
+    "frozen-inference": (["train-ctc"], {"training._needs_only_inference": lambda module: False}),
+    "frozen-int8": (["train-decoder"], {"training.NARROWEST_ROUNDED": 10**9}),
 }
 
 

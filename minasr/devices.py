@@ -1,4 +1,4 @@
-"""Choose where to run and in what precision, and say when that is not what the user hopes for."""
+"""Choose where to run and in what precision, and warn when a GPU or a precision cannot be used."""
 
 import os
 import re
@@ -17,6 +17,9 @@ from minasr.utils import log
 
 # torchaudio refuses a torch that was built for another CUDA, so the two must be installed together.
 OLDER_CUDA = "pip install --force-reinstall torch torchaudio --index-url https://download.pytorch.org/whl/cu126"
+
+_tf32_requests: list[bool] = []  # one for each open `cuda_settings` block
+_saved_settings, _lock = ExitStack(), threading.Lock()
 
 
 def choose_device(name: str) -> torch.device:
@@ -61,15 +64,14 @@ def unused_gpu() -> str | None:
         listing = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=10, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return None
-    if not listing.strip():
-        return None
+    name = listing.partition(" (")[0].strip()  # the first line is like "GPU 0: Tesla T4 (UUID: ...)"
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         cure = "CUDA_VISIBLE_DEVICES hides it. Unset that to use it."
     elif torch.version.cuda is None:
         cure = "this is a CPU-only torch. Install a CUDA build of torch and torchaudio: https://pytorch.org/get-started/locally/"
     else:
         cure = f"its driver may be too old for CUDA {torch.version.cuda}. Update it, or run: {OLDER_CUDA}"
-    return f"There is an NVIDIA GPU ({listing.splitlines()[0].partition(' (')[0]}) that torch cannot use: {cure}"
+    return f"There is an NVIDIA GPU ({name}) that torch cannot use: {cure}" if name else None
 
 
 def training_precision(name: str, device: torch.device) -> str:
@@ -95,7 +97,7 @@ def inference_precision(name: str, device: torch.device) -> str:
 
 def advice_for_mps(error: BaseException) -> str | None:
     """Before macOS 15.1, MPS refuses a convolution with over 65,536 outputs, as wav2vec2 has for a clip over 20 s."""
-    if not (isinstance(error, NotImplementedError | RuntimeError) and "65536" in str(error) and "MPS" in str(error)):
+    if not (isinstance(error, RuntimeError) and "65536" in str(error) and "MPS" in str(error)):
         return None
     return "This version of macOS cannot run so long a clip on MPS. Update to macOS 15.1 or later, or use --device cpu."
 
@@ -106,57 +108,47 @@ def describe(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
-class _CudaSettings:
-    """torch's switches are global. So the first thread to need them notes the caller's, and the last puts them back."""
+@contextmanager
+def cuda_settings(device: torch.device, tf32: bool) -> Iterator[None]:
+    """Switch TF32 for a GPU's matmuls and convolutions. It is on only while every open block, on any thread, wants it.
 
-    def __init__(self) -> None:
-        self.lock, self.wanted, self.callers = threading.Lock(), list[bool](), ExitStack()
-
-    @contextmanager
-    def __call__(self, device: torch.device, tf32: bool) -> Iterator[None]:
-        """Switch TF32 for a GPU's matmuls, and for its convolutions, where torch has it on by default.
-
-        cuDNN's attention is left out, since it builds a plan for each new shape, and clips have every length.
-        """
-        if device.type != "cuda":
-            yield
-            return
-        with self.lock:
-            if not self.wanted:
-                self._note_callers()
-            self.wanted.append(tf32)
-            self._apply()
-        try:
-            yield
-        finally:
-            with self.lock:
-                self.wanted.remove(tf32)
-                self._apply() if self.wanted else self.callers.close()
-
-    def _apply(self) -> None:
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = all(self.wanted)
-
-    def _note_callers(self) -> None:
-        """torch has an old and a new way to set TF32. The old overwrites the new, so it is put back first."""
-        backends: Any = torch.backends
-        for switch in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            self.callers.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-        self.callers.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
-        matmul, convolutions = "highest", True  # the old way's defaults: it cannot be read once the new has been used
-        with suppress(RuntimeError):
-            matmul = torch.get_float32_matmul_precision()
-        with suppress(RuntimeError):
-            convolutions = backends.cudnn.allow_tf32
-        self.callers.callback(torch.set_float32_matmul_precision, matmul)
-        self.callers.callback(setattr, backends.cudnn, "allow_tf32", convolutions)
+    torch's switches are global, so the first block to open saves them, and the last to close restores them.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    with _lock:
+        if not _tf32_requests:
+            _save_cuda_settings()
+        _tf32_requests.append(tf32)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = all(_tf32_requests)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and clips have every length
+    try:
+        yield
+    finally:
+        with _lock:
+            _tf32_requests.remove(tf32)
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = all(_tf32_requests)
+            if not _tf32_requests:
+                _saved_settings.close()
 
 
-cuda_settings = _CudaSettings()
+def _save_cuda_settings() -> None:
+    """torch has an old and a new API for TF32. The old overwrites the new, so it is saved last, and restored first."""
+    backends: Any = torch.backends
+    _saved_settings.callback(backends.cuda.enable_cudnn_sdp, backends.cuda.cudnn_sdp_enabled())
+    for switch in (backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+        _saved_settings.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    matmul, convolutions = "highest", True  # the old API's defaults: reading it fails once the new has been used
+    with suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        convolutions = backends.cudnn.allow_tf32
+    _saved_settings.callback(torch.set_float32_matmul_precision, matmul)
+    _saved_settings.callback(setattr, backends.cudnn, "allow_tf32", convolutions)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said_so = isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("out of memory", "allocate memory")
-    )
-    return said_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and ("out of memory" in str(error) or "allocate memory" in str(error))

@@ -1,4 +1,4 @@
-"""Several processes under torchrun. With one process every method here does nothing, so callers never ask."""
+"""Several processes under torchrun. Every method also works with one process, so callers need no special case."""
 
 import atexit
 import json
@@ -25,11 +25,7 @@ class World:
     device: torch.device = torch.device("cpu")
     rank: int = 0
     size: int = 1
-
-    @property
-    def local_size(self) -> int:
-        """The ranks on this machine."""
-        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local_size: int = 1  # the ranks on this machine
 
     def all_reduce(self, tensors: Iterable[Tensor]) -> None:
         """Sum each tensor over the ranks, in place."""
@@ -48,10 +44,9 @@ class World:
         if self.size == 1:
             return [value]
         data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(self.device)
-        sizes = torch.zeros(self.size, dtype=torch.long, device=self.device)
-        sizes[self.rank] = len(data)
-        self.all_reduce([sizes])
-        longest = int(sizes.max())
+        size = torch.tensor([len(data)], device=self.device)
+        dist.all_reduce(size, dist.ReduceOp.MAX)
+        longest = int(size)
         parts = [data.new_empty(longest) for _ in range(self.size)]
         dist.all_gather(parts, torch.nn.functional.pad(data, (0, longest - len(data)), value=ord(" ")))
         return [json.loads(part.cpu().numpy().tobytes()) for part in parts]
@@ -69,22 +64,15 @@ class World:
         """Run on rank 0 while the others wait. All get its result, or all raise its error."""
         if self.size == 1:
             return action()
-        outcome: list[Any] = [None, None]
+        result, failure = None, None
         try:
-            outcome[1] = action() if self.rank == 0 else None
+            result = action() if self.rank == 0 else None
         except (UserError, TrainingError) as error:
-            outcome = [type(error).__name__, str(error)]
-        failure, result = self.gather(outcome)[0]
+            result, failure = str(error), type(error).__name__
+        result, failure = self.gather([result, failure])[0]
         if failure:
             raise (TrainingError if failure == "TrainingError" else UserError)(result)
         return result
-
-
-def _let_gloo_finish() -> None:
-    """Gloo's threads need the GIL to free a finished collective's tensors, and abort the process if Python is shutting
-    down by then. They cannot be joined, since torch itself keeps the group alive, so they are given time instead.
-    """
-    time.sleep(0.25)
 
 
 @contextmanager
@@ -92,11 +80,12 @@ def join_world(device: torch.device) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
-    atexit.unregister(_let_gloo_finish)  # so that it runs once, however many runs a process makes
-    atexit.register(_let_gloo_finish)
-    ours = not dist.is_initialized()
-    if ours:  # ranks wait for each other through checks and saves, which can be slow
+    # Gloo's threads need the GIL to free a collective's tensors, and abort the process if Python is shutting down by
+    # then. They cannot be joined, since torch itself keeps the group alive, so they are given time instead.
+    atexit.register(time.sleep, 0.25)
+    owns_group = not dist.is_initialized()
+    if owns_group:  # the timeout is long since ranks wait for each other through checks and saves
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
-    yield World(device, dist.get_rank(), dist.get_world_size())
-    if ours:  # not after an error: with NCCL this would wait for ranks that are still in a collective
+    yield World(device, dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if owns_group:  # not after an error: with NCCL this would wait for ranks that are still in a collective
         dist.destroy_process_group()

@@ -10,36 +10,35 @@ from minasr.core import speech2text, wav2vec2, whisper
 from minasr.core.batching import fill_batches
 from minasr.core.layers import Attention, DecoderLayer, EncoderLayer
 from minasr.core.types import SAMPLE_RATE
-from minasr.fast.conformer import PackedPredictionNetwork, faster_layer
-from minasr.fast.convolutions import FrozenPositionalConv
-from minasr.fast.front_end import TiledFrontEnd
-from minasr.fast.head import SMALLEST_VOCABULARY, HalfStoredHead, ShortlistHead
-from minasr.fast.int8 import cpu_supports, fast_linear
-from minasr.fast.kernels import mkl_is_slow, onednn_linear
-from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
+from minasr.fast.int8 import ShortlistHead, cpu_supports, fast_linear
+from minasr.fast.kernels import ChannelsLastConv, OneDnnLinear, mkl_is_slow, onednn_linear
+from minasr.fast.replace import compile_layers, init_from, is_all_known, is_known
+from minasr.fast.wav2vec2 import FrozenPositionalConv, TiledFrontEnd
 from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSkippingEncoder
-from minasr.models import w2v_bert as w2v_bert
+from minasr.models import w2v_bert
+from minasr.models.conformer import PointwiseConv
 from minasr.models.parakeet import encoder as parakeet
-from minasr.models.parakeet import transducer
-from minasr.models.surgery import copy_sharing_weights
+from minasr.models.surgery import copy_sharing_weights, replace_modules
 from minasr.utils import warn_no_effect
 
 M = TypeVar("M", bound=nn.Module)
 
+LARGE_VOCABULARY = 20_000  # tokens: from here on, a shortlist pays
+LONG_CLIP = 250  # frames: from here on, attention on oneDNN pays
 QUERY_TILE = 512  # queries at a time, so that their scores stay in the cache
 # How much input an encoder takes at once, in its own unit: samples or feature frames.
-PIECE_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
-PIECE_SIZES |= {parakeet.Subsampling: 800, w2v_bert.W2vBert: 8 * SAMPLE_RATE}
+MICRO_BATCH_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
+MICRO_BATCH_SIZES |= {parakeet.Subsampling: 800, w2v_bert.W2vBert: 8 * SAMPLE_RATE}
 
 
 class PackedAttention(Attention):
-    """Self-attention with packed projections, of which the first three are one matmul."""
+    """Self-attention whose queries, keys and values come from one packed matmul."""
 
     def __init__(self, plain: Attention, precision: str) -> None:
-        take_parts(self, plain)
+        init_from(self, plain)
         self.heads = plain.heads
         self.dtype = torch.bfloat16 if precision != "fp32" and cpu_supports("bf16") else torch.float32
-        self.by_head = mkl_is_slow()
+        self.on_onednn = mkl_is_slow()
         parts = plain.q_proj, plain.k_proj, plain.v_proj
         biases: list[Tensor] = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
         self.qkv_proj = fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision)
@@ -54,10 +53,10 @@ class PackedAttention(Attention):
     ) -> Tensor:
         clips, heads, count, width = queries.shape
         hides_keys = causal or (mask is not None and mask.dtype == torch.bool)
-        if not self.by_head or hides_keys or clips > 1 or count < 250:
+        if not self.on_onednn or hides_keys or clips > 1 or count < LONG_CLIP:
             return super().attend(queries, keys, values, mask, causal)
         # torch's fused attention calls MKL. For a long clip, oneDNN is faster even with a separate softmax.
-        key_bias = None if mask is None else mask.view(count).to(self.dtype)  # how merged frames count for more
+        key_bias = None if mask is None else mask.view(count).to(self.dtype)  # a merged frame's log count
         mixed = queries.new_empty(count, heads, width)
         for head in range(heads):
             scaled = (queries[0, head] * width**-0.5).to(self.dtype)
@@ -68,7 +67,7 @@ class PackedAttention(Attention):
         return mixed.view(1, count, -1)
 
 
-class InPieces(nn.Module):
+class MicroBatched(nn.Module):
     """Runs an encoder on one long clip at a time, or a few short ones: no padding, and small temporaries."""
 
     def __init__(self, encoder: nn.Module, size: int) -> None:
@@ -80,13 +79,13 @@ class InPieces(nn.Module):
             return self.encoder(x, lengths, states)
         outputs: Tensor | None = None
         frames = torch.zeros_like(lengths)
-        # The longest piece goes first, since its output tells how much room all of them need.
+        # The longest micro-batch goes first, since its output tells how much room all of them need.
         batches = fill_batches(np.arange(len(x)), lengths.numpy(), self.size)
-        for piece in sorted((slice(*ends) for ends in batches.bounds), key=lambda rows: -int(lengths[rows].max())):
-            output, frames[piece] = self.encoder(x[piece, : max(int(lengths[piece].max()), 1)], lengths[piece])
+        for rows in sorted((slice(*ends) for ends in batches.bounds), key=lambda rows: -int(lengths[rows].max())):
+            output, frames[rows] = self.encoder(x[rows, : max(int(lengths[rows].max()), 1)], lengths[rows])
             if outputs is None:
                 outputs = output.new_zeros(len(x), *output.shape[1:])
-            outputs[piece, : output.shape[1]] = output
+            outputs[rows, : output.shape[1]] = output
         assert outputs is not None
         return outputs, frames
 
@@ -107,19 +106,27 @@ def _pack_feed_forward(block: nn.Module, first: str, second: str, precision: str
     block.activation = nn.Identity()
 
 
+def _conformer_part(module: nn.Module, precision: str) -> nn.Module | None:
+    """What replaces a module inside a Conformer layer, if anything does."""
+    if type(module) is nn.Conv1d:
+        return ChannelsLastConv(module)
+    if not isinstance(module, nn.Linear | PointwiseConv):
+        return None
+    if precision != "fp32":
+        return fast_linear(module.weight.flatten(1), module.bias, precision)
+    return OneDnnLinear(module) if mkl_is_slow() else None  # packed copies of float32 weights would take gigabytes
+
+
 @torch.no_grad()
-def faster(module: nn.Module, precision: str) -> nn.Module:
-    """What to call in place of a module, which is taken apart for the purpose. An unknown one is left alone."""
+def convert(module: nn.Module, precision: str) -> nn.Module:
+    """What to call in place of a module, which cannot be used afterwards. An unknown one is left alone."""
     if not is_all_known(module):
-        return _with_faster_parts(module, precision) if is_known(module) else module
+        return _convert_children(module, precision) if is_known(module) else module
 
     # Modules that are replaced whole.
     if type(module) is nn.Linear:
-        is_vocabulary = module.out_features >= SMALLEST_VOCABULARY and module.bias is None
-        if is_vocabulary and precision == "int8":
+        if precision == "int8" and module.out_features >= LARGE_VOCABULARY and module.bias is None:
             return ShortlistHead(module)
-        if is_vocabulary and precision == "fp32" and HalfStoredHead.suits(module):
-            return HalfStoredHead(module)
         return fast_linear(module.weight, module.bias, _at_least_16_bits(precision))
     if type(module) is Attention:
         return PackedAttention(module, precision)
@@ -127,41 +134,41 @@ def faster(module: nn.Module, precision: str) -> nn.Module:
         return FrozenPositionalConv(module)
     if type(module) is wav2vec2.FeatureEncoder:
         return TiledFrontEnd(module, precision)
-    if type(module) in (parakeet.Layer, w2v_bert.Layer):
-        return faster_layer(module, precision)
-    if type(module) is transducer.PredictionNetwork:
-        return PackedPredictionNetwork(module, _at_least_16_bits(precision))
 
     # Modules that keep their forward pass, and get faster parts.
     kind = type(module)
+    if kind in (parakeet.Layer, w2v_bert.Layer):
+        replace_modules(module, lambda part: _conformer_part(part, precision))
+        return module
     if kind is wav2vec2.FeedForward:
         _pack_feed_forward(module, "intermediate_dense", "output_dense", precision)
     if kind in (EncoderLayer, DecoderLayer):
         _pack_feed_forward(module, "fc1", "fc2", precision)
-    _with_faster_parts(module, precision)
+    _convert_children(module, precision)
 
-    # Wrappers.
+    # Whole encoders and decoders, which then also get a new forward pass.
     if type(module) is whisper.Decoder:
         return DirectDecoder(module, precision)
     if type(module) is whisper.Encoder:
         module = SilenceMergingEncoder(module) if precision == "int8" else SilenceSkippingEncoder(module)
-    return InPieces(module, PIECE_SIZES[kind]) if kind in PIECE_SIZES else module
+    return MicroBatched(module, MICRO_BATCH_SIZES[kind]) if kind in MICRO_BATCH_SIZES else module
 
 
-def _with_faster_parts(module: nn.Module, precision: str) -> nn.Module:
+def _convert_children(module: nn.Module, precision: str) -> nn.Module:
     for name in [name for name, _ in module.named_children()]:  # names alone, so that each old part can be freed
         if name != "encoder_attn":  # cross-attention projects its queries and its keys at different times
-            setattr(module, name, faster(module.get_submodule(name), precision))
+            setattr(module, name, convert(module.get_submodule(name), precision))
     return module
 
 
 def for_inference(
     model: M, device: torch.device, precision: str, fast: bool = True, compiled: bool = False, in_place: bool = False
 ) -> M:
-    """`model` is left as it is, but for its device. `in_place` takes it apart, which frees each weight as it goes."""
+    """`model` is unchanged but for its device, unless `in_place`, which frees each weight as it is replaced."""
     model = model if in_place else copy_sharing_weights(model)
-    would_copy = not in_place and not next(model.parameters()).is_cpu  # autocast then converts one weight at a time
-    if device.type != "cpu" and precision in ("bf16", "fp16") and not would_copy:  # first, so float32 need not fit
+    # Weights that must also stay on the GPU in float32 get no second copy: autocast converts them one at a time.
+    stays_on_gpu = not in_place and not next(model.parameters()).is_cpu
+    if device.type != "cpu" and precision in ("bf16", "fp16") and not stays_on_gpu:  # first, so float32 need not fit
         _to_half(model, torch.bfloat16 if precision == "bf16" else torch.float16)
     model.to(device)
     if compiled:
@@ -169,7 +176,7 @@ def for_inference(
     elif device.type == "cpu" and (fast or precision != "fp32"):
         if precision != "fp32" and not is_known(model):
             warn_no_effect(["precision"], "on a model that the fast path does not know")
-        model = faster(model, precision)  # type: ignore[assignment]
+        model = convert(model, precision)  # type: ignore[assignment]
     return model.eval()
 
 

@@ -1,4 +1,4 @@
-"""Which modules the fast path may touch: those whose exact type is listed here, and that nobody has hooked.
+"""Which modules the fast path may replace: those whose exact type is listed here, and that have no hook.
 
 Any other, such as a subclass of yours, may compute anything. It is left alone, with all that is inside it.
 """
@@ -10,8 +10,7 @@ from torch import nn
 
 from minasr.core import layers, speech2text, wav2vec2, whisper
 from minasr.core.types import cause_of
-from minasr.models import conformer, frozen
-from minasr.models import w2v_bert as w2v_bert
+from minasr.models import conformer, frozen, w2v_bert
 from minasr.models.lora import LoraLinear
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet import transducer
@@ -47,8 +46,8 @@ def is_all_known(module: nn.Module) -> bool:
     return all(map(is_known, module.modules()))
 
 
-def take_parts(new: nn.Module, old: nn.Module) -> None:
-    """Initialise a subclass's instance with the submodules and parameters of the instance that it replaces."""
+def init_from(new: nn.Module, old: nn.Module) -> None:
+    """Stands for `super().__init__`: `new` shares the submodules and parameters of the module that it replaces."""
     nn.Module.__init__(new)
     for name, part in (*old.named_children(), *old.named_parameters(recurse=False)):
         setattr(new, name, part)
@@ -58,7 +57,7 @@ class CompiledLayer(nn.Module):
     """The compiler needs a toolchain that many machines lack. Where it fails, the layer runs as it is."""
 
     def __init__(self, layer: nn.Module, failures: list[str]) -> None:
-        """The layers of one model share `failures`."""
+        """The layers of one model share `failures`, so that after one has failed no other tries."""
         super().__init__()
         self.layer, self.failures = layer, failures
         self.compiled = torch.compile(layer.__call__, dynamic=True)
@@ -82,6 +81,6 @@ class CompiledLayer(nn.Module):
 
 
 def compile_layers(model: nn.Module) -> None:
-    """Compile one encoder layer for any batch and length. The others share its graph, so it is soon done."""
+    """Compile the encoder's layers for any batch size and length. They share one graph, which is compiled once."""
     failures: list[str] = []
     replace_modules(model, lambda each: CompiledLayer(each, failures) if type(each) in ENCODER_LAYERS else None)

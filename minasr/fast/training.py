@@ -1,6 +1,9 @@
-"""A copy of a model that trains faster on a CPU. It shares the model's parameters."""
+"""A copy of a model that trains faster on a CPU. It shares the model's parameters.
 
-from typing import Any, TypeVar
+Shapes: B batch, T frames, D model width.
+"""
+
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -8,15 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minasr.core import wav2vec2, whisper
-from minasr.core.layers import Attention, LayerStack
+from minasr.core.layers import Attention, DecoderLayer, LayerStack
 from minasr.fast import inference
-from minasr.fast.conformer_training import Bf16Linear, TrainedDepthwiseConv, in_bf16
-from minasr.fast.convolutions import conv1d_channels_last
 from minasr.fast.int8 import Int8Linear, cpu_supports
-from minasr.fast.kernels import mkl_is_slow, onednn_linear
-from minasr.fast.replace import compile_layers, is_all_known, is_known, take_parts
-from minasr.fast.unpadded import UnpaddedAttention, without_padding
-from minasr.models import w2v_bert as w2v_bert
+from minasr.fast.kernels import ChannelsLastConv, OneDnnLinear, conv1d_channels_last, mkl_is_slow
+from minasr.fast.replace import compile_layers, init_from, is_all_known, is_known
+from minasr.models import w2v_bert
+from minasr.models.conformer import PointwiseConv
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet.transducer import JointNetwork
 from minasr.models.surgery import copy_sharing_weights, replace_modules
@@ -24,55 +25,31 @@ from minasr.utils import log
 
 M = TypeVar("M", bound=nn.Module)
 
-SMALL_MATMUL = 3e7  # multiplications: too few to repay compiling a kernel for their shape
-NARROWEST_INT8 = 256  # narrower layers do too little arithmetic to repay rounding their inputs
 ENCODERS = (wav2vec2.FeatureEncoder, wav2vec2.Wav2Vec2, whisper.Encoder, parakeet.Encoder, w2v_bert.W2vBert)
 BF16_PARTS = (parakeet.Layer, JointNetwork, w2v_bert.Layer, w2v_bert.Adapter)
+NARROWEST_ROUNDED = 256  # narrower layers do too little arithmetic to repay rounding their inputs to int8 or bf16
+ROWS_MULTIPLE = 32  # oneDNN compiles a kernel for each new shape, so there should be few
 CACHED_SCORES = 1 << 19  # attention scores to compute at once: 2 MB, which stays in the cache
+SHORT_CLIP = 100  # frames: below this, attending clip by clip costs more than the padding does
 
 
-class _OneDnnMatmul(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return onednn_linear(x, weight, bias)
+class Bf16Linear(nn.Module):
+    """Multiplies in bf16, as AMP does on a GPU. Its weights, their gradients and its output are float32."""
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        gradient = gradient.contiguous()
-        return (
-            onednn_linear(gradient, weight.T) if for_x else None,
-            onednn_linear(gradient.T, x.T) if for_weight else None,
-            gradient.sum(dim=0) if for_bias else None,
-        )
-
-
-class OneDnnLinear(nn.Module):
-    def __init__(self, plain: nn.Linear) -> None:
+    def __init__(self, plain: nn.Linear | PointwiseConv) -> None:
         super().__init__()
         self.weight, self.bias = plain.weight, plain.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
-        if len(rows) * self.weight.numel() < SMALL_MATMUL:
-            return F.linear(x, self.weight, self.bias)
-        return _OneDnnMatmul.apply(rows, self.weight, self.bias).view(*x.shape[:-1], -1)
-
-
-class ChannelsLastConv(nn.Module):
-    def __init__(self, plain: nn.Conv1d) -> None:
-        super().__init__()
-        self.weight, self.bias = plain.weight, plain.bias
-        self.geometry = plain.stride[0], int(plain.padding[0]), plain.groups
-
-    def forward(self, x: Tensor) -> Tensor:
-        return conv1d_channels_last(x, self.weight, self.bias, *self.geometry)
+        rows = x.reshape(-1, x.shape[-1]).bfloat16()
+        padded = F.pad(rows, (0, 0, 0, -len(rows) % ROWS_MULTIPLE))
+        y = F.linear(padded, self.weight.flatten(1).bfloat16())[: len(rows)].float().view(*x.shape[:-1], -1)
+        return y if self.bias is None else y + self.bias
 
 
 class ChannelsLastPositionalConv(wav2vec2.WeightNormConv):
     def __init__(self, plain: wav2vec2.WeightNormConv) -> None:
-        take_parts(self, plain)
+        init_from(self, plain)
         self.groups = plain.groups
 
     def forward(self, x: Tensor) -> Tensor:
@@ -95,11 +72,52 @@ class FastDropout(nn.Dropout):
         return (x * kept).mul_(1 / (1 - self.p))
 
 
-class BlockwiseAttention(UnpaddedAttention):
-    def kernel(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+class UnpaddedStack(LayerStack):
+    """Encoder layers that spend nothing on padding: the clips' real frames go through end to end, as one long row.
+
+    Only attention looks across frames. So that it knows where each clip ends, it gets their lengths in place of a mask.
+    """
+
+    def __init__(self, plain: LayerStack) -> None:
+        super().__init__(plain, plain.layerdrop)
+        self.checkpointing = plain.checkpointing
+
+    def forward(self, x: Tensor, mask: Tensor | None, states: list[Tensor] | None = None) -> Tensor:  # type: ignore[override]
+        if mask is None or x.shape[1] < SHORT_CLIP:
+            return super().forward(x, mask, states=states)
+        real = mask[:, 0, 0]  # (B, T)
+
+        def padded(joined: Tensor) -> Tensor:
+            """(1, all real frames, D) -> (B, T, D)."""
+            return torch.zeros_like(x).index_put_((real,), joined[0])
+
+        output = super().forward(x[real][None], real.sum(dim=1).tolist(), states=states)
+        if states:
+            states[:] = map(padded, states)
+        return padded(output)
+
+
+class BlockwiseAttention(Attention):
+    """Attention in blocks: one clip at a time in an `UnpaddedStack`, and a few heads at a time if it has dropout."""
+
+    def __init__(self, plain: Attention) -> None:
+        init_from(self, plain)
+        self.heads = plain.heads
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | list[int] | None, causal: bool = False
+    ) -> Tensor:
+        if not isinstance(mask, list):
+            return self.attend_by_heads(queries, keys, values, mask, causal)
+        clips = zip(queries.split(mask, dim=2), keys.split(mask, dim=2), values.split(mask, dim=2), strict=True)
+        return torch.cat([self.attend_by_heads(*clip, None, causal) for clip in clips], dim=1)
+
+    def attend_by_heads(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool
+    ) -> Tensor:
         if not self.training or self.dropout.p == 0 or causal:
-            return super().kernel(queries, keys, values, mask, causal)
-        # With dropout the fused kernel is not used anyway. A few heads at a time, the scores stay in the cache.
+            return super().attend(queries, keys, values, mask, causal)
+        # torch has no fused CPU kernel with dropout. A few heads at a time, the scores stay in the cache.
         clips, _, count, width = queries.shape
         step = max(CACHED_SCORES // (clips * count * keys.shape[2]), 1)
         mixed = []
@@ -111,17 +129,29 @@ class BlockwiseAttention(UnpaddedAttention):
         return torch.cat(mixed, dim=2).flatten(2)
 
 
-def _only_runs_forwards(module: nn.Module) -> bool:
-    """A frozen part at the start of the model, with nothing random in it."""
+def _can_unpad(stack: LayerStack) -> bool:
+    """Not a decoder's layers, whose padding is slight, nor those with another kind of attention."""
+    attentions = {type(module) for module in stack.modules() if isinstance(module, Attention)}
+    return attentions == {BlockwiseAttention} and not isinstance(stack[0], DecoderLayer)
+
+
+def _in_bf16(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, nn.Linear | PointwiseConv) and min(module.weight.shape[:2]) >= NARROWEST_ROUNDED:
+        return Bf16Linear(module)
+    return None
+
+
+def _needs_only_inference(module: nn.Module) -> bool:
+    """Whether it is frozen, has no dropout, and starts the model, so that no gradient passes through it."""
     frozen = not any(parameter.requires_grad for parameter in module.parameters())
     random = any(getattr(part, "p", 0) or getattr(part, "layerdrop", 0) for part in module.modules())
     return type(module) in ENCODERS and frozen and not random and is_all_known(module)
 
 
 def frozen_precision(module: nn.Module) -> str:
-    """int8 makes a frozen encoder much faster, and what is above it learns as well."""
+    """int8 where it can be: a frozen encoder is then much faster, and the layers after it learn just as well."""
     widths = [len(each.weight) for each in module.modules() if isinstance(each, nn.LayerNorm)]
-    is_wide = type(module) is not wav2vec2.FeatureEncoder and max(widths, default=0) >= NARROWEST_INT8
+    is_wide = type(module) is not wav2vec2.FeatureEncoder and max(widths, default=0) >= NARROWEST_ROUNDED
     if not (is_wide and is_all_known(module) and cpu_supports("int8")):
         return "fp32"
     log.info("The frozen encoder runs in int8, which is faster. --precision fp32 keeps it in float32.")
@@ -136,27 +166,20 @@ def has_bf16_layers(model: nn.Module) -> bool:
     return any(isinstance(module, Bf16Linear) for module in model.modules())
 
 
-def _is_plain_depthwise(conv: nn.Conv1d) -> bool:
-    is_plain = (conv.stride, conv.padding, conv.dilation) == ((1,), (0,), (1,))
-    return is_plain and 1 < conv.groups == conv.in_channels == conv.out_channels
-
-
-def faster(module: nn.Module, exact: bool) -> nn.Module:
-    """What to train in place of a module, which is taken apart for the purpose. An unknown one is left alone."""
+def convert(module: nn.Module, exact: bool) -> nn.Module:
+    """What to train in place of a module, which cannot be used afterwards. An unknown one is left alone."""
     if not is_known(module):
         return module
-    if _only_runs_forwards(module):
-        return inference.faster(module, "fp32" if exact else frozen_precision(module))
+    if _needs_only_inference(module):
+        return inference.convert(module, "fp32" if exact else frozen_precision(module))
     all_known = is_all_known(module)
     if type(module) in BF16_PARTS and all_known and not exact and cpu_supports("bf16"):
-        replace_modules(module, in_bf16)
+        replace_modules(module, _in_bf16)
     for name, child in list(module.named_children()):
-        setattr(module, name, faster(child, exact))
+        setattr(module, name, convert(child, exact))
 
     if type(module) is nn.Linear and mkl_is_slow():
         return OneDnnLinear(module)
-    if type(module) is nn.Conv1d and _is_plain_depthwise(module):
-        return TrainedDepthwiseConv(module)
     if type(module) is nn.Conv1d and module.dilation == (1,):
         return ChannelsLastConv(module)
     if type(module) is wav2vec2.WeightNormConv:
@@ -165,7 +188,7 @@ def faster(module: nn.Module, exact: bool) -> nn.Module:
         return FastDropout(module.p)
     if type(module) is Attention:
         return BlockwiseAttention(module)
-    return without_padding(module) if type(module) is LayerStack and all_known else module
+    return UnpaddedStack(module) if type(module) is LayerStack and all_known and _can_unpad(module) else module
 
 
 def for_training(model: M, device: torch.device, precision: str, fast: bool, compiled: bool, exact: bool = True) -> M:
@@ -174,5 +197,5 @@ def for_training(model: M, device: torch.device, precision: str, fast: bool, com
     if compiled:
         compile_layers(model)
     elif fast and device.type == "cpu" and precision == "fp32":
-        faster(model, exact)
-    return model.train(model.training)  # which the new modules are not told otherwise
+        convert(model, exact)
+    return model.train(model.training)  # new modules start in training mode, whatever the model's is

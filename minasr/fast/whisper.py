@@ -1,4 +1,4 @@
-"""Work that Whisper's 30 s of mostly silent input makes needless.
+"""Whisper for inference. It pads every clip to 30 s with silence, and most of the work on that can be saved.
 
 Shapes: B clips, T encoder frames, L new tokens, D model width, H heads.
 """
@@ -14,15 +14,15 @@ from minasr.core import whisper
 from minasr.core.layers import Attention, KVCache
 from minasr.core.masking import attention_mask
 from minasr.fast.int8 import fast_linear
-from minasr.fast.replace import take_parts
+from minasr.fast.replace import init_from
 
 SILENT_FRAMES = 8  # enough for one position whose receptive field is all silence, with a position on either side
-# In encoder frames: how many silent ones merge into one, and how many stay whole after the speech and at the end.
-MERGED, MARGIN, TAIL = 4, 16, 32  # merging 8 adds 0.6 points to whisper-tiny's WER on LibriSpeech
+MERGED = 4  # silent encoder frames that merge into one. With 8, whisper-tiny's WER on LibriSpeech rises by 0.6 points.
+MARGIN, TAIL = 16, 32  # silent encoder frames that stay unmerged: just after the speech, and at the very end
 MOST_ATTENDED_FRAMES = 1024  # of the 1,500, in int8. With 768, the decoder's output moves several times as far.
 
 
-def _sounding_frames(features: Tensor) -> int:
+def _frames_before_silence(features: Tensor) -> int:
     """The encoder frames up to the last one that differs from the added silence."""
     differs = (features != features[:, -1:]).any(dim=2).any(dim=0).nonzero()
     return (int(differs.max()) if len(differs) else 0) // 2 + 1
@@ -32,11 +32,11 @@ class SilenceSkippingEncoder(whisper.Encoder):
     """Every frame of added silence is the same, so the convolutions need see only a few of them."""
 
     def __init__(self, plain: whisper.Encoder) -> None:
-        take_parts(self, plain)
+        init_from(self, plain)
 
     def convolve(self, features: Tensor, lengths: Tensor) -> Tensor:
         # Rounded up, since torch builds and keeps a kernel for each length that it meets.
-        kept = math.ceil((2 * _sounding_frames(features) + SILENT_FRAMES) / 100) * 100
+        kept = math.ceil((2 * _frames_before_silence(features) + SILENT_FRAMES) / 100) * 100
         if kept >= features.shape[1] or int(lengths.min()) < features.shape[1]:
             return super().convolve(features, lengths)
         x = super().convolve(features[:, :kept], lengths.clamp(max=kept))
@@ -53,10 +53,13 @@ class SilenceMergingEncoder(SilenceSkippingEncoder):
 
     def forward(self, features: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         end = features.shape[1] // 2 - TAIL
-        groups = (end - _sounding_frames(features) - MARGIN) // (8 * MERGED) * 8  # so that shapes recur
-        if groups < 1 or int(lengths.min()) < len(self.embed_positions.weight) * 2 or states is not None:
+        silent = end - _frames_before_silence(features) - MARGIN
+        groups = silent // (8 * MERGED) * 8  # a multiple of 8, so that oneDNN meets few shapes
+        is_padded = int(lengths.min()) >= len(self.embed_positions.weight) * 2  # some checkpoints decode unpadded
+        if groups < 1 or not is_padded or states is not None:
             return super().forward(features, lengths, states)
-        start, x = end - groups * MERGED, self.convolve(features, lengths) + self.embed_positions.weight
+        start = end - groups * MERGED
+        x = self.convolve(features, lengths) + self.embed_positions.weight
         x = torch.cat([x[:, :start], x[:, start:end].unflatten(1, (groups, MERGED)).mean(dim=2), x[:, end:]], dim=1)
         counts = torch.tensor([1] * start + [MERGED] * groups + [1] * TAIL)
         x = self.layer_norm(self.layers(x, counts.log()[None, None, None]))  # the mask is added to attention's scores
@@ -90,8 +93,8 @@ class SharedKVCache(KVCache):
 class DirectAttention(Attention):
     """Cross-attention that can do without keys and values of its own.
 
-    A score is q . (K m) for a frame m, which equals (K' q) . m. And a mean of the values V m is V times the mean
-    of the frames. So the few queries can be projected, in place of 1,500 frames in every layer.
+    With key and value weights K and V, the score of a frame m is q . (K m), which equals (K' q) . m. And a mean of the
+    values V m is V times the mean of the frames. So a layer can project its few queries, in place of 1,500 frames.
     """
 
     def __init__(self, plain: Attention, precision: str) -> None:
@@ -117,13 +120,14 @@ class DirectAttention(Attention):
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool = False
     ) -> Tensor:
-        if keys.shape[1] == self.heads:
+        if keys.shape[1] == self.heads:  # an ordinary cache, and not a `SharedKVCache`
             return super().attend(queries, keys, values, mask)
         clips, heads, count, head_width = queries.shape
         if count > head_width:  # a long prompt has so many queries that the frames are cheaper after all
             return super().attend(queries, *self.keys_values(keys[:, 0]), mask)
-        wide = _each_head_times(queries, self.key_weight).reshape(clips, 1, heads * count, -1)  # (B, 1, H * L, D)
-        means = F.scaled_dot_product_attention(wide, keys, keys, mask, scale=head_width**-0.5)
+        projected = _each_head_times(queries, self.key_weight)  # (B, H, L, D)
+        projected = projected.reshape(clips, 1, heads * count, -1)  # all heads now have the same keys
+        means = F.scaled_dot_product_attention(projected, keys, keys, mask, scale=head_width**-0.5)
         mixed = _each_head_times(means.view(clips, heads, count, -1), self.value_weight)  # (B, H, L, D/H)
         return mixed.transpose(1, 2).flatten(2) + self.value_bias
 
@@ -141,7 +145,7 @@ class DirectDecoder(whisper.Decoder):
     """
 
     def __init__(self, plain: whisper.Decoder, precision: str) -> None:
-        take_parts(self, plain)
+        init_from(self, plain)
         self.heads, self.merging = plain.heads, precision == "int8"
         for layer in self.layers:
             layer.encoder_attn = DirectAttention(layer.get_submodule("encoder_attn"), precision)  # type: ignore[arg-type]
@@ -150,7 +154,8 @@ class DirectDecoder(whisper.Decoder):
         mask = attention_mask(frames, memory)
         if self.merging and mask is None:
             memory, mask = merge_similar_frames(memory, MOST_ATTENDED_FRAMES)
-        if beam > 1 or len(memory) == 1 or not capacity or self.heads == 1:
+        teacher_forcing = capacity == 0
+        if beam > 1 or len(memory) == 1 or teacher_forcing or self.heads == 1:
             return replace(super().new_cache(memory, frames, beam, capacity), cross_mask=mask)
         shared = memory[:, None].clone()  # the search reorders it in place
         self_kv = self.empty_self_kv(shared, len(memory), capacity)

@@ -1,5 +1,6 @@
 """int8 and bf16 stay close to float32."""
 
+import inspect
 import shutil
 from itertools import cycle
 
@@ -14,8 +15,6 @@ import minasr
 from minasr.core.hf_weights import read_weights, write_weights
 from minasr.core.masking import pad
 from minasr.fast import int8
-from minasr.fast.front_end import SmoothedSecondLayer
-from minasr.fast.head import ShortlistHead
 from minasr.fast.inference import for_inference
 from minasr.fast.whisper import SilenceMergingEncoder, merge_similar_frames
 from minasr.models.loading import load_checkpoint
@@ -24,7 +23,7 @@ from helpers import CPU, RAGGED, logits_of, run_python, run_training
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
-@pytest.mark.parametrize("name", ["group", "whisper"])
+@pytest.mark.parametrize("name", ["group", "whisper", "parakeet-ctc", "w2v-bert"])
 def test_lower_precisions_stay_close(folders, name, precision):
     if not int8.cpu_supports(precision):
         pytest.skip(f"this CPU cannot compute in {precision}")
@@ -47,49 +46,32 @@ def test_int8_is_close_for_quiet_and_loud_rows_alike(rows, inputs, gelu):
     assert ((found - plain(x)).norm(dim=1) / plain(x).norm(dim=1)).max() < 0.04
 
 
-@needs_int8
-@pytest.mark.parametrize("level", [1.0, 0.001])
-@pytest.mark.parametrize("conv_bias", [False, True])
-@torch.no_grad()
-def test_the_second_convolution_in_int8_keeps_quiet_speech(folders, level, conv_bias):
-    torch.manual_seed(0)
-    first, second = load_checkpoint(folders["group"]).model.wav2vec2.feature_extractor.conv_layers[:2]
-    norm, conv = first.layer_norm, second.conv
-    norm.bias.uniform_(0.5, 1)
-    norm.weight.copy_(torch.logspace(-1, 0, len(norm.weight)))
-    conv.bias = nn.Parameter(torch.rand(conv.out_channels)) if conv_bias else None
-    speech, silence = (F.gelu(norm.bias + norm.weight * torch.randn(200, len(norm.bias)) * x) for x in (level, 0))
-    exact, background = (F.gelu(conv(x.T).T) for x in (speech, silence))
-    found = SmoothedSecondLayer(first, second)(speech)
-    assert (found - exact).norm() < 0.04 * (exact - background).norm()
-
-
-@needs_int8
-@pytest.mark.parametrize("isa", ["AVX2", "ALL"])
-def test_int8_products_are_exact_at_the_ends_of_their_range(isa):
+def check_products_at_the_ends_of_their_range():
     """With AVX2, 8-bit weights would overflow here."""
-    program = """
-import torch
-from minasr.fast import int8
-weight = torch.randint(2, (300, 512)) * 2.0 - 1
-x = torch.cat([weight[:40], -weight[:40]]) * 127
-torch.testing.assert_close(int8.Int8Linear(weight, None)(x), x @ weight.T, atol=0.1, rtol=1e-6)
-print(int8.largest_weight())
-"""
-    done = run_python("-c", program, ONEDNN_MAX_CPU_ISA=isa)
-    assert done.stdout.strip() in (["63"] if isa == "AVX2" else ["63", "127"]), done.stderr
+    weight = torch.randint(2, (300, 512)) * 2.0 - 1
+    x = torch.cat([weight[:40], -weight[:40]]) * 127
+    torch.testing.assert_close(int8.Int8Linear(weight, None)(x), x @ weight.T, atol=0.1, rtol=1e-6)
 
 
 @needs_int8
-def test_int8_decodes_when_onednn_is_held_to_avx2(folders):
+def test_int8_products_are_exact_at_the_ends_of_their_range():
+    check_products_at_the_ends_of_their_range()
+    assert int8.largest_weight() in (63, 127)
+
+
+@needs_int8
+def test_int8_is_exact_and_decodes_when_onednn_is_held_to_avx2(folders):
     program = f"""
-import minasr, numpy as np
+import minasr, numpy as np, torch
+from minasr.fast import int8
+{inspect.getsource(check_products_at_the_ends_of_their_range)}
+check_products_at_the_ends_of_their_range()
 asr = minasr.load({str(folders["whisper"])!r}, device="cpu", precision="int8")
 asr.transcribe(np.sin(np.arange(8000, dtype="float32")), 16000, guards=False, language="en")
-print(asr.precision, minasr.fast.int8.cpu_supports("bf16"))
+print(int8.largest_weight(), asr.precision, int8.cpu_supports("bf16"))
 """
     done = run_python("-c", program, ONEDNN_MAX_CPU_ISA="AVX2")
-    assert done.stdout.split() == ["int8", "False"], done.stderr
+    assert done.stdout.split() == ["63", "int8", "False"], done.stderr
 
 
 @needs_int8
@@ -97,7 +79,7 @@ print(asr.precision, minasr.fast.int8.cpu_supports("bf16"))
 @torch.no_grad()
 def test_the_shortlist_gives_the_likeliest_tokens_their_exact_logits(rows):
     plain, x = nn.Linear(64, 30_000, bias=False), torch.randn(rows, 64)
-    found, expected = ShortlistHead(plain)(x), plain(x)
+    found, expected = int8.ShortlistHead(plain)(x), plain(x)
     torch.testing.assert_close(tuple(found.topk(10)), tuple(expected.topk(10)))
     torch.testing.assert_close(found.logsumexp(1), expected.logsumexp(1), atol=2e-3, rtol=0)
 
@@ -153,8 +135,9 @@ def test_float32_decides_on_a_clip_that_loops_in_int8(folders, tmp_path, monkeyp
 
 @needs_int8
 def test_a_frozen_whisper_encoder_trains_in_int8_unless_float32_is_asked_for(folders, quick, monkeypatch, caplog):
-    monkeypatch.setattr("minasr.fast.training.NARROWEST_INT8", 0)
+    monkeypatch.setattr("minasr.fast.training.NARROWEST_ROUNDED", 0)
     settings = quick | {"model": "whisper", "init": folders["whisper"], "freeze": "encoder", "batch_seconds": 30}
+    settings |= {"max_steps": 3}
     losses = {}
     for precision in ("fp32", "auto"):
         assert "int8" not in caplog.text

@@ -1,6 +1,8 @@
 """The faster paths compute what the plain models do. How much faster is for benchmarks/ to say."""
 
 import re
+from contextlib import ExitStack
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,10 +13,9 @@ from torch import nn
 from minasr.core.masking import pad
 from minasr.core.seq2seq_decoding import token_search
 from minasr.fast import int8, kernels, training
-from minasr.fast.head import HalfStoredHead
-from minasr.fast.inference import PackedAttention, faster, for_inference
+from minasr.fast.inference import PackedAttention, for_inference
 from minasr.fast.training import FastDropout, for_training
-from minasr.models import w2v_bert as w2v_bert
+from minasr.models import w2v_bert
 from minasr.models.loading import load_checkpoint
 from minasr.models.surgery import copy_sharing_weights
 from minasr.records import Clip
@@ -43,10 +44,16 @@ def back_end(request, monkeypatch):
     kernels.has_bf16.cache_clear()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_fast_inference_equals_plain(folders, name, back_end):
+@cache
+def plain_logits(folder):
+    return logits_of(load_checkpoint(folder).model)
+
+
+@pytest.mark.parametrize("name", dict.fromkeys([*FAMILIES, "parakeet-ctc", "w2v-bert"]))
+def test_fast_inference_equals_plain(folders, name, back_end, monkeypatch):
+    monkeypatch.setattr(kernels, "SMALL_MATMUL", 0)
     model = load_checkpoint(folders[name]).model
-    plain, modules = logits_of(model), list(map(type, model.modules()))
+    plain, modules = plain_logits(folders[name]), list(map(type, model.modules()))
     torch.testing.assert_close(logits_of(for_inference(model, CPU, "fp32")), plain, atol=1e-4, rtol=1e-4)
     assert list(map(type, model.modules())) == modules and torch.equal(logits_of(model), plain)
 
@@ -142,19 +149,24 @@ class Recorder:
         self.outputs.append(output[0] if isinstance(output, tuple) else getattr(output, "logits", output))
 
 
-@pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("name", ["group", "whisper"])
-def test_a_hook_on_any_module_sees_what_it_would_in_the_plain_model(folders, name, train):
+@torch.no_grad()
+def test_a_hook_on_any_module_sees_what_it_would_in_the_plain_model(folders, name):
     model, waves = load_checkpoint(folders[name]).model, [noise(40_000), noise(9000, 1)]
     batch = make_batch(waves, [[5, 6, 7], [5, 6]])
     one_of_each_kind = {re.sub(r"\d", "", key): module for key, module in model.named_modules()}
+    plain = {key: Recorder() for key in one_of_each_kind}
+    with ExitStack() as hooks:
+        for key, module in one_of_each_kind.items():
+            hooks.enter_context(module.register_forward_hook(plain[key].record))
+        model(batch)
     for key, module in one_of_each_kind.items():
         recorder = Recorder()
-        with module.register_forward_hook(recorder.record), torch.no_grad():
-            model(batch)
-            plain, recorder.outputs = recorder.outputs, []
-            (for_training(model, CPU, "fp32", True, False) if train else for_inference(model, CPU, "fp32"))(batch)
-        assert [each.shape for each in recorder.outputs] == [each.shape for each in plain], key
+        with module.register_forward_hook(recorder.record):
+            for fast in (for_training(model, CPU, "fp32", True, False), for_inference(model, CPU, "fp32")):
+                recorder.outputs = []
+                fast(batch)
+                assert [each.shape for each in recorder.outputs] == [each.shape for each in plain[key].outputs], key
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -177,30 +189,39 @@ def test_float32_holds_no_rounded_logit(folders):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("frozen", [None, "front-end", "encoder"])
-def test_fast_training_gives_the_same_gradients(folders, name, frozen, monkeypatch):
-    monkeypatch.setattr("minasr.fast.training.SMALL_MATMUL", 0)
+def test_fast_training_gives_the_same_gradients(folders, name, monkeypatch):
+    monkeypatch.setattr("minasr.fast.kernels.SMALL_MATMUL", 0)
     monkeypatch.setattr("minasr.fast.training.CACHED_SCORES", 50_000)  # one head at a time, but for short clips
     monkeypatch.setattr("minasr.fast.training.mkl_is_slow", kernels.has_onednn)
     # In float32, CTC's own rounding over hundreds of frames would be far larger than the difference between the paths.
     monkeypatch.setattr(
         F, "ctc_loss", lambda log_probs, *rest, real=F.ctc_loss, **named: real(log_probs.double(), *rest, **named)
     )
-    checkpoint, gradients = load_checkpoint(folders[name]), []
+    checkpoint = load_checkpoint(folders[name])
     checkpoint.model.config.apply_spec_augment = False
     for module in checkpoint.model.modules():
         if getattr(module, "p", 0):
             module.p = 1e-12  # takes the paths with dropout, and drops nothing
         module.layerdrop = 0
-    for key, parameter in checkpoint.model.named_parameters():
-        parameter.requires_grad_(not (frozen and re.match(checkpoint.family.freezable[frozen], key)))
     batch = make_batch(RAGGED[:3], [targets_of(checkpoint, Clip("", text, 1.0)) for text in ("do re", "mi", "fa")])
-    for fast in (False, True):
+
+    def gradients(fast, frozen_keys):
         checkpoint.model.zero_grad()
+        for key, parameter in checkpoint.model.named_parameters():
+            parameter.requires_grad_(key not in frozen_keys)
         loss = for_training(checkpoint.model, CPU, "fp32", fast, False).train()(batch)
         (loss.loss_sum / loss.count).backward()
-        gradients.append({key: each.grad for key, each in checkpoint.model.named_parameters() if each.grad is not None})
-    torch.testing.assert_close(*gradients, atol=2e-4, rtol=1e-3)
+        return {key: each.grad for key, each in checkpoint.model.named_parameters() if each.grad is not None}
+
+    plain = gradients(False, [])  # freezing some weights does not change the others' gradients
+    for frozen in (None, "front-end", "encoder"):
+        keys = [
+            key
+            for key in checkpoint.model.state_dict()
+            if frozen and re.match(checkpoint.family.freezable[frozen], key)
+        ]
+        expected = {key: gradient for key, gradient in plain.items() if key not in keys}
+        torch.testing.assert_close(gradients(True, keys), expected, atol=2e-4, rtol=1e-3)
 
 
 def test_fast_dropout_drops_its_share_and_keeps_the_mean():
@@ -248,23 +269,15 @@ def test_compiling_on_a_cpu_is_right_and_soon_stops(folders, quick):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
-@torch.no_grad()
-def test_a_head_is_stored_in_float16_only_if_that_rounds_nothing():
-    plain, x = torch.nn.Linear(64, 20_000, bias=False), torch.randn(3, 64)
-    assert not HalfStoredHead.suits(plain)
-    plain.weight.copy_(plain.weight.half())
-    torch.testing.assert_close(faster(plain, "fp32")(x), plain(x), atol=2e-6, rtol=1e-6)
-
-
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_conformer_layers_training_parts_give_its_gradients(monkeypatch, exact):
     if not (exact or int8.cpu_supports("bf16")):
         pytest.skip("this CPU has no bf16")
-    monkeypatch.setattr("minasr.fast.conformer_training.NARROWEST_BF16", 16)
+    monkeypatch.setattr("minasr.fast.training.NARROWEST_ROUNDED", 16)
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48, "left_max_position_embeddings": 5}
     layer, x = w2v_bert.Layer(w2v_bert.W2vBertConfig(**sizes)).eval(), torch.randn(2, 37, 32, requires_grad=True)
-    faster = training.faster(copy_sharing_weights(layer), exact).eval()
-    assert (type(faster.self_attn).__name__ == "HeadwiseAttention") != exact
+    faster = training.convert(copy_sharing_weights(layer), exact).eval()
+    assert training.has_bf16_layers(faster) != exact
     weights = torch.randn(2, 20, 32)
     wanted, found = (
         torch.autograd.grad((each(x, torch.tensor([37, 20]))[:, :20] * weights).sum(), [x, *layer.parameters()])
