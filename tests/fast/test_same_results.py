@@ -1,8 +1,7 @@
 """The faster paths compute what the plain models do. How much faster is for benchmarks/ to say."""
 
 import re
-from contextlib import ExitStack
-from functools import cache
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -30,31 +29,32 @@ CPUS = {
 }
 
 
-@pytest.fixture(params=CPUS)
-def back_end(request, monkeypatch):
+@contextmanager
+def pretending_to_be(cpu):
     """Each kind of CPU takes its own path, and any CPU can run them all."""
-    if request.param == "no oneDNN":
-        monkeypatch.setattr(kernels, "_packed", lambda weight: torch.ops.mkldnn.no_such_operator(weight))
-    features = kernels.cpu_features() | CPUS[request.param]
-    monkeypatch.setattr(kernels, "cpu_features", lambda: features)
-    kernels.has_onednn.cache_clear()
-    kernels.has_bf16.cache_clear()
-    yield
-    kernels.has_onednn.cache_clear()
-    kernels.has_bf16.cache_clear()
-
-
-@cache
-def plain_logits(folder):
-    return logits_of(load_checkpoint(folder).model)
+    with pytest.MonkeyPatch.context() as patch:
+        if cpu == "no oneDNN":
+            patch.setattr(kernels, "_packed", lambda weight: torch.ops.mkldnn.no_such_operator(weight))
+        features = kernels.cpu_features() | CPUS[cpu]
+        patch.setattr(kernels, "cpu_features", lambda: features)
+        kernels.has_onednn.cache_clear()
+        kernels.has_bf16.cache_clear()
+        try:
+            yield
+        finally:
+            kernels.has_onednn.cache_clear()
+            kernels.has_bf16.cache_clear()
 
 
 @pytest.mark.parametrize("name", dict.fromkeys([*FAMILIES, "parakeet-ctc", "w2v-bert"]))
-def test_fast_inference_equals_plain(folders, name, back_end, monkeypatch):
+def test_fast_inference_equals_plain(folders, name, monkeypatch):
     monkeypatch.setattr(kernels, "SMALL_MATMUL", 0)
     model = load_checkpoint(folders[name]).model
-    plain, modules = plain_logits(folders[name]), list(map(type, model.modules()))
-    torch.testing.assert_close(logits_of(for_inference(model, CPU, "fp32")), plain, atol=1e-4, rtol=1e-4)
+    plain, modules, found = logits_of(model), list(map(type, model.modules())), {}
+    for cpu in CPUS:
+        with pretending_to_be(cpu):
+            found[cpu] = logits_of(for_inference(model, CPU, "fp32"))
+    torch.testing.assert_close(found, dict.fromkeys(CPUS, plain), atol=1e-4, rtol=1e-4)
     assert list(map(type, model.modules())) == modules and torch.equal(logits_of(model), plain)
 
 
@@ -86,15 +86,18 @@ def test_a_module_that_the_fast_path_does_not_know_is_left_alone(folders, train)
 
 
 @pytest.mark.parametrize("padded", [True, False])
-@pytest.mark.parametrize("samples", [400, 16_000, 16_160, 477_700, 477_860, 478_020, 478_180, 480_000])
 @torch.no_grad()
-def test_skipping_whispers_silence_changes_no_frame(folders, samples, padded):
+def test_skipping_whispers_silence_changes_no_frame(folders, padded):
     model = load_checkpoint(folders["whisper"]).model
     model.padded = padded
-    for waves in ([noise(samples)], [np.zeros(samples)], [noise(samples), noise(800, 1)]):
-        (fast, counts), (plain, frames) = (
-            each.encode(*pad(waves)) for each in (for_inference(model, CPU, "fp32"), model)
-        )
+    faster, sizes = (
+        for_inference(model, CPU, "fp32"),
+        [400, 16_000, 16_160, 477_700, 477_860, 478_020, 478_180, 480_000],
+    )
+    batches = [[noise(size), *other] for size in sizes for other in ([], [noise(800, 1)])]
+    batches += [[np.zeros(size)] for size in (sizes[:1] if padded else sizes)]  # padded, all silences are the same
+    for waves in batches:
+        (fast, counts), (plain, frames) = (each.encode(*pad(waves)) for each in (faster, model))
         real = torch.arange(plain.shape[1]) < frames[:, None]
         assert torch.equal(counts, frames)
         torch.testing.assert_close(fast[real], plain[real], atol=1e-4, rtol=1e-4)
@@ -241,12 +244,14 @@ def test_fast_dropout_follows_the_seed_and_nothing_else():
     assert all((mask(seed) == first).float().mean() == pytest.approx(0.5, abs=0.02) for seed in range(2, 12))
 
 
+@pytest.mark.parametrize("cpu", CPUS)
 @torch.no_grad()
-def test_each_cpus_attention_counts_merged_frames_alike(folders, back_end):
+def test_each_cpus_attention_counts_merged_frames_alike(folders, cpu):
     plain = load_checkpoint(folders["whisper-deep"]).model.encoder.layers[0].self_attn
     x, mask = torch.randn(1, 600, 32), torch.randint(1, 5, (1, 1, 1, 600)).log()
     expected = plain(x, mask)
-    torch.testing.assert_close(PackedAttention(plain, "fp32")(x, mask), expected, atol=1e-5, rtol=1e-4)
+    with pretending_to_be(cpu):
+        torch.testing.assert_close(PackedAttention(plain, "fp32")(x, mask), expected, atol=1e-5, rtol=1e-4)
     assert not torch.allclose(plain(x, None), expected, atol=1e-5, rtol=1e-4)
 
 
