@@ -12,9 +12,12 @@ if __name__ == "__main__":
     with command_line(["train", *sys.argv[1:]]) as options:
         # These import torch, which takes seconds, so they come after --help has had its turn.
         from minasr.cli.train import printer
+        from minasr.pseudo_label.rounds import train_with_teacher
+        from minasr.training.request import make_request
         from minasr.training.train import train
 
         config, _ = train_config(options)
+        run = train_with_teacher if config.unlabelled else train
         with printer(config) as show:
-            for report in train(config):
+            for report in run(make_request(config)):
                 show(report)

@@ -3,6 +3,7 @@
 The names in `__all__` are the public API (docs/api.md). Submodules are there to be read, and may change.
 """
 
+from collections.abc import Generator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from minasr.scoring.evaluation import evaluate
     from minasr.scoring.result import Evaluation, score
     from minasr.training.state import Report
-    from minasr.training.train import train
+    from minasr.training.weights import Loss
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,7 +41,6 @@ _HOMES = {
     "load_checkpoint": "models.loading",
     "Seq2SeqFamily": "models.seq2seq",
     "Report": "training.state",
-    "train": "training.train",
     "evaluate": "scoring.evaluation",
     "Evaluation": "scoring.result",
     "score": "scoring.result",
@@ -48,6 +48,28 @@ _HOMES = {
     "load": "decoding.recognizer",
     "Transcript": "decoding.transcript",
 }
+
+
+def train(
+    config: "TrainConfig",
+    *,
+    train: Any = None,
+    valid: Any = None,
+    checkpoint: "Checkpoint | None" = None,
+    loss: "Loss | None" = None,
+) -> Generator["Report", None, None]:
+    """Train, yielding a report at the start, after each step and validation, and at the end.
+
+    Nothing happens until it is iterated. If the run folder holds this run already, it is resumed. `train` and `valid`
+    are rows in memory, in place of the config's corpora. `checkpoint` takes the place of `init`, and `loss(model,
+    batch)` that of the model's own loss.
+    """
+    from minasr.pseudo_label.rounds import train_with_teacher
+    from minasr.training.request import make_request
+    from minasr.training.train import train as train_on_labels
+
+    run = train_with_teacher if config.unlabelled else train_on_labels
+    yield from run(make_request(config, train, valid, checkpoint, loss))
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from minasr.core.types import UserError, cause_of
 from minasr.records import TrainingError
 
-FORMAT_VERSION = 1  # of everything that minasr stores for itself; see docs/runs.md
+FORMAT_VERSION = 2  # of everything that minasr stores for itself; see docs/runs.md
 LOCK = ".minasr.lock"
 
 

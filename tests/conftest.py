@@ -61,7 +61,7 @@ def no_waiting_for_the_disk(monkeypatch):
 def no_plots(request, monkeypatch):
     """Drawing the curves takes several times as long as training a tiny model."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("minasr.training.logs.plot_curves", lambda job: None)
+        monkeypatch.setattr("minasr.training.reports.plot_curves", lambda folder, history: None)
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,9 @@ import runpy
 import shutil
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +23,8 @@ import minasr
 from minasr.core.masking import pad
 from minasr.core.text import basic
 from minasr.core.types import Batch
+from minasr.training.request import make_request
+from minasr.training.train import held_folder, set_up
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data" / "sample"
@@ -304,14 +305,16 @@ def logits_of(model):
 
 
 @contextmanager
-def opened_job(**settings):
-    """A run's job, as it is before step 1."""
-    with (
-        mock.patch("minasr.training.train.measure_costs", return_value={}) as measure,
-        closing(minasr.train(minasr.TrainConfig(**{"device": "cpu", **settings}))) as reports,
-    ):
-        next(reports)
-        yield measure.call_args.args[0]
+def set_up_trainer(**settings):
+    """A run's trainer, as it is before step 0's validation."""
+    request = make_request(minasr.TrainConfig(**{"device": "cpu", **settings}))
+    with held_folder(request.config) as folder:
+        yield set_up(folder, request)
+
+
+def plan_of(**settings):
+    with set_up_trainer(**settings) as trainer:
+        return trainer.plan
 
 
 def run_example(name, monkeypatch, *arguments):
@@ -375,7 +378,8 @@ def save_w2v_bert(folder, head=True, **changes):
     return folder
 
 
-WRITTEN_AT = {"f6c5dc1": "/tmp/format-1", "410c177": "/tmp/410c177"}  # the folders that each release's runs name
+# The folders that each release's runs name
+WRITTEN_AT = {"f6c5dc1": "/tmp/format-1", "410c177": "/tmp/410c177", "f01b6a7": "/tmp/f01b6a7"}
 
 
 def stored_copy(release, parent):
@@ -389,4 +393,8 @@ def stored_copy(release, parent):
 def stored_settings(stored, name):
     corpora = {use: stored / "corpus" / f"{use}.jsonl" for use in ("train", "valid")}
     own = json.loads((stored / "expected.json").read_text())[name]["settings"]
-    return corpora | {"lr": 1e-2, "eval_every": 2, "fast": False} | own
+    own.pop("padding", None)  # as the changelog says to
+    start = stored / "start" / {"unpadded": "whisper", "two-rounds": "ctc"}.get(name, name)
+    if name == "two-rounds":
+        own |= {"teacher": stored / "teacher" / "run", "unlabelled": stored / "corpus" / "raw"}
+    return corpora | {"init": start, "lr": 1e-2, "eval_every": 2, "fast": False} | own

@@ -1,1 +1,1 @@
-"""`minasr train`: all that a real run adds to the core's loop. Start at train.py."""
+"""A training run round the core's loop. Start at train.py for its stages, and trainer.py for a step."""

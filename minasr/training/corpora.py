@@ -1,7 +1,7 @@
 """From corpora to checked training and validation sets: all that `minasr check` and a run's start have in common."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,7 +40,6 @@ class Data:
     rows_read: int
     test: "TestSet | None"
     shared_clips: int = 0  # validation clips that are also trained on
-    teacher: "ModelLabels | None" = None
     label_style: str | None = None  # of the labels as they are trained on, if the model has a style of its own
 
 
@@ -49,20 +48,14 @@ class TestSet(NamedTuple):
     skipped: int  # more that were listed, and cannot be read
 
 
-@dataclass
-class ModelLabels:
-    """The account of the training rows that a teacher has labelled."""
-
-    corpus: int  # their `Clip.corpus`
-    labelled_valid: bool  # whether the validation clips are among them too
-    facts: dict[str, Any]  # for the summary
-    nothing_to_train_on: bool  # then the validation clips stand in for a training set, and no step is taken
+def is_model_labelled(clip: Clip) -> bool:
+    return (clip.columns or {}).get("labelled_by") == "model"
 
 
 def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None = None) -> str | None:
     """Why the model cannot train on a clip."""
     try:
-        check_duration(clip, checkpoint.family.longest_example(checkpoint, max_seconds))
+        check_duration(clip, checkpoint.family.examples(checkpoint).longest(max_seconds))
         checkpoint.family.targets(checkpoint, clip)
     except UserError as error:
         return str(error).rstrip(".")
@@ -84,24 +77,23 @@ class Checker:
 
     def read(self, sources: Any, use: str) -> Corpus:
         """The rows whose audio can be used. The first rank scans them for all."""
-        self.unusable_before, scanned = len(self.unusable.rows), list[Corpus]()
+        self.unusable_before = len(self.unusable.rows)
+        is_in_memory = sources.is_in_memory if isinstance(sources, Corpus) else are_rows(sources)
+        if self.world.size == 1 or is_in_memory:  # rows in memory cannot be sent, so each rank scans its own
+            return self._scan(sources, use)
+        scan = cache(lambda: self._scan(sources, use).to_bytes())
+        self.world.on_rank_zero(lambda: len(scan()))  # so that every rank gets its error, if it has one
+        packed = self.world.broadcast_bytes(scan() if self.world.rank == 0 else b"")
+        self.rows_read, self.unusable.rows = self.world.on_rank_zero(lambda: (self.rows_read, self.unusable.rows))
+        return Corpus.from_bytes(packed)
 
-        def scan() -> tuple[int, list[dict[str, Any]]]:
-            corpus, found = open_corpus(sources, use, self.config.read_options(self.needs_text)), Unusable()
-            needs_text = use == "train" and self.needs_text and not self.config.keep_empty
-            problems, digests = measure(corpus, self.decode, needs_text)
-            self.digests |= digests
-            scanned.append(found.remove_from(corpus, problems))
-            return len(corpus), found.rows
-
-        is_shared = self.world.size > 1 and not (
-            sources.is_in_memory if isinstance(sources, Corpus) else are_rows(sources)
-        )
-        self.rows_read, unusable = self.world.on_rank_zero(scan) if is_shared else scan()
-        self.unusable.rows += unusable
-        if not is_shared:
-            return scanned[0]
-        return Corpus.from_bytes(self.world.broadcast_bytes(scanned[0].to_bytes() if scanned else b""))
+    def _scan(self, sources: Any, use: str) -> Corpus:
+        corpus = open_corpus(sources, use, self.config.read_options(self.needs_text))
+        needs_text = use == "train" and self.needs_text and not self.config.keep_empty
+        problems, digests = measure(corpus, self.decode, needs_text)
+        self.digests |= digests
+        self.rows_read = len(corpus)
+        return self.unusable.remove_from(corpus, problems)
 
     def within_limits(self, corpus: Corpus) -> Corpus:
         """What the user asked to leave out is not counted as unusable."""
@@ -204,7 +196,7 @@ def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
     if config.weights:
         _check_each_corpus_has_rows(config, train)
     count_shared = partial(name_held_out_audio, "The training set", train, data, checker.digests)
-    shared = 0 if data.teacher and data.teacher.nothing_to_train_on else checker.world.on_rank_zero(count_shared)
+    shared = 0 if config.max_steps == 0 else checker.world.on_rank_zero(count_shared)
     # Validation decodes every clip, but only those with a usable label have a loss.
     has_loss = np.array([not label_problem(checkpoint, clip, config.max_seconds) for clip in data.loss_clips])
     return replace(data, train=train, loss_clips=data.loss_clips.select(has_loss), shared_clips=shared)

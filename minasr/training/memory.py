@@ -15,14 +15,138 @@ from torch import nn
 from minasr import devices
 from minasr.core.layers import LayerStack
 from minasr.core.loop import autocast, zero_gradients
-from minasr.core.types import UserError
-from minasr.data.sampler import EpochPlan, Position, StepPlan
+from minasr.core.types import Batch, UserError
+from minasr.data.sampler import EpochPlan
 from minasr.records import TrainingError
-from minasr.training.job import Job
-from minasr.training.retain import GeneralBatch
+from minasr.training.parallel import ReplayBatch
+from minasr.training.trainer import Trainer
+from minasr.utils import log
 
 TEMPORARIES = 2.0  # a CPU's peak is taken as this many times the activations that the backward pass keeps
 USABLE_SHARE = 0.9  # of a GPU's free memory; the rest is lost between the allocator's blocks
+
+
+def split_batches_to_fit(trainer: Trainer) -> None:
+    """Tell the sampler how many padded seconds may go through the model at once."""
+    sampler, stored = trainer.loaders.sampler, trainer.stored
+    seconds = trainer.plan.hardware.split_seconds
+    if not seconds:
+        with every_layer(trainer):
+            seconds = _seconds_that_fit(trainer)
+        if stored and stored["settings"]["device"] == trainer.plan.settings.device:
+            seconds = min(seconds, stored["split_seconds"] or math.inf)  # the same split gives the same random numbers
+    sampler.split_seconds = min(trainer.world.gather(seconds))
+    if sampler.split_seconds < sampler.batch_seconds:
+        needs_text = trainer.checkpoint.family.needs_text
+        effect = "The gradient is the same." if needs_text else "The diversity loss is then measured on each part."
+        log.info("To fit in memory, batches go through in parts of %.0f s. %s", sampler.split_seconds, effect)
+
+
+def _seconds_that_fit(trainer: Trainer) -> float:
+    """Infinity if a whole micro-batch does. A GPU is tried, and a CPU's need is estimated."""
+    loaders, world = trainer.loaders, trainer.world
+    examples = loaders.sampler.examples(0)
+    longest_row = int(heaviest_batches(examples, 0)[0][0])
+    longest = float(examples.costs[longest_row])
+    wanted = max(min(loaders.sampler.batch_seconds, len(examples.costs) * longest), longest)
+    seconds: float | None
+    if world.device.type == "cpu":
+        seconds = _estimate_for_cpu(trainer, longest_row, wanted, longest)
+    elif world.device.type == "cuda" and trainer.plan.hardware.shard and world.size > 1:
+        seconds = _grow_on_shards(trainer, wanted, longest)
+    else:
+        seconds = largest_that_fits(partial(_fits_on_gpu, trainer), wanted, longest)
+    if seconds is None:
+        clip = loaders.clips[examples.clips[longest_row][0] % len(loaders.clips)]
+        raise UserError(
+            f"Even the longest clip alone does not fit in memory: {clip.where}. "
+            "Use --checkpointing, --lora 16, --train-layers, a lower --max-seconds, or a smaller model."
+        )
+    return seconds
+
+
+def try_batch(trainer: Trainer, rows: np.ndarray, kind: type[Batch] = Batch) -> None:
+    """A forward and a backward pass on these examples of the first epoch. With several ranks, all try the same."""
+    device, hardware = trainer.world.device, trainer.plan.hardware
+    model = trainer.strategy if hardware.shard else trainer.strategy.model  # only shards need the other ranks
+    for batch in trainer.loaders.batch_of(rows):
+        with autocast(device, hardware.precision):
+            output = model.train()(kind(*batch).to(device))
+        if output.loss_sum.requires_grad:
+            output.loss_sum.backward()
+        float(output.loss_sum.detach())  # waits for a GPU
+
+
+def _try_heaviest(trainer: Trainer, seconds: float) -> None:
+    for rows in heaviest_batches(trainer.loaders.sampler.examples(0), seconds):
+        try_batch(trainer, rows)
+        if trainer.replay:
+            try_batch(trainer, rows, ReplayBatch)
+
+
+@contextmanager
+def _as_in_a_step(trainer: Trainer) -> Iterator[None]:
+    """A step's batches lie beside the gradients and AdamW's moments."""
+    zero_gradients(trainer.optimizer)
+    moments = torch.empty(moments_to_come(trainer.optimizer), dtype=torch.uint8, device=trainer.world.device)
+    yield
+    del moments
+
+
+def _fits_on_gpu(trainer: Trainer, seconds: float) -> bool:
+    try:
+        with _as_in_a_step(trainer):
+            _try_heaviest(trainer, seconds)
+    except RuntimeError as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+def _grow_on_shards(trainer: Trainer, wanted: float, longest: float) -> float:
+    """A rank that ran out in the middle of FSDP's exchanges would leave the others waiting, so none is let to."""
+    device = trainer.world.device
+
+    def share_of_free_memory(seconds: float) -> float:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before, free = torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0]
+        _try_heaviest(trainer, seconds)
+        return max(trainer.world.gather((torch.cuda.max_memory_allocated(device) - before) / free))
+
+    with _as_in_a_step(trainer):
+        with trainer.strategy.whole_model():  # validation and saving need room for this
+            pass
+        return largest_by_growing(share_of_free_memory, wanted, longest)
+
+
+def _estimate_for_cpu(trainer: Trainer, longest_row: int, wanted: float, longest: float) -> float | None:
+    # Ranks on one machine share its memory. Gradients, AdamW's two moments and validation's copy are still to come.
+    weights, trained = bytes_of(trainer.checkpoint.model)
+    to_come = trained + moments_to_come(trainer.optimizer) + (trained if trainer.frozen else weights)
+    room = available_memory() / trainer.world.local_size - to_come
+    seconds = room * longest / max(TEMPORARIES * _activation_bytes(trainer, longest_row), 1)
+    if seconds < longest / TEMPORARIES:  # an estimate should refuse only what surely cannot fit
+        return None
+    return math.inf if seconds >= wanted else max(seconds, longest)
+
+
+def _activation_bytes(trainer: Trainer, row: int) -> int:
+    """What one example's backward pass would keep. It is counted and thrown away, so this cannot run out."""
+    sizes = []
+
+    def count(tensor: torch.Tensor) -> torch.Tensor | None:
+        sizes.append(0 if tensor.untyped_storage().data_ptr() in weights else tensor.nbytes)
+        # A transducer goes backwards through its small float64 lattice within its forward pass.
+        return tensor.detach() if tensor.dtype in (torch.float64, torch.long, torch.bool) else None
+
+    with trainer.strategy.whole_model(), torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept):
+        weights = {parameter.untyped_storage().data_ptr() for parameter in trainer.checkpoint.model.parameters()}
+        for batch in trainer.loaders.batch_of([row]):
+            with autocast(trainer.world.device, trainer.plan.hardware.precision):
+                trainer.model(batch)
+    return sum(sizes)
 
 
 def available_memory() -> float:
@@ -34,60 +158,10 @@ def available_memory() -> float:
     return free
 
 
-def try_batch(job: Job, examples: EpochPlan, rows: np.ndarray, general: bool = False) -> None:
-    """`general` takes the batch as one of --retain's. With several ranks, all must try the same."""
-    engine, plan = job.learner.engine, StepPlan(0, [[examples.clips[row] for row in rows]], Position())
-    model = engine if job.config.shard else engine.model  # only sharded weights need the other ranks
-    for batch in job.feed.loader.load_step(plan).batches:
-        model.train()
-        with autocast(job.world.device, job.learner.precision):
-            output = model((GeneralBatch(*batch) if general else batch).to(job.world.device))
-        if output.loss_sum.requires_grad:
-            output.loss_sum.backward()
-        float(output.loss_sum.detach())  # waits for a GPU
-
-
-def _try_heaviest(job: Job, examples: EpochPlan, seconds: float) -> None:
-    for rows in heaviest_batches(examples, seconds):
-        for general in (False, True) if job.retention else (False,):
-            try_batch(job, examples, rows, general=general)
-
-
-@contextmanager
-def _as_in_a_step(job: Job) -> Iterator[None]:
-    """A step's batches lie beside the gradients and AdamW's moments."""
-    zero_gradients(job.learner.optimizer)
-    moments = torch.empty(moments_to_come(job.learner.optimizer), dtype=torch.uint8, device=job.world.device)
-    yield
-    del moments
-
-
-def _fits_on_gpu(job: Job, examples: EpochPlan, seconds: float) -> bool:
-    try:
-        with _as_in_a_step(job):
-            _try_heaviest(job, examples, seconds)
-    except RuntimeError as error:
-        if not devices.is_out_of_memory(error):
-            raise
-        return False
-    return True
-
-
-def _seconds_that_fit_in_shards(job: Job, examples: EpochPlan, wanted: float, longest: float) -> float:
-    """A rank that ran out in the middle of FSDP's exchanges would leave the others waiting, so none is let to."""
-    device = job.world.device
-
-    def share_of_free_memory(seconds: float) -> float:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-        before, free = torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0]
-        _try_heaviest(job, examples, seconds)
-        return max(job.world.gather((torch.cuda.max_memory_allocated(device) - before) / free))
-
-    with _as_in_a_step(job):
-        with job.learner.engine.whole_model():  # validation and saving need room for this
-            pass
-        return largest_by_growing(share_of_free_memory, wanted, longest)
+def bytes_of(model: nn.Module) -> tuple[int, int]:
+    """Of all the weights, and of those that are trained."""
+    parameters = list(model.parameters())
+    return sum(each.nbytes for each in parameters), sum(each.nbytes for each in parameters if each.requires_grad)
 
 
 def moments_to_come(optimizer: torch.optim.Optimizer) -> int:
@@ -132,9 +206,10 @@ def largest_by_growing(share_used: Callable[[float], float], wanted: float, long
 
 
 @contextmanager
-def every_layer(model: nn.Module) -> Iterator[None]:
+def every_layer(trainer: Trainer) -> Iterator[None]:
     """LayerDrop would make a trial lighter than the heaviest real step."""
-    stacks = {module: module.layerdrop for module in model.modules() if isinstance(module, LayerStack)}
+    modules = (*trainer.strategy.modules(), *trainer.model.modules())
+    stacks = {module: module.layerdrop for module in modules if isinstance(module, LayerStack)}
     for stack in stacks:
         stack.layerdrop = 0.0
     try:
@@ -142,56 +217,6 @@ def every_layer(model: nn.Module) -> Iterator[None]:
     finally:
         for stack, layerdrop in stacks.items():
             stack.layerdrop = layerdrop
-
-
-def _activation_bytes(job: Job, examples: EpochPlan, row: int) -> int:
-    """What one example's backward pass would keep. It is counted and thrown away, so this cannot run out."""
-    sizes = []
-
-    def count(tensor: torch.Tensor) -> torch.Tensor | None:
-        sizes.append(0 if tensor.untyped_storage().data_ptr() in weights else tensor.nbytes)
-        # A transducer goes backwards through its small float64 lattice within its forward pass.
-        return tensor.detach() if tensor.dtype in (torch.float64, torch.long, torch.bool) else None
-
-    with job.learner.engine.whole_model(), torch.autograd.graph.saved_tensors_hooks(count, lambda kept: kept):
-        weights = {parameter.untyped_storage().data_ptr() for parameter in job.checkpoint.model.parameters()}
-        plan = StepPlan(0, [[examples.clips[row]]], Position())
-        for batch in job.feed.loader.load_step(plan).batches:
-            with autocast(job.world.device, job.learner.precision):
-                job.learner.model(batch)
-    return sum(sizes)
-
-
-def bytes_of(model: nn.Module) -> tuple[int, int]:
-    """Of all the weights, and of those that are trained."""
-    parameters = list(model.parameters())
-    return sum(each.nbytes for each in parameters), sum(each.nbytes for each in parameters if each.requires_grad)
-
-
-def seconds_that_fit(job: Job, examples: EpochPlan) -> float:
-    """The padded seconds that can go through the model at once: infinity if a whole micro-batch can."""
-    longest = int(heaviest_batches(examples, 0)[0][0])
-    max_cost = float(examples.costs[longest])
-    heaviest = max(min(job.feed.sampler.batch_seconds, len(examples.costs) * max_cost), max_cost)
-    if job.world.device.type == "cuda" and job.config.shard and job.world.size > 1:
-        return _seconds_that_fit_in_shards(job, examples, heaviest, max_cost)
-    if job.world.device.type != "cpu":
-        fit = largest_that_fits(partial(_fits_on_gpu, job, examples), heaviest, max_cost)
-    else:
-        # Ranks on one machine share its memory. Gradients, AdamW's two moments and validation's copy are still to come.
-        weights, trained = bytes_of(job.checkpoint.model)
-        to_come = trained + moments_to_come(job.learner.optimizer) + (trained if job.frozen else weights)
-        room = available_memory() / job.world.local_size - to_come
-        estimate = room * max_cost / max(TEMPORARIES * _activation_bytes(job, examples, longest), 1)
-        fit = math.inf if estimate >= heaviest else max(estimate, max_cost)
-        fit = None if estimate < max_cost / TEMPORARIES else fit  # an estimate should refuse only what cannot fit
-    if fit is None:
-        longest_clip = job.feed.loader.clips[examples.clips[longest][0] % len(job.feed.loader.clips)]
-        raise UserError(
-            f"Even the longest clip alone does not fit in memory: {longest_clip.where}. "
-            "Use --checkpointing, --lora 16, --train-layers, a lower --max-seconds, or a smaller model."
-        )
-    return fit
 
 
 @contextmanager
@@ -209,7 +234,7 @@ def advice_before_step_one() -> Iterator[None]:
 
 
 @contextmanager
-def advice_if_out_of_memory(job: Job) -> Iterator[None]:
+def advice_if_out_of_memory(trainer: Trainer) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -217,8 +242,8 @@ def advice_if_out_of_memory(job: Job) -> Iterator[None]:
             raise TrainingError(advice) from error
         if not devices.is_out_of_memory(error):
             raise
-        half = min(job.feed.sampler.split_seconds, job.feed.sampler.batch_seconds) / 2
+        half = min(trainer.loaders.sampler.split_seconds, trainer.loaders.sampler.batch_seconds) / 2
         raise TrainingError(
-            f"Out of memory at step {job.state.step + 1}. The last checkpoint is intact. Resume with "
+            f"Out of memory at step {trainer.state.step + 1}. The last checkpoint is intact. Resume with "
             f"--split-seconds {half:g}, which takes each batch in smaller parts, and perhaps --checkpointing."
         ) from error

@@ -1,7 +1,7 @@
-"""Several ranks, on PyTorch's own engines: `DistributedDataParallel`, or FSDP2 for `--shard`.
+"""Several ranks, on PyTorch's `DistributedDataParallel`, or on FSDP2 for `--shard`.
 
-An engine wraps the model, and sums the ranks' gradients while the backward pass is still running. To the core's loop it
-is a model like any other.
+A strategy wraps the model, and sums the ranks' gradients while the backward pass is still running. To the core's loop
+it is a model like any other.
 """
 
 import warnings
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,13 @@ from minasr.core.layers import LayerStack
 from minasr.core.loop import gradient_norm
 from minasr.core.types import Batch, Output
 from minasr.distributed import World
-from minasr.training.retain import GeneralBatch
 
 
-class Engine(nn.Module):
+class ReplayBatch(Batch):
+    """A batch of `--retain`'s general speech, on which the model learns its starting outputs and not the labels."""
+
+
+class Strategy(nn.Module):
     """For one process. It makes LayerDrop skip the same layers in all of a step's batches, as it would in one."""
 
     def __init__(self, model: nn.Module, world: World) -> None:
@@ -65,24 +69,32 @@ class Engine(nn.Module):
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
+    def on_cpu(self, tensor: Tensor) -> Tensor:
+        """The whole tensor, to be saved. Every rank must ask, and only the first gets it."""
+        whole = self.whole(tensor)
+        return whole.cpu() if self.world.rank == 0 else torch.empty(0)
+
     def own_part(self, tensor: Tensor, like: Tensor) -> Tensor:
         return tensor
 
 
 class _LossOnly(nn.Module):
-    """What the engines wrap. They wait for the gradient of every tensor that comes out, so only the loss does."""
+    """What DDP and FSDP wrap. They move every tensor that goes in to the GPU, and wait for the gradient of every one
+    that comes out. So the batch and the output travel in boxes that they do not open, and they see only the loss.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, run: Callable[[], Tensor]) -> Tensor:
-        """It takes no batch, whose lengths an engine would move to the GPU."""
+    def forward(self, box: SimpleNamespace) -> tuple[Tensor, SimpleNamespace]:
+        output = self.model(box.batch)
+        # With this there is a backward pass, whatever LayerDrop skips.
         some_weight = next(each for each in self.parameters() if each.requires_grad and type(each) is nn.Parameter)
-        return run() + 0 * some_weight.flatten()[0]  # so that there is a backward pass, whatever LayerDrop skips
+        return output.loss_sum + 0 * some_weight.flatten()[0], SimpleNamespace(output=output)
 
 
-class Replicated(Engine):
+class DDPStrategy(Strategy):
     """Each rank has the whole model."""
 
     def __init__(self, model: nn.Module, world: World, spare: Callable[[], Batch]) -> None:
@@ -108,21 +120,16 @@ class Replicated(Engine):
         return nullcontext() if is_last else self.wrapped.no_sync()  # type: ignore[operator]
 
     def run(self, batch: Batch) -> Output:
-        is_filler, outputs = not len(batch.audio), list[Output]()
+        is_filler = not len(batch.audio)
         if is_filler:
             batch = type(batch)(*self.spare().to(self.world.device))
-
-        def loss_sum() -> Tensor:
-            outputs.append(self.model(batch))
-            return outputs[0].loss_sum
-
         self.batches_done += 1
         with self.summing(is_last=self.batches_done % self.batches_in_step == 0):  # fp16 may take a step again
-            loss = self.wrapped(loss_sum)
+            loss, box = self.wrapped(SimpleNamespace(batch=batch))
         if is_filler:
-            return replace(outputs[0], loss_sum=0 * loss, count=0)
-        # The engines take the mean over the ranks. This has the loss's value, and a gradient that makes that the sum.
-        return replace(outputs[0], loss_sum=loss + (self.world.size - 1) * (loss - loss.detach()))
+            return replace(box.output, loss_sum=0 * loss, count=0)
+        # DDP and FSDP take the mean over the ranks. This has the loss's value, and a gradient that makes it the sum.
+        return replace(box.output, loss_sum=loss + (self.world.size - 1) * (loss - loss.detach()))
 
 
 def _filler(kind: type[Batch]) -> Batch:
@@ -131,7 +138,7 @@ def _filler(kind: type[Batch]) -> Batch:
     return kind(nothing, nothing, nothing, nothing)
 
 
-class Sharded(Replicated):
+class FSDPStrategy(DDPStrategy):
     """Each rank has a part of every weight, and gathers one layer at a time."""
 
     def __init__(self, model: nn.Module, world: World, spare: Callable[[], Batch], units: Sequence[str]) -> None:
@@ -160,9 +167,9 @@ class Sharded(Replicated):
 
     def with_fillers(self, batches: list[Batch]) -> list[Batch]:
         """Every forward pass gathers weights, so all ranks need the same kinds of batch, as many of each."""
-        own = [[batch for batch in batches if type(batch) is kind] for kind in (Batch, GeneralBatch)]
+        own = [[batch for batch in batches if type(batch) is kind] for kind in (Batch, ReplayBatch)]
         most = np.max(self.world.gather([len(each) for each in own]), axis=0)
-        kinds = zip((Batch, GeneralBatch), own, most, strict=True)
+        kinds = zip((Batch, ReplayBatch), own, most, strict=True)
         return [batch for kind, each, count in kinds for batch in (*each, *[_filler(kind)] * (count - len(each)))]
 
     def summing(self, is_last: bool) -> AbstractContextManager:
@@ -200,9 +207,9 @@ class Sharded(Replicated):
         return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).clone()
 
 
-def make_engine(
+def make_strategy(
     model: nn.Module, world: World, spare: Callable[[], Batch], shard: bool, units: Sequence[str]
-) -> Engine:
+) -> Strategy:
     if world.size == 1:
-        return Engine(model, world)
-    return Sharded(model, world, spare, units) if shard else Replicated(model, world, spare)
+        return Strategy(model, world)
+    return FSDPStrategy(model, world, spare, units) if shard else DDPStrategy(model, world, spare)

@@ -4,37 +4,30 @@ import shutil
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from minasr import migrate
 from minasr.config import CORPORA, TrainConfig, kind_of, known_setting
 from minasr.core.types import UserError
+from minasr.distributed import World
 from minasr.files import FORMAT_VERSION, finish_swap, read_json, write_json, writing_to
-from minasr.migrate import check_format
+from minasr.models.loading import starting_checkpoint
 from minasr.models.registry import family_named
 from minasr.options import flag
+from minasr.training.corpora import read_corpora, usable_by
 from minasr.training.folder import copy_model
-from minasr.training.settings import resolve_config
+from minasr.training.plan import starting_error_rate, with_defaults
+from minasr.training.request import make_request
 from minasr.training.train import train
 from minasr.utils import log
 
 MARKER = "search.json"
 # Trials must start from the same weights and be scored on the same clips, so these cannot vary.
 FIXED = (
-    *CORPORA,
-    "model",
-    "init",
-    "size",
-    "seed",
-    "valid_share",
-    "out",
-    "normalizer",
-    "vocab_size",
-    "retain",
-    "letters",
-    "keep_case",
-    "metric",
-    "keep_layers",
+    *(*CORPORA, "retain", "valid_share", "normalizer", "letters", "keep_case", "metric"),
+    *("model", "init", "size", "vocab_size", "keep_layers", "seed", "out"),
 )
 RUNGS = 10  # trials are compared at each tenth of their length, whatever their number of steps
 
@@ -55,10 +48,9 @@ class Trial:
 
 
 def best_of(trials: list[Trial]) -> Trial | None:
-    """The earliest of the best. If some were stored with no capped figure, the plain one ranks them all."""
+    """The earliest of the best."""
     scored = [trial for trial in trials if trial.value is not None and trial.status != "failed"]
-    capped = all(trial.capped_value is not None for trial in scored)
-    return min(scored, key=lambda trial: (trial.capped_value if capped else 0, trial.value), default=None)
+    return min(scored, key=lambda trial: (trial.capped_value, trial.value), default=None)
 
 
 def checked_space(space: dict[str, Any]) -> dict[str, Any]:
@@ -86,10 +78,7 @@ class Search:
         """`config` has absolute paths, and its `out` is the search's folder, which the caller holds."""
         assert config.out is not None
         self.path, family = Path(config.out), family_named(config.model)
-        stored = check_format(read_json(self.path / MARKER), self.path / MARKER)
-        begun_without_packing = self.trials() and stored["asked"].get("--packing", False) is False
-        if begun_without_packing and "packing" in family.options and config.packing is None:
-            config = replace(config, packing=False)
+        stored = migrate.search(read_json(self.path / MARKER), self.path / MARKER)
         self.config = config
         asked = {"backend": backend, "space": checked_space(space)} | {
             flag(name): value for name, value in asdict(config).items() if name not in ("out", "device", "workers")
@@ -97,9 +86,8 @@ class Search:
         if self.trials() and (changed := [key for key in stored["asked"] if stored["asked"][key] != asked.get(key)]):
             raise UserError(f"{self.path} holds a search with another {changed[0]}. Choose a new --out.")
         # Bad data is the user's to mend, and would fail every trial, so it is found now.
-        resolved = resolve_config(config, self.path / "unusable.jsonl")
-        assert resolved.lr is not None
-        default = {"lr": {"low": resolved.lr / 5, "high": resolved.lr * 5, "log": True}} | family.space
+        lr = _default_lr(config, self.path / "unusable.jsonl")
+        default = {"lr": {"low": lr / 5, "high": lr * 5, "log": True}} | family.space
         default = stored["space"] if self.trials() else default  # a search keeps the space that it began with
         self.space = space or {name: options for name, options in default.items() if getattr(config, name) is None}
         if not self.space:
@@ -110,7 +98,7 @@ class Search:
         finish_swap(self.path / "best")
 
     def trials(self) -> list[Trial]:
-        stored = (check_format(read_json(path), path) for path in sorted(self.path.glob("trials/*.json")))
+        stored = (migrate.trial(read_json(path), path) for path in sorted(self.path.glob("trials/*.json")))
         return [Trial(**{key: value for key, value in each.items() if key != "format"}) for each in stored]
 
     def best(self) -> Trial | None:
@@ -139,6 +127,14 @@ class Search:
         log.info("Trial %d, %s: %s, %s", trial.number, trial.params, trial.status, outcome)
 
 
+def _default_lr(config: TrainConfig, listing: Path) -> float:
+    data = read_corpora(config, {}, listing)
+    checkpoint = starting_checkpoint(config, data.train)
+    data = usable_by(checkpoint, data, config)
+    error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, World()))
+    return with_defaults(config, checkpoint, data, World(), error_rate).lr or 0.0
+
+
 def remove_models(folder: Path) -> None:
     for model in [*folder.glob("best*"), *folder.glob("last*")]:
         shutil.rmtree(model)
@@ -148,7 +144,7 @@ def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, flo
     """Train, keeping `trial` up to date, and yield (rung, capped value) at each validation. Closing it prunes."""
     beat_the_start = False
     try:
-        with closing(train(TrainConfig(**settings))) as reports:
+        with closing(train(make_request(TrainConfig(**settings)))) as reports:
             for report in reports:
                 if report.kind != "validation":
                     continue
@@ -159,10 +155,11 @@ def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, flo
                 if report.step == 0:
                     trial.start_value, trial.capped_start_value = value, capped
                 elif value is not None and not metrics.get("fault"):
+                    # The figures are those of its best/; or while that is still step 0, of its lowest checkpoint.
                     is_lowest = trial.value is None or (capped, value) < (trial.capped_value, trial.value)
-                    beat_the_start |= bool(metrics.get("chosen"))
-                    if metrics["chosen"] if beat_the_start else is_lowest:  # the figures are those of its best/
+                    if metrics["chosen"] or (is_lowest and not beat_the_start):
                         trial.value, trial.capped_value, trial.looped = value, capped, metrics.get("looped", 0)
+                    beat_the_start |= metrics["chosen"]
                     if report.step < report.total_steps:
                         yield round(RUNGS * report.step / report.total_steps), capped
         trial.status = "complete"

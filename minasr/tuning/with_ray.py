@@ -38,7 +38,7 @@ def draw(space: dict[str, Any], seed: int, number: int) -> dict[str, Any]:
 
 
 def trainable(config: dict[str, Any]) -> None:
-    """Spans in a Ray worker. It is sent by name, and all that it gets is plain data."""
+    """Runs in a Ray worker. It is sent by name, and all that it gets is plain data."""
     from ray import tune
 
     load_plugins(config["job"]["plugins"])

@@ -19,10 +19,10 @@ from helpers import (
     edit_json,
     flags_of,
     noise,
-    opened_job,
     read_jsonl,
     run_training,
     same_weights,
+    set_up_trainer,
     tone,
     tone_corpus,
     write_jsonl,
@@ -48,8 +48,8 @@ def test_noise_is_mixed_at_the_ratio_asked_for(snr):
 
 
 def batches_of(settings, steps):
-    with opened_job(**settings) as job:
-        return list(islice(job.feed.loader.steps(job.feed.sampler.steps(Position())), steps))
+    with set_up_trainer(**settings) as trainer:
+        return list(islice(trainer.loaders.train.steps(trainer.loaders.sampler.steps(Position())), steps))
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ from helpers import read_jsonl, run_training
 
 def best_step(*validations, metric="wer"):
     """A validation is each clip's [word errors, character errors], of 10 words and 50 characters."""
-    state = RunState(metric=metric, doubts_small_gaps=True)
+    state = RunState(metric=metric)
     for step, errors in enumerate(validations):
         wer, cer = (sum(clip[at] for clip in errors) / len(errors) / size for at, size in ((0, 10), (1, 50)))
-        state.history.append({"step": step, "wer": wer, "capped_wer": wer, "cer": cer, "capped_cer": cer, "loss": 1})
-        state.choose(errors)
+        line = {"step": step, "wer": wer, "capped_wer": wer, "cer": cer, "capped_cer": cer, "loss": 1}
+        state.add(line, errors)
     return state.best["step"]
 
 

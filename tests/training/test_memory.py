@@ -10,14 +10,12 @@ from minasr.core.types import UserError
 from minasr.data.sampler import one_clip_each
 from minasr.training import memory
 
-from helpers import (
-    NO_RANDOMNESS,
-    run_training,
-)
+from helpers import NO_RANDOMNESS, run_training, set_up_trainer
 
 
 def test_splitting_in_pretraining_claims_no_equal_gradient(quick, folders, caplog):
-    run_training(**quick | {"model": "pretrain", "init": folders["pretrained"], "max_steps": 1}, split_seconds=1)
+    with set_up_trainer(**quick | {"model": "pretrain", "init": folders["pretrained"]}, split_seconds=1) as trainer:
+        memory.split_batches_to_fit(trainer)
     assert "diversity loss" in caplog.text and "gradient is the same" not in caplog.text
 
 
@@ -25,7 +23,8 @@ def test_the_trial_step_uses_every_layer(quick, monkeypatch):
     seen, count = [], memory._activation_bytes
     monkeypatch.setattr(memory, "_activation_bytes", lambda *args: seen.append(count(*args)) or seen[-1])
     for layerdrop in (0.0, 0.9):
-        run_training(**quick | {"out": f"run{layerdrop}", "max_steps": 1}, layerdrop=layerdrop)
+        with set_up_trainer(**quick, layerdrop=layerdrop) as trainer:
+            memory.split_batches_to_fit(trainer)
     assert seen[0] == seen[1]
 
 
@@ -72,6 +71,6 @@ def test_running_out_of_memory_before_step_one_gives_the_cure(quick, monkeypatch
     def run_out(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("minasr.training.costs.try_batch", run_out)
+    monkeypatch.setattr("minasr.training.memory.try_batch", run_out)
     with pytest.raises(UserError, match="--checkpointing"):
         run_training(**quick, split_seconds=1)

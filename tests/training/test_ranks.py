@@ -32,8 +32,8 @@ pytestmark = pytest.mark.slow
 # Trains, then writes down what this rank ended with. FAULT makes rank 1 misbehave at step 5.
 RANK = """
 import json, os, sys, torch, minasr
-from minasr.training import steps as run
-loop, record, rank, fault = run.train_loop, run._record_step, os.environ["RANK"], os.environ.get("FAULT")
+from minasr.training import trainer as run
+loop, record, rank, fault = run.train_loop, run.Trainer.record_step, os.environ["RANK"], os.environ.get("FAULT")
 def faulty(model, steps, *arguments, **options):
     def spoilt():
         for number, batches in enumerate(steps, options["steps_done"] + 1):
@@ -44,16 +44,16 @@ def faulty(model, steps, *arguments, **options):
             yield batches
     return loop(model, spoilt(), *arguments, **options)
 skipped = []
-def watched(job, step, result):
-    number, model = job.state.step + 1, job.learner.model
+def watched(trainer, step, result):
+    number, model = trainer.state.step + 1, trainer.model
     with open(f"clips{rank}.txt", "a") as file:
         print(number, *(clip.line for clip in step.clips), file=file)
     skipped.extend([] if result.updated else [number])
     weights = torch.cat([each.flatten() for each in model.parameters()])
     gradient = torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
     torch.save({"gradient": gradient, "weights": weights, "skipped": skipped}, f"rank{rank}.pt")
-    return record(job, step, result)
-run.train_loop, run._record_step = faulty, watched
+    return record(trainer, step, result)
+run.train_loop, run.Trainer.record_step = faulty, watched
 own = {}
 if os.environ.get("OWN_LOSS"):
     import runpy
@@ -197,20 +197,20 @@ def test_two_nodes_train_together(folders, quick, torchrun, model, name):
 # Trains several runs in one launch, since starting the ranks takes longer than a tiny run.
 RUNS = """
 import json, os, sys, numpy, torch, minasr
-from minasr.training import steps
+from minasr.training.trainer import Trainer
 from minasr.decoding import vad
 vad.speech_probs = lambda wave: numpy.ones(-(-len(wave) // vad.FRAME), numpy.float32)  # tones count as speech
 torch.distributed.init_process_group("gloo")
-record, held = steps._record_step, {}
+record, held = Trainer.record_step, {}
 def own_bytes(tensors):
     local = [each.to_local() if hasattr(each, "to_local") else each for each in tensors]
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in local}.values())
-def watched(job, step, result):
-    state = [each for own in job.learner.optimizer.state.values() for each in own.values() if each.dim()]
-    weights = [*job.learner.engine.parameters(), *job.checkpoint.model.parameters()]
-    held[job.folder.path.name] = own_bytes(weights + state)
-    return record(job, step, result)
-steps._record_step = watched
+def watched(trainer, step, result):
+    state = [each for own in trainer.optimizer.state.values() for each in own.values() if each.dim()]
+    weights = [*trainer.strategy.parameters(), *trainer.checkpoint.model.parameters()]
+    held[trainer.folder.path.name] = own_bytes(weights + state)
+    return record(trainer, step, result)
+Trainer.record_step = watched
 for settings in json.loads(sys.argv[1]):
     list(minasr.train(minasr.TrainConfig(**settings)))
 json.dump(held, open(f"held{os.environ['RANK']}.json", "w"))

@@ -13,7 +13,7 @@ import torch
 import minasr
 from minasr.core.types import UserError
 from minasr.records import TrainingError
-from minasr.training import steps
+from minasr.training.trainer import Trainer
 
 from helpers import DYING, edit_json, flags_of, noise, posix_only, read_jsonl, run_python, run_training, same_weights
 
@@ -56,8 +56,8 @@ def test_a_resumed_run_equals_an_unbroken_one(folders, quick, changes):
     [
         ("minasr.core.loop", "train_step", 5, SIGKILL, -9, 3),
         ("torch", "save", 3, SIGKILL, -9, 3),  # in the middle of a save
-        ("minasr.training.folder", "rename", 6, SIGKILL, -9, 3),  # the new last/ is whole, the old still there
-        ("minasr.training.folder", "rename", 7, SIGKILL, -9, 3),  # between the two, with no last/
+        ("minasr.files", "rename", 6, SIGKILL, -9, 3),  # the new last/ is whole, the old still there
+        ("minasr.files", "rename", 7, SIGKILL, -9, 3),  # between the two, with no last/
         ("minasr.core.loop", "train_step", 5, signal.SIGTERM, 143, 5),
         ("minasr.training.validation", "score_corpus", 2, signal.SIGINT, 130, 3),
     ],
@@ -87,11 +87,11 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(quick, caplog):
 
 
 def test_another_batch_size_loses_and_repeats_no_clip(quick, monkeypatch, caplog):
-    seen, record = [], steps._record_step
+    seen, record = [], Trainer.record_step
     monkeypatch.setattr(
-        steps,
-        "_record_step",
-        lambda job, step, result: seen.extend(clip.line for clip in step.clips) or record(job, step, result),
+        Trainer,
+        "record_step",
+        lambda trainer, step, result: seen.extend(clip.line for clip in step.clips) or record(trainer, step, result),
     )
     run_training(**quick | {"max_steps": 2})
     run_training(**quick | {"max_steps": 3, "batch_seconds": 1})

@@ -10,8 +10,8 @@ import minasr
 from minasr.core.loop import train_step
 from minasr.records import TrainingError
 from minasr.training import validation
+from minasr.training.reports import likely_cause
 from minasr.training.state import RunState
-from minasr.training.summary import likely_cause
 
 from helpers import MODELS, read_jsonl, run_training, same_weights, weights_of, with_wer
 
@@ -50,10 +50,10 @@ def test_the_best_is_the_lowest_and_survives_resuming(quick, scripted_wers):
 
 def test_a_tie_goes_to_the_lower_loss_but_never_displaces_the_starting_model():
     def best(*figures):
-        lines = [
-            {"step": step, "wer": wer, "capped_wer": wer, "loss": loss} for step, (wer, loss) in enumerate(figures)
-        ]
-        return RunState(history=lines).best["step"]
+        state = RunState()
+        for step, (wer, loss) in enumerate(figures):
+            state.add({"step": step, "wer": wer, "capped_wer": wer, "loss": loss})
+        return state.best["step"]
 
     assert best((0.5, 3), (0.2, 2), (0.2, 1), (0.2, 1)) == 2 and best((0.5, 3), (0.5, 1)) == 0
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import minasr
-from minasr.training import steps, validation
+from minasr.training import validation
+from minasr.training.trainer import Trainer
 
 from helpers import DYING, flags_of, posix_only, read_jsonl, run_python, same_weights, with_wer
 
@@ -19,14 +20,14 @@ def trials_in(folder):
 
 
 def test_trials_start_alike_fail_alone_and_leave_one_model(quick, cli, monkeypatch):
-    record = steps._record_step
+    record = Trainer.record_step
 
-    def fragile(job, *arguments):
-        if job.folder.path.name == "0002":
+    def fragile(trainer, *arguments):
+        if trainer.folder.path.name == "0002":
             raise ZeroDivisionError("on purpose")
-        return record(job, *arguments)
+        return record(trainer, *arguments)
 
-    monkeypatch.setattr(steps, "_record_step", fragile)
+    monkeypatch.setattr(Trainer, "record_step", fragile)
     status, out, _ = cli("tune", "--trials", 10, *flags_of(**quick | {"init": "scratch", "lr": None, "max_steps": 2}))
     trials = trials_in(quick["out"])
     assert status == 0 and [trial["status"] == "failed" for trial in trials] == [number == 2 for number in range(10)]

@@ -13,9 +13,9 @@ import soundfile
 import minasr
 from minasr.data.corpus import Corpus
 from minasr.distributed import World
+from minasr.pseudo_label import labelling
+from minasr.pseudo_label.labelling import without_known_audio
 from minasr.records import Clip
-from minasr.training import model_labels
-from minasr.training.known_audio import without_known_audio
 
 from helpers import flags_of, noise, read_jsonl, run_training, same_weights, sung, tone_corpus
 
@@ -99,7 +99,7 @@ def test_with_no_teacher_the_model_teaches_itself_after_a_first_round(taught, to
 def test_a_run_that_was_stopped_between_its_rounds_goes_on_with_the_second(taught, tone_model, tones, monkeypatch):
     settings = taught | {"init": tone_model, "train": tones["train"]}
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(model_labels, "_whole", mock.Mock(side_effect=KeyboardInterrupt))
+        patched.setattr(labelling, "_whole", mock.Mock(side_effect=KeyboardInterrupt))
         run_training(**settings)
     assert {report.out for report in run_training(**settings)} == {str(taught["out"])}
 
@@ -113,9 +113,9 @@ def test_only_a_round_on_the_models_own_labels_masks_the_frozen_layers_output(fo
 
 
 def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
-    monkeypatch.setattr(model_labels, "CLIPS_IN_A_PART", 2)
+    monkeypatch.setattr(labelling, "CLIPS_IN_A_PART", 2)
     run_training(**taught | {"out": "whole"})
-    done, whole = [], model_labels._whole
+    done, whole = [], labelling._whole
 
     def stopping(clips, *arguments):
         done.append(clips)
@@ -123,7 +123,7 @@ def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
             raise KeyboardInterrupt
         return whole(clips, *arguments)
 
-    monkeypatch.setattr(model_labels, "_whole", stopping)
+    monkeypatch.setattr(labelling, "_whole", stopping)
     with pytest.raises(KeyboardInterrupt):
         run_training(**taught)
     run_training(**taught)
@@ -135,7 +135,7 @@ def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
 @pytest.mark.parametrize(("trust", "kept"), [("all", range(10)), ("confident", range(3, 10)), ("consistent", range(5))])
 def test_a_weak_teacher_always_keeps_some_rows(trust, kept):
     rows = [Clip("a", line=at, columns={"score": at / 100, "disagreement": 0.5 + at}) for at in range(10)]
-    assert [clip.line for clip in model_labels.trusted(rows, trust)] == list(kept)
+    assert [clip.line for clip in labelling.trusted(rows, trust)] == list(kept)
 
 
 def test_a_partly_labelled_recording_loses_only_its_labelled_stretches():

@@ -1,4 +1,4 @@
-"""Where a run's model comes from: `--init`, or a checkpoint that the caller of `minasr.train` has made."""
+"""A run's initial checkpoint: the one that `--init` names, or one that the caller of `minasr.train` has made."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -15,43 +15,40 @@ from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import read_weights
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
-from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.loading import adapted, load_trained, starting_checkpoint
 from minasr.models.surgery import copy_sharing_weights
 from minasr.utils import log, quiet
 
+CPU = torch.device("cpu")
 
-class FromInit:
-    training_only: Sequence[str] = ()
 
-    def start(self, config: TrainConfig, corpus: Corpus, world: World) -> Checkpoint:
-        return starting_checkpoint(config, corpus, world)
+class InitialModel:
+    """`corpus` is always the training corpus, to which a model's vocabulary and language are fitted."""
 
-    def start_again(self, config: TrainConfig, corpus: Corpus) -> Checkpoint:
-        """The starting model once more, to compare with or to learn from."""
-        with quiet():  # what it has to say was said when the run began
-            return starting_checkpoint(config, corpus)
+    training_only: Sequence[str] = ()  # attributes of the model that its folder has no place for
+    description: str | None = None  # for the model card, if `config.init` does not say what the run starts from
+
+    def load(self, config: TrainConfig, corpus: Corpus, device: torch.device = CPU) -> Checkpoint:
+        """The model to train, at step 0."""
+        return starting_checkpoint(config, corpus, device)
 
     def resume(self, folder: Path, config: TrainConfig, corpus: Corpus) -> Checkpoint:
+        """The model to train, with the weights that the run has saved."""
         return load_trained(folder, model=config.model)
 
-    def best(self, folder: Path, config: TrainConfig, corpus: Corpus) -> Checkpoint:
-        with quiet():  # the summary says so if this is the starting model
-            return load_trained(folder, model=config.model)
+    def load_copy(self, config: TrainConfig, corpus: Corpus, folder: Path | None = None) -> Checkpoint:
+        """Another model, to score or to learn from: as it was at step 0, or as the run has saved it in `folder`."""
+        with quiet():  # its warnings were given when the run began
+            return self.resume(folder, config, corpus) if folder else self.load(config, corpus)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """A run takes place inside this."""
+        yield
 
 
-@contextmanager
-def origin_of(checkpoint: Checkpoint | None, config: TrainConfig) -> Iterator[FromInit]:
-    trainable = {each: each.requires_grad for each in checkpoint.model.parameters()} if checkpoint else {}
-    try:
-        yield FromCaller(checkpoint, config) if checkpoint else FromInit()
-    finally:
-        for parameter, was_trainable in trainable.items():  # --freeze and --lora last only for the run
-            parameter.requires_grad_(was_trainable)
-
-
-class FromCaller(FromInit):
+class CallersModel(InitialModel):
     """The caller's weights are trained in place. Its modules and settings are copied, and so stay as they are."""
 
     def __init__(self, given: Checkpoint, config: TrainConfig) -> None:
@@ -61,23 +58,28 @@ class FromCaller(FromInit):
         self.training_only = _training_only_parts(self.checkpoint)
         self.untouched = copy.deepcopy(given.model) if config.test or config.retain else None
 
-    def start(self, config: TrainConfig, corpus: Corpus, world: World) -> Checkpoint:
-        return adapted(self.checkpoint, corpus, config, world)
-
-    def start_again(self, config: TrainConfig, corpus: Corpus) -> Checkpoint:
-        checkpoint = replace(self.checkpoint, model=copy.deepcopy(self.untouched), meta=replace(self.checkpoint.meta))
-        with quiet():
-            checkpoint.family.adapt(checkpoint, corpus, config)
-        return checkpoint
+    def load(self, config: TrainConfig, corpus: Corpus, device: torch.device = CPU) -> Checkpoint:
+        return adapted(self.checkpoint, corpus, config, device)
 
     def resume(self, folder: Path, config: TrainConfig, corpus: Corpus) -> Checkpoint:
         with quiet():
-            return self._with_weights(self.start(config, corpus, World()), folder)
+            return self._with_weights(self.load(config, corpus), folder)
 
-    def best(self, folder: Path, config: TrainConfig, corpus: Corpus) -> Checkpoint:
-        checkpoint = self._with_weights(self.start_again(config, corpus), folder)
-        checkpoint.family.record_training(checkpoint, config, corpus.seconds)
-        return checkpoint
+    def load_copy(self, config: TrainConfig, corpus: Corpus, folder: Path | None = None) -> Checkpoint:
+        checkpoint = replace(self.checkpoint, model=copy.deepcopy(self.untouched), meta=replace(self.checkpoint.meta))
+        with quiet():
+            checkpoint.family.adapt(checkpoint, corpus, config)
+        return self._with_weights(checkpoint, folder) if folder else checkpoint
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """--freeze and --lora last only for the run."""
+        was_trainable = {parameter: parameter.requires_grad for parameter in self.checkpoint.model.parameters()}
+        try:
+            yield
+        finally:
+            for parameter, requires_grad in was_trainable.items():
+                parameter.requires_grad_(requires_grad)
 
     def _with_weights(self, checkpoint: Checkpoint, folder: Path) -> Checkpoint:
         stored, own = read_weights(folder), saved_weights(checkpoint.model, self.training_only)

@@ -1,10 +1,12 @@
 """A teacher labels recordings: clips whole, and long ones in rows that are cut at pauses."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
+from itertools import chain
+from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -16,25 +18,72 @@ from minasr.core.text import basic
 from minasr.core.types import SAMPLE_RATE
 from minasr.core.wer import count_errors
 from minasr.data import audio
-from minasr.data.checks import identity
+from minasr.data.checks import identity, shared_audio
 from minasr.data.corpus import Corpus
 from minasr.decoding.recognizer import SORTED_TOGETHER, Recognizer
 from minasr.distributed import World
 from minasr.options import DecodeOptions
 from minasr.records import Clip, Recording
 from minasr.text.repetition import is_runaway
-from minasr.training.journal import Part, work_through
-from minasr.utils import digest
+from minasr.training.folder import Part, RunFolder
+from minasr.utils import digest, log, plural
 
 CLIPS_IN_A_PART = 32
 LONGEST_WHOLE_CLIP = long_rows.MAX_SECONDS  # any longer one is cut into rows
 CONFIDENT_SHARE = 0.7  # of the rows, for --trust confident. It is a share, since a weak model is sure of nothing.
 MOST_DISAGREEMENT = 0.1  # for --trust consistent: the share of characters that a change of speed may alter
+SHORTEST_GAP = 1.0  # seconds between two labelled stretches, for what lies there to be worth labelling
 Row = dict[str, Any]  # `start`, `end`, `text`, `score` and perhaps `language` and `disagreement`
 
 
+def without_known_audio(
+    clips: Corpus, known: dict[str, Corpus], digests: dict[Any, bytes], world: World
+) -> tuple[Corpus, list[str]]:
+    """The audio that is in no `known` corpus, and the names of the clips that had validation or test audio.
+
+    A short clip or a copy is left out whole. A long recording loses only the stretches that are known.
+    """
+    shared, names = set(), []
+    for use, corpus in known.items():
+        if found := world.on_rank_zero(partial(_overlapping, clips, corpus, digests)):
+            shared.update(found)
+            names += [] if use == "train" else [clips[index].where for index in found]
+            say = log.info if use == "train" else log.warning
+            count, first = plural(len(found), "unlabelled clip"), "; ".join(clips[index].where for index in found[:3])
+            say("Leaving out the audio of %s that --%s has too, such as %s.", count, use, first)
+    if not shared:
+        return clips, names
+
+    stretches, copied = defaultdict(list), set()
+    for clip in chain.from_iterable(known.values()):
+        stretches[clip.audio].append((clip.start, clip.end or inf))
+        copied.add(digests.get(identity(clip), b""))
+
+    def unknown_parts(index: int, clip: Clip) -> Iterator[Clip]:
+        clip = clip._replace(seconds=float(clips.seconds[index]))
+        if index not in shared:
+            yield clip
+        elif clips.seconds[index] > LONGEST_WHOLE_CLIP and digests.get(identity(clip)) not in copied:
+            yield from _gaps(clip, stretches[clip.audio])
+
+    return Corpus(part for index, clip in enumerate(clips) for part in unknown_parts(index, clip)), names
+
+
+def _overlapping(clips: Corpus, known: Corpus, digests: dict[Any, bytes]) -> list[int]:
+    found = {identity(clip) for clip in shared_audio(known, clips, digests)}
+    return [index for index, clip in enumerate(clips) if identity(clip) in found]
+
+
+def _gaps(clip: Clip, stretches: list[tuple[float, float]]) -> Iterator[Clip]:
+    now, last = clip.start, clip.start + (clip.seconds or 0.0)
+    for start, end in [*sorted(stretches), (last, last)]:
+        if (until := min(start, last)) - now >= SHORTEST_GAP:
+            yield clip._replace(start=now, end=until, seconds=until - now)
+        now = max(now, end)
+
+
 def label_recordings(
-    clips: Corpus, teacher: Callable[[], Recognizer], config: TrainConfig, key: str, journal: Path, world: World
+    clips: Corpus, teacher: Callable[[], Recognizer], config: TrainConfig, key: str, folder: RunFolder
 ) -> list[Clip]:
     """Rows with text, whose `columns` say how sure the teacher is. `teacher` loads it, if there is work left."""
     longest = min(config.max_seconds or LONGEST_WHOLE_CLIP, LONGEST_WHOLE_CLIP)
@@ -54,25 +103,17 @@ def label_recordings(
             _measure_disagreement(some, found, teacher(), options())
         return found
 
-    parts = [
-        Part(
-            digest((key, [_version(clips[index]) for index in group])),
-            clips.seconds[group].sum(),
-            partial(label, group),
-        )
-        for group in groups
-    ]
-    results = work_through(parts, journal, world, "Labelling")
-    by_clip = {
-        index: own
-        for group, found in zip(groups, results, strict=True)
-        for index, own in zip(group, found, strict=True)
-    }
+    parts = []
+    for group in groups:
+        versions = [_version(clips[index]) for index in group]
+        parts.append(Part(digest((key, versions)), clips.seconds[group].sum(), partial(label, group)))
+    results = folder.work_through(parts, "Labelling")
+    by_clip = dict(zip(chain.from_iterable(groups), chain.from_iterable(results), strict=True))
     return [_as_clip(clips[index], row) for index in range(len(clips)) for row in by_clip[index]]
 
 
 def teacher_options(teacher: Recognizer, config: TrainConfig) -> DecodeOptions:
-    language = config.language if teacher.family.takes_language(teacher.checkpoint) else None
+    language = config.language if teacher.checkpoint.takes_language else None
     return teacher.options(lm=config.lm, hotwords=config.hotwords, language=language)
 
 

@@ -7,7 +7,7 @@ import minasr
 from minasr.core.types import UserError
 from minasr.models import frozen
 
-from helpers import NO_RANDOMNESS, opened_job, read_jsonl, run_training, same_weights, weights_of
+from helpers import NO_RANDOMNESS, read_jsonl, run_training, same_weights, set_up_trainer, weights_of
 
 NAMES = ["layer", "group", "wavlm", "s2t", "whisper-deep", "tdt", "parakeet-ctc", "w2v-bert"]
 
@@ -23,28 +23,28 @@ def test_only_the_top_layer_and_what_is_above_it_learn(folders, quick, name):
 
 
 def test_frozen_weights_have_no_gradient_or_optimiser_state(folders, quick):
-    with opened_job(**quick | {"init": folders["parakeet-ctc"], "train_layers": 0}) as job:
-        trained = [each for group in job.learner.optimizer.param_groups for each in group["params"]]
-        assert set(trained) == set(job.checkpoint.model.ctc_head.parameters())
-        assert all(each.grad is None for each in job.checkpoint.model.encoder.parameters())
+    with set_up_trainer(**quick | {"init": folders["parakeet-ctc"], "train_layers": 0}) as trainer:
+        trained = [each for group in trainer.optimizer.param_groups for each in group["params"]]
+        assert set(trained) == set(trainer.checkpoint.model.ctc_head.parameters())
+        assert all(each.grad is None for each in trainer.checkpoint.model.encoder.parameters())
 
 
-def test_each_clip_is_heard_once_and_a_full_cache_changes_nothing(folders, quick, monkeypatch):
-    heard, one = [], frozen.Remembering._one
+def test_each_clip_is_computed_once_and_a_full_cache_changes_nothing(folders, quick, monkeypatch):
+    computed, one = [], frozen.CachedEncoder._one
 
     def counted(self, *arguments):
         before = len(self.cache.outputs)
         found = one(self, *arguments)
-        heard.append(len(self.cache.outputs) > before)
+        computed.append(len(self.cache.outputs) > before)
         return found
 
-    monkeypatch.setattr(frozen.Remembering, "_one", counted)
+    monkeypatch.setattr(frozen.CachedEncoder, "_one", counted)
     settings = quick | {"init": folders["tdt"], "max_steps": None, "epochs": 2, "eval_every": 50, "restyle": False}
     run_training(**settings)
     different = len({path.read_bytes() for path in quick["train"].parent.glob("*.wav")})
-    assert sum(heard) == different < len(heard) / 2
+    assert sum(computed) == different < len(computed) / 2
     run_training(**settings | {"out": "no-room", "cache_gb": 0})
-    assert sum(heard) == different and same_weights("no-room/last", quick["out"] / "last")
+    assert sum(computed) == different and same_weights("no-room/last", quick["out"] / "last")
     stored = sum(file.stat().st_size for file in quick["out"].rglob("*") if file.is_file())
     assert stored < 6 * sum(tensor.nbytes for tensor in weights_of(folders["tdt"]).values())
 
@@ -71,8 +71,8 @@ def test_masks_change_what_is_trained_on_and_never_what_is_kept(folders, quick, 
 
 
 def test_masks_for_a_head_alone_are_named_as_idle(quick, caplog):
-    with opened_job(**quick | {"train_layers": 0, "mask_frozen": True}) as job:
-        assert not job.config.mask_frozen and "--mask-frozen" in caplog.text
+    with set_up_trainer(**quick | {"train_layers": 0, "mask_frozen": True}) as trainer:
+        assert not trainer.plan.settings.mask_frozen and "--mask-frozen" in caplog.text
 
 
 def test_more_layers_than_there_are_is_refused(quick):

@@ -1,4 +1,4 @@
-"""Freezing, LoRA, and Whisper without its padding."""
+"""Freezing and LoRA."""
 
 import pytest
 import torch
@@ -23,9 +23,9 @@ from helpers import (
         ("whisper", "whisper", "none", "model.encoder.embed_positions."),
     ],
 )
-def test_frozen_parts_and_position_tables_do_not_move(folders, quick, model, name, freeze, fixed):
+def test_frozen_parts_and_position_tables_do_not_move(folders, quick, one_clip, model, name, freeze, fixed):
     run_training(
-        **quick | {"init": folders[name], "max_steps": 10, "eval_every": 10},
+        **quick | {"init": folders[name], "max_steps": 10, "eval_every": 10, "valid": one_clip},
         model=model,
         freeze=freeze,
         restyle=False,
@@ -49,13 +49,3 @@ def test_lora_trains_little_and_saves_plain_weights(folders, quick, model, name)
         minasr.evaluate(minasr.load(quick["out"] / "last"), quick["valid"]).cer
         == read_jsonl(quick["out"] / "metrics.jsonl")[-1]["cer"]
     )
-
-
-def test_whisper_without_padding_is_recorded_and_followed(folders, quick):
-    run_training(
-        **quick | {"init": folders["whisper"], "max_steps": 3}, model="whisper", padding=False, restyle=False, keep=2
-    )
-    # 50 frames a second and 64 of silence, but never so few that a one-word clip is unlike all it was trained on.
-    for folder, frames in (("checkpoints/step-00000000", [1500, 1500]), ("last", [256, 6 * 50 + 64])):
-        model = minasr.load(quick["out"] / folder).checkpoint.model
-        assert model.encode(torch.zeros(2, 96_000), torch.tensor([16_000, 96_000]))[1].tolist() == frames

@@ -1,0 +1,1 @@
+"""`--unlabelled`: learning from a teacher's labels. This calls training, which knows nothing of it."""
