@@ -22,10 +22,11 @@ from minasr.data.augmentation import draw_noise, mix
 from minasr.data.checks import measure
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding.recordings import audio_files
+from minasr.models.frozen import ActivationCache, split
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import aligned_words
-from minasr.training.frozen_layers import frozen_layers
+from minasr.training.activation_cache import CachedLayers
 
 from harness import print_table, read_manifest
 
@@ -95,8 +96,8 @@ def times(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace)
 def bias(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) -> None:
     """The encoder's pass is the same for every search, so it is run once, and its time is added to each."""
     checkpoint, config = minasr.load_checkpoint(options.model), minasr.TrainConfig(train_layers=0)
-    frozen = frozen_layers(checkpoint, config, 0, asr.device)
-    asr = minasr.Recognizer(frozen.within(checkpoint, always_rough=options.precision == "int8"), asr.device)
+    frozen = CachedLayers(split(checkpoint, 0)[1].lower, config, asr.device, ActivationCache(config.cache_gb * 1e9))
+    asr = minasr.Recognizer(frozen.attach(checkpoint, low_precision=options.precision == "int8"), asr.device)
     language = options.language if asr.family.takes_language(asr.checkpoint) else None
     hotwords = rare_words(rows, read_manifest(options.rare_against)) if options.rare_against else options.hotwords
     searches = {"greedy": {}, f"beam {asr.family.fusion_beam}": {"beam": asr.family.fusion_beam}}

@@ -56,12 +56,12 @@ def loading_seconds(settings: dict) -> float:
     import minasr
     from minasr.data.sampler import Position
 
-    with mock.patch("minasr.training.train.measure_costs", return_value={}) as measure_costs:
+    with mock.patch("minasr.training.memory.split_batches_to_fit") as given_trainer:  # only to get hold of the trainer
         reports = minasr.train(minasr.TrainConfig(**settings, init="scratch", device="cpu"))
         next(reports)
-    feed, began = measure_costs.call_args.args[0].feed, time.perf_counter()
-    plans = islice(feed.sampler.steps(Position()), feed.sampler.steps_left_in_epoch(Position()))
-    clips = sum(len(step.clips) for step in feed.loader.steps(plans))
+    loaders, began = given_trainer.call_args.args[0].loaders, time.perf_counter()
+    plans = islice(loaders.sampler.steps(Position()), loaders.sampler.steps_left_in_epoch(Position()))
+    clips = sum(len(step.clips) for step in loaders.train.steps(plans))
     return (time.perf_counter() - began) / clips
 
 
