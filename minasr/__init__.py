@@ -13,13 +13,11 @@ from minasr.records import Segment, TrainingError, Word
 
 if TYPE_CHECKING:
     from minasr.config import TrainConfig
-    from minasr.decoding.recognizer import Recognizer, load
-    from minasr.decoding.transcript import Transcript
+    from minasr.decoding.recognizer import Recognizer, Transcript, load
     from minasr.models.checkpoint import Checkpoint
     from minasr.models.ctc import CTCFamily
-    from minasr.models.family import Family
+    from minasr.models.family import Family, Seq2SeqFamily
     from minasr.models.loading import load_checkpoint
-    from minasr.models.seq2seq import Seq2SeqFamily
     from minasr.scoring.evaluation import evaluate
     from minasr.scoring.result import Evaluation, score
     from minasr.training.state import Report
@@ -39,14 +37,14 @@ _HOMES = {
     "Checkpoint": "models.checkpoint",
     "CTCFamily": "models.ctc",
     "load_checkpoint": "models.loading",
-    "Seq2SeqFamily": "models.seq2seq",
+    "Seq2SeqFamily": "models.family",
     "Report": "training.state",
     "evaluate": "scoring.evaluation",
     "Evaluation": "scoring.result",
     "score": "scoring.result",
     "Recognizer": "decoding.recognizer",
     "load": "decoding.recognizer",
-    "Transcript": "decoding.transcript",
+    "Transcript": "decoding.recognizer",
 }
 
 
@@ -76,3 +74,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'minasr' has no attribute {name!r}")
     return getattr(import_module(f"minasr.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -97,3 +97,6 @@ class Decoded:
     def best_of(alternatives: list[tuple[str, float]]) -> Decoded:
         text, score = alternatives[0]
         return Decoded(text, score=score, alternatives=alternatives)
+
+
+Results = Iterator[tuple[int, Decoded]]  # each recording's index and its result, in the order that they finish

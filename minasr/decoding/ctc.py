@@ -1,42 +1,96 @@
-"""A long recording goes through a CTC model in overlapping windows, which are joined frame by frame."""
+"""CTC decoding. A long recording goes through the model in overlapping windows, which are joined frame by frame.
 
-from collections.abc import Iterator
+The searches are the core's. Shapes: T frames, V alphabet size.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from minasr.core.ctc_decoding import frame_log_probs
-from minasr.core.types import SAMPLE_RATE
-from minasr.decoding.segmentation import Piece, overlapping_windows
-from minasr.decoding.words import token_texts
-from minasr.models.checkpoint import Checkpoint
-from minasr.options import DecodeOptions
-from minasr.records import Recording
-from minasr.utils import prefetch
+from minasr.core.ctc_decoding import frame_log_probs, search
+from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
+from minasr.decoding.decoder import Decoder
+from minasr.decoding.recordings import Piece, overlapping_windows
+from minasr.decoding.scorers import scorers_for
+from minasr.decoding.word_times import shifted, words_of
+from minasr.models.family import token_texts
+from minasr.options import DecodeOptions, refuse_flags
+from minasr.records import Decoded, Progress, Recording, Results, Word
+from minasr.text.normalizers import join_texts
+from minasr.utils import prefetch, warn_no_effect
 
 WINDOW_SECONDS, MARGIN_SECONDS = 20, 2  # of a long recording; each margin is computed twice and used once
 
 
-def parts(checkpoint: Checkpoint, recording: Recording, options: DecodeOptions) -> Iterator[Tensor]:
-    """The recording's (T, V) log-probabilities, in parts that can each be searched and forgotten."""
-    return _cut_between_words(_long_log_probs(checkpoint, recording, options), checkpoint.tokenizer)
+class CTCDecoder(Decoder):
+    fusion_beam = 16
+
+    def check(self, options: DecodeOptions) -> None:
+        options.refuse("CTC", "prompt", "task")
+        refuse_flags(options.given("long_form"), "a CTC model, which joins windows by frame")
+        warn_no_effect(options.given("length_penalty"), "on a CTC model")
+        super().check(options)
+
+    def default_batch_seconds(self) -> float:
+        has_few_frames = self.checkpoint.frame_seconds >= 0.08  # as Parakeet has
+        return super().default_batch_seconds() * (2 if has_few_frames else 1)
+
+    def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
+        return [self._search(each, options) for each in frame_log_probs(self.model, [piece.wave for piece in batch])]
+
+    def decode_long(self, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
+        """The frames come in parts that end between words, so that each can be searched and then forgotten."""
+        frame_seconds = self.checkpoint.frame_seconds
+        for index, recording in recordings.items():
+            texts, words, first_frame = [], [], 0
+            try:
+                for log_probs in _cut_between_words(self._windowed_log_probs(recording, options), self.tokenizer):
+                    part = self._search(log_probs, options)
+                    texts.append(part.text)
+                    words += shifted(part.words, first_frame * frame_seconds)
+                    first_frame += len(log_probs)
+                    progress(len(log_probs) * frame_seconds)
+            except UserError as error:
+                yield index, Decoded("", error=str(error))
+            else:
+                yield index, Decoded(" ".join(join_texts(texts).split()), words)
+
+    def _search(self, log_probs: Tensor, options: DecodeOptions) -> Decoded:
+        """(T, V) -> the transcript."""
+        labels = search(log_probs, self.tokenizer.blank, options.beam, scorers_for(self.checkpoint, options))
+        result = Decoded.best_of([(self.tokenizer.decode(tokens), score) for tokens, score in labels[: options.nbest]])
+        best_tokens, _ = labels[0]
+        if options.words and best_tokens:
+            result.words = self._timed_words(log_probs, best_tokens)
+        return result
+
+    def _timed_words(self, log_probs: Tensor, tokens: list[int]) -> list[Word]:
+        """From each token's frames on the likeliest path that spells `tokens`: a forced alignment."""
+        functional, blank = import_torchaudio().functional, self.tokenizer.blank
+        path, scores = functional.forced_align(log_probs[None].contiguous(), torch.tensor([tokens]), blank=blank)
+        spans = functional.merge_tokens(path[0], scores[0].exp(), blank=blank)
+        texts, step = token_texts(self.tokenizer, log_probs.shape[1]), self.checkpoint.frame_seconds
+        return words_of([Word(texts[span.token], span.start * step, span.end * step, span.score) for span in spans])
+
+    def _windowed_log_probs(self, recording: Recording, options: DecodeOptions) -> Iterator[Tensor]:
+        """A long recording's frames, each exactly once and in order."""
+        hop = self.model.hop
+        size, margin = (seconds * SAMPLE_RATE // hop * hop for seconds in (WINDOW_SECONDS, MARGIN_SECONDS))
+        windows = (
+            _Window(0, wave, kept_frames=slice(start // hop, end // hop))
+            for wave, start, end in overlapping_windows(recording.stream(), size, margin)
+        )
+        for batch in prefetch(self.batches(windows, options)):
+            log_probs = frame_log_probs(self.model, [window.wave for window in batch])
+            yield from (each[window.kept_frames] for each, window in zip(log_probs, batch, strict=True))
 
 
-def _long_log_probs(checkpoint: Checkpoint, recording: Recording, options: DecodeOptions) -> Iterator[Tensor]:
-    """A long recording's frames, each exactly once and in order."""
-    hop = checkpoint.model.hop
-    size, margin = (seconds * SAMPLE_RATE // hop * hop for seconds in (WINDOW_SECONDS, MARGIN_SECONDS))
-    kept_frames: list[slice] = []  # of each window; the rest is only context
-
-    def windows() -> Iterator[Piece]:
-        for window, start, end in overlapping_windows(recording.stream(), size, margin):
-            kept_frames.append(slice(start // hop, end // hop))
-            yield Piece(0, window)
-
-    for batch in prefetch(checkpoint.family.batches(checkpoint, windows(), options)):
-        for log_probs in frame_log_probs(checkpoint.model, [piece.wave for piece in batch]):
-            yield log_probs[kept_frames.pop(0)]
+@dataclass(kw_only=True)
+class _Window(Piece):
+    kept_frames: slice  # the others are only context
 
 
 def _cut_between_words(chunks: Iterator[Tensor], tokenizer: Any) -> Iterator[Tensor]:

@@ -1,13 +1,23 @@
-"""Temperature fallback: sample a transcript again while it loops or is unlikely.
+"""Guards against the two ways in which a search over a whole segment goes wrong: it loops, or it skips speech.
 
-Radford et al., 2022, "Robust Speech Recognition via Large-Scale Weak Supervision", section 4.5.
+Temperature fallback samples a transcript again while it loops or is unlikely: Radford et al., 2022, "Robust Speech
+Recognition via Large-Scale Weak Supervision", section 4.5.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice, pairwise
 from typing import Any
 
+import numpy as np
+
 from minasr.core.seq2seq_decoding import Hypothesis
-from minasr.decoding.seq2seq import TracedHypothesis
+from minasr.core.types import SAMPLE_RATE
+from minasr.decoding.recordings import Piece, quietest_moment
+from minasr.decoding.word_times import TracedHypothesis, shifted
+from minasr.options import DecodeOptions
+from minasr.records import Decoded, Spans, Word
+from minasr.text.normalizers import join_texts
 from minasr.text.repetition import is_loop, is_runaway, outside_loops
 
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -15,7 +25,7 @@ TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 LEAST_COVERAGE, USUAL_SPEECH = 0.8, 10
 
 
-def with_fallback(
+def with_temperature_fallback(
     first_attempt: list[TracedHypothesis],
     sample: Callable[[float], list[TracedHypothesis]],
     tokenizer: Any,
@@ -48,3 +58,91 @@ def with_fallback(
 
 def mean_log_prob(hypothesis: Hypothesis) -> float:
     return hypothesis.log_prob / (len(hypothesis.tokens) + 1)
+
+
+def unfused_if_looping(
+    fused: list[TracedHypothesis],
+    search: Callable[[DecodeOptions], list[TracedHypothesis]],
+    tokenizer: Any,
+    options: DecodeOptions,
+) -> list[TracedHypothesis]:
+    """A language model or a hotword can lead a search into a loop. That clip is then decoded greedily without them."""
+    if not is_loop(tokenizer.decode(fused[0].tokens)):
+        return fused
+    return search(replace(options, lm=None, hotwords=(), beam=1, nbest=1))
+
+
+# Given 30 s of several sentences, a model sometimes stops early or jumps over one. Word times show where.
+
+MIN_SKIPPED_SECONDS = 0.8
+MIN_CUT_SECONDS = 1.0
+SLACK = 0.2  # seconds on either side of a word, whose times are not exact
+
+
+def spans_within(speech: Spans, start: float, seconds: float) -> Spans:
+    """The speech in one part of a recording, in that part's own times."""
+    clipped = ((max(first - start, 0.0), min(last - start, seconds)) for first, last in speech)
+    return [(first, last) for first, last in clipped if first < last]
+
+
+def _longest_seconds(word: str) -> float:
+    """How long it can take to say. Each digit of a numeral may be a word of its own."""
+    return 0.8 + 0.12 * len(word.encode()) + 0.4 * sum(map(str.isdigit, word))
+
+
+def skipped_speech(speech: Spans, words: list[Word], duration: float) -> Spans:
+    """The stretches between words that hold speech."""
+    # Attention gives skipped speech to the word beside it, so a word that lasts too long counts for nothing.
+    plausible = [word for word in words if word.end - word.start < _longest_seconds(word.text)]
+    edges = [0.0, *(time for word in plausible for time in (word.start - SLACK, word.end + SLACK)), duration]
+    stretches: list[tuple[float, float, float]] = []  # with their seconds of speech
+    last_gap = -2
+    for gap, (start, end) in enumerate(zip(np.maximum(edges[::2], 0).tolist(), edges[1::2], strict=True)):
+        seconds = sum(last - first for first, last in spans_within(speech, start, end - start))
+        if seconds < MIN_SKIPPED_SECONDS / 3:
+            continue
+        if gap == last_gap + 1:  # attention also drops a lone word into the middle of skipped speech
+            start, _, earlier = stretches.pop()
+            seconds += earlier
+        stretches.append((start, end, seconds))
+        last_gap = gap
+    return [(start, end) for start, end, seconds in stretches if seconds >= MIN_SKIPPED_SECONDS]
+
+
+def with_skipped_speech(
+    pieces: list[Piece], first_tries: list[Decoded], decode: Callable[[list[Piece]], list[Decoded]], rounds: int = 3
+) -> list[Decoded]:
+    """Cut each piece around the speech that it skipped, decode all the cuts together, and keep what has more text."""
+    cuts = [_cut_around_skips(piece, first_try) for piece, first_try in zip(pieces, first_tries, strict=True)]
+    if not rounds or not any(cuts):
+        return first_tries
+    shorter = [cut for own in cuts for cut in own]
+    retried = iter(with_skipped_speech(shorter, decode(shorter), decode, rounds - 1))
+    # Each piece takes back as many transcripts as it had cuts.
+    return [_fuller(first, own, list(islice(retried, len(own)))) for first, own in zip(first_tries, cuts, strict=True)]
+
+
+def _cut_around_skips(piece: Piece, first_try: Decoded) -> list[Piece]:
+    """The whole piece, cut at a pause on either side of each skipped stretch. Empty if there is no cut."""
+    wave, shortest, edges = piece.wave, int(MIN_CUT_SECONDS * SAMPLE_RATE), [0]
+    times = [time for stretch in skipped_speech(piece.speech, first_try.words, piece.seconds) for time in stretch]
+    if times and not first_try.words:  # all of it was skipped, so it is halved
+        times = [piece.seconds / 2]
+    for edge in (quietest_moment(wave, time - 1, time + 1) for time in times):
+        if edges[-1] + shortest <= edge <= len(wave) - shortest:
+            edges.append(edge)
+    cuts = []
+    for first, last in pairwise([*edges, len(wave)]):
+        start = first / SAMPLE_RATE
+        speech = spans_within(piece.speech, start, (last - first) / SAMPLE_RATE)
+        cuts.append(Piece(piece.recording, wave[first:last], first_try.language, start=start, speech=speech))
+    return cuts if len(cuts) > 1 else []
+
+
+def _fuller(first_try: Decoded, cuts: list[Piece], retried: list[Decoded]) -> Decoded:
+    """The cuts' transcripts joined, if they have clearly more text than the first try."""
+    second_try = Decoded(join_texts(each.text for each in retried), language=first_try.language)
+    for cut, each in zip(cuts, retried, strict=True):
+        second_try.words += shifted(each.words, cut.start)
+        second_try.warnings += each.warnings
+    return second_try if len(second_try.text) > len(first_try.text) + 5 else first_try

@@ -1,8 +1,8 @@
 """`minasr.load`, and the recogniser that it returns: recordings of any length in, transcripts out."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,27 +10,69 @@ import numpy as np
 import torch
 
 from minasr import devices
+from minasr.align import subtitles
 from minasr.align.passages import Phrase, between_spaces, faults, passages_of, phrases_of, timed_lines
+from minasr.align.subtitles import LINE_WIDTH, MAX_CPS, MAX_SECONDS
 from minasr.align.transcripts import written_words
 from minasr.core.loop import autocast
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.decoding import vad
-from minasr.decoding.float32_retry import Float32Retry
-from minasr.decoding.recordings import as_recording, audio_files
-from minasr.decoding.segmentation import Piece, Reader
-from minasr.decoding.transcript import Transcript
+from minasr.decoding.ctc import CTCDecoder
+from minasr.decoding.decoder import Decoder
+from minasr.decoding.recordings import Piece, Reader, as_recording, audio_files
+from minasr.decoding.seq2seq import Seq2SeqDecoder
+from minasr.decoding.transducer import TransducerDecoder
 from minasr.decoding.vad import SpeechOnly, decode_speech_only, longest_gap
-from minasr.fast.graphs import fixed_shape_search
+from minasr.decoding.whisper import WhisperDecoder
 from minasr.fast.inference import for_inference
 from minasr.models.checkpoint import Checkpoint
+from minasr.models.ctc import CTCFamily
+from minasr.models.family import Family, Seq2SeqFamily
 from minasr.models.loading import load_trained
-from minasr.models.surgery import weight_checksums
+from minasr.models.parakeet.family import TransducerFamily
+from minasr.models.whisper import WhisperFamily
 from minasr.options import DecodeOptions
-from minasr.records import Decoded, Progress, Recording, Word
+from minasr.records import Decoded, Progress, Recording, Results, Segment, Word
 from minasr.utils import log, prefetch, progress_bar, warn_no_effect
 
 LONG_GAP = 3.0  # seconds without speech, which are cut out even of a short clip
-SORTED_TOGETHER = 400  # recordings: so many are sorted by length, and a shard is still read roughly in order
+SORTED_TOGETHER = 400  # recordings: so many are sorted by length, and a shard is still read nearly in order
+
+# Each kind of family and its decoder. The first that fits is used.
+DECODERS: dict[type[Family], type[Decoder]] = {
+    WhisperFamily: WhisperDecoder,
+    Seq2SeqFamily: Seq2SeqDecoder,
+    TransducerFamily: TransducerDecoder,
+    CTCFamily: CTCDecoder,
+    Family: Decoder,
+}
+
+
+def decoder_for(checkpoint: Checkpoint) -> Decoder:
+    if type(checkpoint.family).decode_batch is not Family.decode_batch:  # a plug-in that does its own decoding
+        return Decoder(checkpoint)
+    return next(decoder for kind, decoder in DECODERS.items() if isinstance(checkpoint.family, kind))(checkpoint)
+
+
+@dataclass
+class Transcript(Decoded):
+    """What was decoded, with segments and subtitles."""
+
+    segments: list[Segment] = field(default_factory=list)  # made from `words`
+
+    def __post_init__(self) -> None:
+        self.segments = self.segments or subtitles.cues(self.words, text=self.text)
+
+    def srt(self, line_width: int = LINE_WIDTH, cue_seconds: float = MAX_SECONDS, max_cps: float = MAX_CPS) -> str:
+        return subtitles.srt(self._cues(line_width, cue_seconds), line_width, cue_seconds, max_cps)
+
+    def vtt(self, line_width: int = LINE_WIDTH, cue_seconds: float = MAX_SECONDS, max_cps: float = MAX_CPS) -> str:
+        return subtitles.vtt(self._cues(line_width, cue_seconds), line_width, cue_seconds, max_cps)
+
+    def _cues(self, line_width: int, cue_seconds: float) -> list[Segment]:
+        if self.text and not self.words:
+            raise UserError("Subtitles need word times. Transcribe with words=True.")
+        return subtitles.cues(self.words, line_width, cue_seconds, self.text)
 
 
 def load(
@@ -69,7 +111,6 @@ class Recognizer:
             )
         self.device, self.precision, self.fast, self.compile = device, precision, fast, compile
         self.family = checkpoint.family
-        checksums = weight_checksums(checkpoint.model) if precision == "int8" and self.family.can_loop else None
         try:
             model = for_inference(checkpoint.model, device, precision, fast, compile, in_place)
         except RuntimeError as error:
@@ -77,9 +118,8 @@ class Recognizer:
                 raise
             cure = "--precision fp16, which halves it, or " if precision in ("fp32", "tf32") else ""
             raise UserError(f"{checkpoint.files.source} does not fit on {device}. Use {cure}--device cpu.") from None
-        search = fixed_shape_search(model) if compile and device.type != "cpu" else None
-        self.checkpoint = replace(checkpoint, model=model, greedy_search=search)
-        self._retry = Float32Retry(self.checkpoint, checksums) if checksums else None
+        self.checkpoint = replace(checkpoint, model=model)
+        self.decoder = decoder_for(self.checkpoint)
         self._other_adapter: Recognizer | None = None
 
     def transcribe(
@@ -128,7 +168,7 @@ class Recognizer:
     def align_lines(
         self, recording: Recording, lines: Iterable[str], options: DecodeOptions, explain: bool = True
     ) -> dict[int, list[Word]]:
-        """The same as `timed_lines` gives it, by the number of each line that has words."""
+        """The timed words of each line that has any, by the line's number. `explain` logs what does not match."""
         phrases, _ = self.phrases(recording, options)
         if options.vad and not phrases:  # the transcript says that there is speech, such as a song or one cut word
             phrases, _ = self.phrases(recording, replace(options, vad=False))
@@ -167,96 +207,33 @@ class Recognizer:
         if "lm" in given:
             given["lm"] = os.fspath(given["lm"])
         if given.get("lm") or given.get("hotwords"):
-            given.setdefault("beam", self.family.fusion_beam)
+            given.setdefault("beam", self.decoder.fusion_beam)
         if given.get("hotwords"):
-            given.setdefault("hotword_weight", self.family.hotword_weight)
+            given.setdefault("hotword_weight", self.decoder.hotword_weight)
         options = DecodeOptions(**given)
         if not self.checkpoint.takes_language:
             warn_no_effect(options.given("language"), "on this model")
         return options
 
-    def decode(
-        self, recordings: Sequence[Recording], options: DecodeOptions, label: str | None
-    ) -> Iterator[tuple[int, Decoded]]:
-        """(index, transcript) for every recording, in the order they finish. A bad file sets `error`."""
-        checkpoint = self._for_language(options.language).checkpoint
-        self.family.check_options(checkpoint, options)
+    def decode(self, recordings: Sequence[Recording], options: DecodeOptions, label: str | None) -> Results:
+        """A bad file sets `error`. When memory runs out, the recordings that are left go on in smaller batches."""
+        decoder = self._for_language(options.language).decoder
+        decoder.check(options)
+        left = {at: replace(each, language=each.language or options.language) for at, each in enumerate(recordings)}
         total = sum(recording.seconds for recording in recordings)
         with progress_bar(label, total, "s of audio") as bar:
-            results = self._decode_within_memory(
-                checkpoint, recordings, options, lambda done: bar.update(min(done, total - bar.n))
-            )
-            for index, result in results:
-                yield index, replace(result, warnings=[*recordings[index].warnings, *map(str, result.warnings)])
-
-    def _decode_within_memory(
-        self, checkpoint: Checkpoint, recordings: Sequence[Recording], options: DecodeOptions, progress: Progress
-    ) -> Iterator[tuple[int, Decoded]]:
-        """When memory runs out, the recordings that are left start again in smaller batches."""
-        left = dict(enumerate(recordings))
-        while left:
-            results = self._decode(checkpoint, dict(left), options, progress)
-            try:
-                while finished := self._next_result(results):
-                    del left[finished[0]]
-                    yield finished
-                return
-            except (RuntimeError, MemoryError) as error:
-                if advice := devices.advice_for_mps(error):
-                    raise UserError(advice) from None
-                if not devices.is_out_of_memory(error):
-                    raise
-                options = self._with_half_the_batch(options)
-
-    def _with_half_the_batch(self, options: DecodeOptions) -> DecodeOptions:
-        seconds = (options.batch_seconds or self.family.default_batch_seconds(self.checkpoint)) / 2
-        if seconds < 1:
-            raise UserError("Decoding ran out of memory, even one clip at a time. Use a smaller model or --beam.")
-        log.warning("Decoding ran out of memory, and goes on in batches of %.0f s.", seconds)
-        return replace(options, batch_seconds=seconds)
-
-    def _decode(
-        self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
-    ) -> Iterator[tuple[int, Decoded]]:
-        """Short recordings first, in batches of similar length; then the long ones."""
-        limit = int(self.family.one_pass_seconds(checkpoint, options) * SAMPLE_RATE)
-        long: dict[int, Recording] = {}
-        without_text: dict[int, Decoded] = {}  # those that cannot be read, or hold no speech
-        shortened: dict[int, SpeechOnly] = {}
-
-        def short_recordings() -> Iterator[Piece]:
-            for index in sorted(recordings, key=lambda index: (index // SORTED_TOGETHER, -recordings[index].seconds)):
+            while left:
+                results = _decode(decoder, dict(left), options, lambda done: bar.update(min(done, total - bar.n)))
                 try:
-                    wave = Reader(recordings[index].stream()).read(0, limit + 1)
-                except UserError as error:
-                    without_text[index] = Decoded("", error=str(error))
-                    continue
-                if len(wave) > limit:
-                    long[index] = recordings[index]
-                elif not (options.guards and options.vad):
-                    yield Piece(index, wave)
-                elif not (speech := vad.speech_in_clip(wave)):
-                    without_text[index] = Decoded("", language=recordings[index].language or options.language)
-                elif self.family.has_rough_times and longest_gap(speech, len(wave) / SAMPLE_RATE) > LONG_GAP:
-                    shortened[index] = SpeechOnly(partial(iter, [wave]), speech)
-                    yield Piece(index, np.concatenate(list(shortened[index].stream())))
-                else:
-                    yield Piece(index, wave)
-
-        for batch in prefetch(self.family.batches(checkpoint, short_recordings(), options)):
-            indices, waves = [piece.recording for piece in batch], [piece.wave for piece in batch]
-            languages = [recordings[index].language or options.language for index in indices]
-            transcripts = self.family.decode_batch(checkpoint, waves, languages, options)
-            if self._retry and not options.guards:  # with guards on, temperature fallback has dealt with any loop
-                transcripts = self._retry.retry_loops(transcripts, waves, languages, options)
-            for index, transcript in zip(indices, transcripts, strict=True):
-                yield index, shortened.pop(index).with_source_times(transcript) if index in shortened else transcript
-            progress(sum(map(len, waves)) / SAMPLE_RATE)
-        yield from without_text.items()
-        decode_long = partial(self.family.decode_long, checkpoint, options=options, progress=progress)
-        long = dict(sorted(long.items()))
-        for index, result in decode_speech_only(long, decode_long) if options.vad else decode_long(long):
-            yield index, result if options.words else replace(result, words=[])
+                    for index, result in iter(partial(self._next_result, results), None):
+                        yield index, replace(result, warnings=[*left.pop(index).warnings, *map(str, result.warnings)])
+                    return
+                except (RuntimeError, MemoryError) as error:
+                    if advice := devices.advice_for_mps(error):
+                        raise UserError(advice) from None
+                    if not devices.is_out_of_memory(error):
+                        raise
+                    options = _with_half_the_batch(decoder, options)
 
     def _for_language(self, language: str | None) -> "Recognizer":
         """This recogniser; or for MMS, one with that language's adapter."""
@@ -268,8 +245,8 @@ class Recognizer:
             other = self._other_adapter = Recognizer(checkpoint, self.device, self.precision, self.fast, self.compile)
         return other
 
-    def _next_result(self, results: Iterator[tuple[int, Decoded]]) -> tuple[int, Decoded] | None:
-        """These settings hold while decoding, and not while the caller runs."""
+    def _next_result(self, results: Results) -> tuple[int, Decoded] | None:
+        """Torch's modes are set for one result at a time, so that they do not hold while the caller runs."""
         precision = "fp32" if self.device.type == "cpu" else self.precision  # a CPU's is built into its packed layers
         with (
             torch.inference_mode(),
@@ -277,3 +254,55 @@ class Recognizer:
             devices.cuda_settings(self.device, precision == "tf32"),
         ):
             return next(results, None)
+
+
+def _decode(decoder: Decoder, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
+    """Short recordings first, in batches of similar length, each read while the one before is decoded. Then the rest."""
+    order = sorted(recordings, key=lambda index: (index // SORTED_TOGETHER, -recordings[index].seconds))
+    clips = (_read_if_short(decoder, index, recordings[index], options) for index in order)
+    long = dict(recordings)
+    for batch in prefetch(decoder.batches(filter(None, clips), options)):
+        spoken = [clip for clip in batch if not clip.result]
+        decoded = iter(decoder.decode_batch(spoken, options) if spoken else [])
+        for clip in batch:
+            del long[clip.recording]
+            result = clip.result or next(decoded)
+            yield clip.recording, clip.speech_only.with_source_times(result) if clip.speech_only else result
+        progress(sum(clip.seconds for clip in batch))
+
+    decode_long = partial(decoder.decode_long, options=options, progress=progress)
+    for index, result in decode_speech_only(long, decode_long) if options.vad else decode_long(long):
+        yield index, result if options.words else replace(result, words=[])
+
+
+@dataclass
+class _ShortClip(Piece):
+    result: Decoded | None = None  # known without the model, if the file cannot be read or holds no speech
+    speech_only: SpeechOnly | None = None  # the way back to the recording's times, if gaps were cut out
+
+
+def _read_if_short(decoder: Decoder, index: int, recording: Recording, options: DecodeOptions) -> _ShortClip | None:
+    """None for a recording that is too long for one pass. Only reading tells, since a header may be wrong."""
+    limit, language = int(decoder.one_pass_seconds(options) * SAMPLE_RATE), recording.language
+    try:
+        wave = Reader(recording.stream()).read(0, limit + 1)
+    except UserError as error:
+        return _ShortClip(index, np.zeros(0), result=Decoded("", error=str(error)))
+    if len(wave) > limit:
+        return None
+    if options.guards and options.vad:
+        speech = vad.speech_in_clip(wave)
+        if not speech:
+            return _ShortClip(index, wave, result=Decoded("", language=language))
+        if decoder.times_from_attention and longest_gap(speech, len(wave) / SAMPLE_RATE) > LONG_GAP:
+            speech_only = SpeechOnly(partial(iter, [wave]), speech)
+            return _ShortClip(index, np.concatenate(list(speech_only.stream())), language, speech_only=speech_only)
+    return _ShortClip(index, wave, language)
+
+
+def _with_half_the_batch(decoder: Decoder, options: DecodeOptions) -> DecodeOptions:
+    seconds = (options.batch_seconds or decoder.default_batch_seconds()) / 2
+    if seconds < 1:
+        raise UserError("Decoding ran out of memory, even one clip at a time. Use a smaller model or --beam.")
+    log.warning("Decoding ran out of memory, and goes on in batches of %.0f s.", seconds)
+    return replace(options, batch_seconds=seconds)

@@ -1,41 +1,121 @@
-"""The core's token search, with what the core does without: shallow fusion, sampling, and a trace for word times.
+"""Encoder-decoder decoding: the core's token search, with shallow fusion, sampling, guards and word times.
 
-Shapes: T encoder frames, D model width, V vocabulary size.
+Shapes: B clips, T encoder frames, D model width, V vocabulary size.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from minasr.core.ctc_decoding import TOKEN_THRESHOLD, Scorer
+from minasr.core.features import WINDOW
 from minasr.core.masking import to_device
-from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, suppression, token_search
+from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, encode, suppression, token_search
+from minasr.core.types import UserError
+from minasr.decoding.decoder import SegmentDecoder
+from minasr.decoding.guards import mean_log_prob, unfused_if_looping, with_temperature_fallback
+from minasr.decoding.recordings import Piece, sounding_seconds
 from minasr.decoding.scorers import HotwordScorer, OnceEach, scorers_for
+from minasr.decoding.word_times import TokenTrace, TracedHypothesis, from_attention
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
-from minasr.text.repetition import is_loop
+from minasr.records import Decoded
+from minasr.utils import warn_no_effect
+
+FUSED_TOKENS = 24  # of each row's tokens, fusion scores so many of the likeliest, and rules the others out
 
 
-class TokenTrace(NamedTuple):
-    """What word times need to know of a token."""
+class Seq2SeqDecoder(SegmentDecoder):
+    hotword_weight = 0.5  # it is less sure of each token than CTC is, so a full reward would put stray words in
+    times_from_attention = True
+    refused: tuple[str, ...] = ("prompt", "task")  # the options that the model cannot follow
+    logprob_threshold = -math.inf  # with guards on, a transcript whose tokens are less likely is decoded again
 
-    prob: float
-    queries: Tensor  # (layers, D): those of the cross-attention that chose it
+    def check(self, options: DecodeOptions) -> None:
+        options.refuse(type(self.model).__name__, *self.refused)
+        if options.long_form == "timestamps" and not self.checkpoint.meta.timestamps:
+            raise UserError("This model was trained without timestamps. Use --long-form pauses.")
+        super().check(options)
+        if options.beam == 1:
+            warn_no_effect(options.given("length_penalty"), "without --beam")
 
+    def one_pass_seconds(self, options: DecodeOptions) -> float:
+        """With guards on, a model gets little more than it was trained on."""
+        if options.guards and self.checkpoint.meta.trained_seconds:
+            _, longest = self.checkpoint.meta.trained_seconds
+            return min(max(1.5 * longest, 2.0), self.window_seconds)
+        return self.window_seconds
 
-@dataclass
-class TracedHypothesis(Hypothesis):
-    steps: list[TokenTrace] = field(default_factory=list)  # for each token, and one more for where the last one ends
+    def default_batch_seconds(self) -> float:
+        return super().default_batch_seconds() if self.checkpoint.device.type == "cuda" else 240.0
 
-    def keeping(self, positions: list[int]) -> "TracedHypothesis":
-        """The same, with only the tokens at these positions."""
-        after = positions[-1] + 1 if positions else 0
-        steps = [self.steps[at] for at in (*positions, after)] if self.steps else []
-        return replace(self, tokens=[self.tokens[at] for at in positions], steps=steps)
+    def languages(self, batch: Sequence[Piece], memory: Tensor, frames: Tensor) -> list[str | None]:
+        """The language to decode each piece in."""
+        return [piece.language for piece in batch]
+
+    def prompt(self, language: str | None, options: DecodeOptions) -> list[int]:
+        """What the decoder reads before its first word."""
+        return [self.tokenizer.start]
+
+    def predicts_no_speech(self, memory: Tensor, frames: Tensor) -> bool:
+        return False
+
+    def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
+        """A piece that is shorter than one frame gets no text."""
+        results = [Decoded("", language=piece.language) for piece in batch]
+        if not (rows := [row for row, piece in enumerate(batch) if len(piece.wave) >= WINDOW]):
+            return results
+        memory, frames = encode(self.model, [batch[row].wave for row in rows])  # (B, T, D) and (B,)
+        languages = self.languages([batch[row] for row in rows], memory, frames)
+        prompts = [self.prompt(language, options) for language in languages]
+
+        for at, found in enumerate(search(self.checkpoint, memory, frames, prompts, options)):
+            wave, own_memory = batch[rows[at]].wave, memory[at : at + 1, : frames[at]]
+            hypotheses, warnings = self.guarded(found, wave, own_memory, frames[at : at + 1], prompts[at], options)
+            if hypotheses[0].truncated:
+                warnings.append(f"the transcript reached the limit of {self.model.max_length} tokens")
+            texts = [(self.tokenizer.decode(each.tokens), each.score) for each in hypotheses[: options.nbest]]
+            words = from_attention(self.checkpoint, own_memory, hypotheses[0], wave) if options.words else []
+            results[rows[at]] = replace(Decoded.best_of(texts), words=words, language=languages[at], warnings=warnings)
+        return results
+
+    def guarded(
+        self,
+        found: list[TracedHypothesis],
+        wave: np.ndarray,
+        memory: Tensor,
+        frames: Tensor,
+        prompt: list[int],
+        options: DecodeOptions,
+        filters: Sequence[LogitFilter] = (),
+    ) -> tuple[list[TracedHypothesis], list[str]]:
+        """One clip's hypotheses after the guards, and their warnings. `memory` is its (1, T, D) encoder output."""
+
+        def search_again(temperature: float, options: DecodeOptions) -> list[TracedHypothesis]:
+            return search(self.checkpoint, memory, frames, [prompt], options, filters, temperature)[0]
+
+        def checked(found: list[TracedHypothesis], temperature: float) -> list[TracedHypothesis]:
+            if not scorers_for(self.checkpoint, options):
+                return found
+            return unfused_if_looping(found, partial(search_again, temperature), self.tokenizer, options)
+
+        def sample(temperature: float) -> list[TracedHypothesis]:
+            return checked(search_again(temperature, options), temperature)
+
+        found = checked(found, 0.0)
+        if not options.guards:
+            return found, []
+        # A model's own guess that nobody speaks is often wrong for one short word, so the voice detector outranks it.
+        unlikely = mean_log_prob(found[0]) < self.logprob_threshold
+        if unlikely and not options.vad and self.predicts_no_speech(memory, frames):
+            return [replace(found[0].keeping([]), truncated=False)], []
+        return with_temperature_fallback(found, sample, self.tokenizer, self.logprob_threshold, sounding_seconds(wave))
 
 
 def search(
@@ -55,22 +135,19 @@ def search(
     # A scorer can draw a stray phrase into the beam, and dividing by the length would then favour a loop of it.
     usual_penalty = 0.0 if scorers else 1.0
     length_penalty = usual_penalty if options.length_penalty is None else options.length_penalty
-    fusion = Fusion(scorers, checkpoint.tokenizer.end, beam, top_indices) if scorers else None
+    fusion = Fusion(scorers, checkpoint.tokenizer.end, beam) if scorers else None
     inputs, max_tokens = to_device(torch.tensor(prompts), memory.device), model.max_length - len(prompts[0])
-    if checkpoint.greedy_search and beam == 1 and not (filters or fusion or temperature):
-        found = checkpoint.greedy_search(model, cache, inputs, checkpoint.tokenizer.end, max_tokens, length_penalty)
-    else:
-        found = token_search(
-            model.next_logits,
-            cache,
-            inputs,
-            checkpoint.tokenizer.end,
-            max_tokens,
-            beam=beam,
-            length_penalty=length_penalty,
-            filters=[suppression(model), *filters, *([fusion] if fusion else [])],
-            choose=_sampler(temperature, memory.device) if temperature else top_indices,
-        )
+    found = token_search(
+        model.next_logits,
+        cache,
+        inputs,
+        checkpoint.tokenizer.end,
+        max_tokens,
+        beam=beam,
+        length_penalty=length_penalty,
+        filters=[suppression(model), *filters, *([fusion] if fusion else [])],
+        choose=_sampler(temperature, memory.device) if temperature else top_indices,
+    )
     if fusion:
         found = [list(map(fusion.removed_from, hypotheses)) for hypotheses in found]
     results = [[TracedHypothesis(**vars(hypothesis)) for hypothesis in hypotheses] for hypotheses in found]
@@ -79,12 +156,6 @@ def search(
         by_step = [torch.stack(queries[at : at + layers], dim=1) for at in range(0, len(queries), layers)]
         for best, *_ in results:
             best.steps = _steps(best, by_step)
-    for row, (best, *_) in enumerate(results if fusion else ()):
-        if is_loop(checkpoint.tokenizer.decode(best.tokens)):  # the scorers may have led it astray
-            alone, unaided = slice(row, row + 1), replace(options, lm=None, hotwords=(), beam=1, nbest=1)
-            (results[row],) = search(
-                checkpoint, memory[alone], frames[alone], prompts[alone], unaided, filters, temperature
-            )
     return results
 
 
@@ -122,21 +193,16 @@ def _steps(hypothesis: Hypothesis, queries: list[Tensor]) -> list[TokenTrace]:
     return steps
 
 
-# Shallow fusion in an encoder-decoder's search, as a filter of its log-probabilities.
-#
-# Shapes: V vocabulary size.
-
-CANDIDATES = 24  # of each row's tokens, only so many of the likeliest are scored, and the others are ruled out
-
-
 class Fusion:
-    def __init__(self, scorers: Sequence[Scorer], end: int, beam: int, top_indices: Chooser) -> None:
-        self.scorers, self.end, self.count, self.top_indices = scorers, end, max(CANDIDATES, 2 * beam), top_indices
+    """Shallow fusion, as a filter of the search's log-probabilities."""
+
+    def __init__(self, scorers: Sequence[Scorer], end: int, beam: int) -> None:
+        self.scorers, self.end, self.count = scorers, end, max(FUSED_TOKENS, 2 * beam)
         self.states: dict[tuple[int, ...], list[Any]] = {(): [scorer.start() for scorer in scorers]}  # by history
 
     def __call__(self, log_probs: Tensor, histories: list[list[int]]) -> None:
         """Changes (rows, V) in place."""
-        tokens = self.top_indices(log_probs, min(self.count, log_probs.shape[1]))
+        tokens = top_indices(log_probs, min(self.count, log_probs.shape[1]))
         fused = []
         for history, own, values in zip(histories, tokens.tolist(), log_probs.gather(1, tokens).tolist(), strict=True):
             states, floor = self._states_after(tuple(history)), values[0] - TOKEN_THRESHOLD

@@ -4,9 +4,11 @@ Bataev et al., 2024, "Label-Looping: Highly Efficient Decoding for Transducers".
 Shapes: B clips, T frames, J joint width, V vocabulary size, K durations.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +16,16 @@ import torch
 from torch import Tensor
 
 from minasr.core.ctc_decoding import TOKEN_THRESHOLD, Scorer
-from minasr.models.parakeet.loss import BLANK, TOKEN
-from minasr.models.parakeet.transducer import Transducer
+from minasr.core.seq2seq_decoding import encode
+from minasr.core.types import UserError
+from minasr.decoding.decoder import SegmentDecoder
+from minasr.decoding.recordings import Piece
+from minasr.decoding.scorers import scorers_for
+from minasr.decoding.word_times import words_of
+from minasr.models.parakeet.transducer import BLANK, TOKEN, Transducer
+from minasr.options import DecodeOptions
+from minasr.records import Decoded, Word
+from minasr.utils import warn_no_effect
 
 DURATION_THRESHOLD = 4.0  # a duration this far below the likeliest is not tried
 BEAM_WIDTH = 12.0  # a hypothesis this far below one that has got as far, or further, is dropped
@@ -42,6 +52,46 @@ class Hypothesis:
     @property
     def score(self) -> float:
         return self.log_prob + self.fusion_score
+
+
+class TransducerDecoder(SegmentDecoder):
+    fusion_beam = 4
+    hotword_weight = 0.7  # a full reward puts more stray words in than it mends
+
+    def check(self, options: DecodeOptions) -> None:
+        options.refuse("transducer", "prompt", "task")
+        if options.long_form == "timestamps":
+            raise UserError("--long-form timestamps is Whisper's. A transducer's recordings are cut at pauses.")
+        warn_no_effect(options.given("length_penalty"), "on a transducer")
+        super().check(options)
+
+    def default_batch_seconds(self) -> float:
+        return 2 * super().default_batch_seconds()  # it has so few frames
+
+    def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
+        scorers = scorers_for(self.checkpoint, options)
+        encoded, frames = encode(self.model, [piece.wave for piece in batch])
+        if options.beam == 1 and not scorers:
+            found = [[best] for best in greedy_search(self.model, encoded, frames)]
+        else:
+            clips = zip(encoded, frames.tolist(), strict=True)
+            found = [beam_search(self.model, clip[:count], options.beam, scorers) for clip, count in clips]
+        results = []
+        for hypotheses, piece in zip(found, batch, strict=True):
+            texts = [(self.tokenizer.decode(each.tokens), each.score) for each in hypotheses[: options.nbest]]
+            words = self._timed_words(hypotheses[0], piece.seconds) if options.words else []
+            results.append(replace(Decoded.best_of(texts), words=words))
+        return results
+
+    def _timed_words(self, hypothesis: Hypothesis, seconds: float) -> list[Word]:
+        """A token starts at the frame where it is written, and lasts for its duration or until the next."""
+        step, tokens = self.checkpoint.frame_seconds, []
+        for emission, following in pairwise([*hypothesis.emissions, None]):
+            assert emission is not None
+            end = min(emission.frame + max(emission.duration, 1), following.frame if following else math.inf)
+            text = self.tokenizer.pieces.get(emission.token, "")
+            tokens.append(Word(text, emission.frame * step, min(end * step, seconds), math.exp(emission.log_prob)))
+        return words_of(tokens)
 
 
 def greedy_search(model: Transducer, encoded: Tensor, frames: Tensor) -> list[Hypothesis]:

@@ -1,5 +1,6 @@
 """Voice activity detection with Silero VAD's published weights (Silero Team, MIT licence).
 
+A recogniser that is given music or noise invents words for it, so only what this finds to be speech is decoded.
 The network is written out here so that a whole recording goes through it in one pass, and not frame by frame.
 Shapes: S samples, T frames of 32 ms.
 """
@@ -16,8 +17,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from minasr.core.types import SAMPLE_RATE, UserError
-from minasr.decoding.segmentation import Reader, overlapping_windows
-from minasr.records import AudioStream, Decoded, Recording, Spans, Word
+from minasr.decoding.recordings import Reader, overlapping_windows
+from minasr.records import AudioStream, Decoded, Recording, Results, Spans, Word
 
 FRAME, CONTEXT = 512, 64  # samples: each frame also sees the end of the one before
 FRAME_SECONDS = FRAME / SAMPLE_RATE
@@ -99,11 +100,6 @@ def find_speech(stream: AudioStream) -> Spans:
     return speech_runs(np.concatenate(probs))
 
 
-# Decode only the speech of long recordings. A model that is given music or noise invents words for it.
-
-Results = Iterator[tuple[int, Decoded]]
-
-
 class SpeechOnly:
     """A recording with its long stretches of music, noise and silence cut out, and the way back to its own times."""
 
@@ -159,6 +155,7 @@ def longest_gap(speech: Spans, seconds: float) -> float:
 
 
 def decode_speech_only(recordings: dict[int, Recording], decode: Callable[[dict[int, Recording]], Results]) -> Results:
+    """Give `decode` only the speech of long recordings, and move the times in its results back to where they were."""
     shortened = {}
     for index, recording in recordings.items():
         try:
@@ -170,7 +167,6 @@ def decode_speech_only(recordings: dict[int, Recording], decode: Callable[[dict[
             shortened[index] = SpeechOnly(recording.stream, runs)
         else:
             yield index, Decoded("", language=recording.language)
-    for index, result in decode(
-        {index: replace(recordings[index], stream=each.stream, speech=each.speech) for index, each in shortened.items()}
-    ):
+    speech = {at: replace(recordings[at], stream=each.stream, speech=each.speech) for at, each in shortened.items()}
+    for index, result in decode(speech):
         yield index, shortened[index].with_source_times(result)

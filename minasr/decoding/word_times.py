@@ -1,8 +1,14 @@
-"""An encoder-decoder's word times, by dynamic time warping over its cross-attention."""
+"""Word times. CTC and the transducer give each token its frames, which only need grouping into words. An
+encoder-decoder gives none, so they come from dynamic time warping over its cross-attention.
 
-from dataclasses import replace
+Shapes: T encoder frames, D model width, H heads, L tokens.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +16,57 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minasr.core.features import WINDOW, log_mel
-from minasr.decoding.seq2seq import TracedHypothesis
-from minasr.decoding.words import group_words
+from minasr.core.seq2seq_decoding import Hypothesis
 from minasr.models.checkpoint import Checkpoint
 from minasr.records import Word
+from minasr.text.normalizers import written_without_spaces
+
+
+def shifted(words: list[Word], seconds: float) -> list[Word]:
+    return [replace(word, start=round(word.start + seconds, 3), end=round(word.end + seconds, 3)) for word in words]
+
+
+def group_words(pieces: Sequence[str]) -> list[list[int]]:
+    """The indices of each word's tokens. In a script without spaces, each token is a word."""
+    words: list[list[int]] = []
+    boundary = True
+    for index, piece in enumerate(pieces):
+        boundary |= piece[:1].isspace() or (piece[:1].isalpha() and written_without_spaces(piece[:1]))
+        if piece.strip():
+            if boundary:
+                words.append([])
+            words[-1].append(index)
+            boundary = piece[-1].isspace()
+    return words
+
+
+def words_of(tokens: Sequence[Word]) -> list[Word]:
+    """Each token comes as a `Word` whose text has any space before it. A full stop has no sound, and so no time."""
+    words = []
+    for group in group_words([token.text for token in tokens]):
+        own = [tokens[at] for at in group]
+        spoken = [token for token in own if any(map(str.isalnum, token.text))] or own
+        start, end = round(spoken[0].start, 3), round(max(spoken[-1].end, spoken[0].start), 3)
+        words.append(Word("".join(token.text for token in own).strip(), start, end, fmean(t.confidence for t in own)))
+    return words
+
+
+class TokenTrace(NamedTuple):
+    """What word times need to know of a token."""
+
+    prob: float
+    queries: Tensor  # (layers, D): those of the cross-attention that chose it
+
+
+@dataclass
+class TracedHypothesis(Hypothesis):
+    steps: list[TokenTrace] = field(default_factory=list)  # for each token, and one more for where the last one ends
+
+    def keeping(self, positions: list[int]) -> "TracedHypothesis":
+        """The same, with only the tokens at these positions."""
+        after = positions[-1] + 1 if positions else 0
+        steps = [self.steps[at] for at in (*positions, after)] if self.steps else []
+        return replace(self, tokens=[self.tokens[at] for at in positions], steps=steps)
 
 
 def from_attention(

@@ -59,7 +59,7 @@ def _check_alike(largest: Checkpoint, other: Checkpoint) -> None:
     elif not vocabulary(other).items() <= vocabulary(largest).items():
         difference = "vocabularies"
     elif other.meta.padding != largest.meta.padding:
-        difference = "padding, since one was trained with --no-padding"
+        difference = "padding, since one was trained without Whisper's 30 s"
     else:
         return
     raise UserError(

@@ -1,7 +1,7 @@
 """A checkpoint is all that a model folder holds: the model, its tokenizer and its settings."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,7 +55,6 @@ class Checkpoint:
     takes_language: bool = False  # whether --language means anything to it
     adapter_language: str | None = None  # that these weights are for, if the folder has others for other languages
     has_own_style: bool = False  # whether it writes case and punctuation, so that labels without them are restyled
-    greedy_search: Callable[..., Any] | None = None  # from the fast path, to use in place of the family's own
 
     @property
     def device(self) -> torch.device:

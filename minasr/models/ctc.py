@@ -1,34 +1,27 @@
-"""The base of every CTC family: characters as labels, a recipe, and decoding. A subclass adds the model."""
+"""The base of every CTC family: an alphabet that fits the corpus, labels and a recipe. A subclass adds the model."""
 
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from minasr.config import TrainConfig
 from minasr.core.ctc import CTCModel
-from minasr.core.ctc_decoding import frame_log_probs, search
 from minasr.core.ctc_tokenizer import SPECIAL_TOKENS, CharacterTokenizer, frames_needed
 from minasr.core.hf import read_ctc_tokenizer
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights, build_model
-from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
+from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.data.corpus import Corpus
-from minasr.decoding import ctc
-from minasr.decoding.scorers import scorers_for
-from minasr.decoding.words import shifted, token_texts, words_of
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.family import Family, Recipe, scaled_batch_seconds
-from minasr.options import DecodeOptions, refuse_flags
-from minasr.records import Clip, Decoded, Progress, Recording, Word
+from minasr.records import Clip
 from minasr.text.labels import survey_labels
-from minasr.text.normalizers import Orthography, join_texts
-from minasr.utils import log, plural, warn_no_effect
+from minasr.text.normalizers import Orthography
+from minasr.utils import log, plural
 
 
 class CTCFamily(Family):
@@ -39,7 +32,6 @@ class CTCFamily(Family):
 
     name = "ctc"
     max_seconds = 60.0
-    fusion_beam = 16
     freezable = {"encoder": r"(?!lm_head\.)"}
     heads: tuple[str, ...] = ("lm_head",)
 
@@ -101,57 +93,6 @@ class CTCFamily(Family):
             chosen.epochs, chosen.min_steps = 15, 1500
             chosen.lr = 1e-3 if width <= 256 else 1e-4
         return chosen
-
-    def check_options(self, checkpoint: Checkpoint, options: DecodeOptions) -> None:
-        options.refuse("CTC", "prompt", "task")
-        refuse_flags(options.given("long_form"), "a CTC model, which joins windows by frame")
-        warn_no_effect(options.given("length_penalty"), "on a CTC model")
-        super().check_options(checkpoint, options)
-
-    def decode_batch(
-        self, checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
-    ) -> list[Decoded]:
-        tokenizer, scorers, results = checkpoint.tokenizer, scorers_for(checkpoint, options), []
-        for log_probs in frame_log_probs(checkpoint.model, waves):
-            labels = search(log_probs, tokenizer.blank, options.beam, scorers)[: options.nbest]
-            results.append(Decoded.best_of([(tokenizer.decode(tokens), score) for tokens, score in labels]))
-            if options.words:
-                results[-1].words = timed_words(checkpoint, log_probs, labels[0][0])
-        return results
-
-    def decode_long(
-        self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
-    ) -> Iterator[tuple[int, Decoded]]:
-        tokenizer, frame_seconds = checkpoint.tokenizer, checkpoint.frame_seconds
-        scorers = scorers_for(checkpoint, options)
-        for index, recording in recordings.items():
-            texts, words, first_frame = [], [], 0
-            try:
-                for log_probs in ctc.parts(checkpoint, recording, options):
-                    best, _ = search(log_probs, tokenizer.blank, options.beam, scorers)[0]
-                    texts.append(tokenizer.decode(best))
-                    if options.words:
-                        words += shifted(timed_words(checkpoint, log_probs, best), first_frame * frame_seconds)
-                    first_frame += len(log_probs)
-                    progress(len(log_probs) * frame_seconds)
-            except UserError as error:
-                yield index, Decoded("", error=str(error))
-            else:
-                yield index, Decoded(" ".join(join_texts(texts).split()), words)
-
-
-def timed_words(checkpoint: Checkpoint, log_probs: Tensor, tokens: list[int]) -> list[Word]:
-    """From each token's frames on the likeliest path that spells `tokens`: a forced alignment."""
-    if not tokens:
-        return []
-    functional, blank = import_torchaudio().functional, checkpoint.tokenizer.blank
-    path, scores = functional.forced_align(log_probs[None].contiguous(), torch.tensor([tokens]), blank=blank)
-    spans = functional.merge_tokens(path[0], scores[0].exp(), blank=blank)
-    texts, step = token_texts(checkpoint.tokenizer, log_probs.shape[1]), checkpoint.frame_seconds
-    return words_of([Word(texts[span.token], span.start * step, span.end * step, span.score) for span in spans])
-
-
-# Fit a CTC model's alphabet, and so its head, to the labels of a corpus.
 
 
 def fit_head(files: ModelFiles, weights: Weights, corpus: Corpus, orthography: Orthography) -> bool:

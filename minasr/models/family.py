@@ -1,37 +1,34 @@
-"""A family is all that differs from one kind of model to another. Nothing outside families/ asks which model it has.
+"""A family is all that differs from one kind of model to another in loading and training.
 
 A new model usually subclasses `CTCFamily` or `Seq2SeqFamily`, and overrides a few of these methods.
 """
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from minasr.config import TrainConfig
+from minasr.core import speech2text, whisper
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights
+from minasr.core.masking import attention_mask
 from minasr.core.types import Batch, Output, UserError
 from minasr.data.corpus import Corpus
 from minasr.data.loader import Loader
 from minasr.data.sampler import EpochPlan
-from minasr.decoding.scorers import scorers_for
-from minasr.decoding.segmentation import Piece, in_batches
-from minasr.decoding.words import token_texts
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.frozen import EncoderParts
 from minasr.models.old_methods import OldMethods
 from minasr.options import DecodeOptions
-from minasr.records import Clip, Decoded, Progress, Recording
-from minasr.utils import warn_no_effect
+from minasr.records import Clip, Decoded, Progress, Recording, Results
+from minasr.text.labels import survey_markup
 
-BYTES_A_SECOND = 25e6  # of audio in decoding: about what wav2vec2's front end needs, which is the most of any model
 UNKNOWN_LANGUAGE = 0.7  # a starting model with this error rate, or a higher one, barely knows the corpus's language
 
 
@@ -60,20 +57,26 @@ def scaled_batch_seconds(costs: np.ndarray, smallest: float, min_clips: int) -> 
     return round(max(min(smallest * growth, 320), min_clips * float(costs.mean())))
 
 
-def free_memory(device: torch.device) -> int:
-    """A GPU's, in bytes. What torch has reserved and is not using counts as free."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
-def seconds_to_fill(free_bytes: float, bytes_a_second: float, least: float, most: float) -> float:
-    """Half is left spare, since the figure for a second of audio is an estimate."""
-    return min(max(free_bytes / 2 / bytes_a_second, least), most)
-
-
 def preset(presets: dict[str, dict[str, Any]], size: str) -> dict[str, Any]:
     if size not in presets:
         raise UserError(f"There is no --size {size!r} for this model. Choose from: {', '.join(presets)}.")
     return presets[size]
+
+
+def with_prefix(weights: Weights, model_type: str) -> Weights:
+    """The file of a model with no head has no prefix on its names."""
+    if any(name.startswith(f"{model_type}.") for name in weights):
+        return weights
+    return {f"{model_type}.{name}": tensor for name, tensor in weights.items()}
+
+
+@lru_cache(maxsize=4)
+def token_texts(tokenizer: Any, count: int) -> list[str]:
+    """What each token adds to a text. Decoding drops a space at either end, so each is put between two others."""
+    letter = next((token for token in range(count) if tokenizer.decode([token]).isalpha()), 0)
+    before = len(tokenizer.decode([letter]))
+    after = len(tokenizer.decode([letter, letter])) - before
+    return [tokenizer.decode([letter, token, letter])[before : -after or None] for token in range(count)]
 
 
 class Examples:
@@ -116,10 +119,6 @@ class Family(OldMethods):
     default_init = "scratch"
     max_seconds = 30.0  # the default for --max-seconds
     needs_text = True  # if not, it learns from audio alone, and long recordings are cropped instead of refused
-    can_loop = False  # whether decoding can get stuck repeating itself
-    has_rough_times = False  # whether its word times can stray into music beside the speech
-    fusion_beam = 5  # the default beam with --lm or --hotwords
-    hotword_weight = 1.0  # the default reward for each letter
     options: tuple[str, ...] = ()  # the settings that only some families have
     freezable: dict[str, str] = {}  # each value of --freeze -> a pattern for the start of its parameters' names
     heads: tuple[str, ...] = ()  # the names of small output layers, which --lora trains in full
@@ -154,15 +153,6 @@ class Family(OldMethods):
         texts = token_texts(checkpoint.tokenizer, checkpoint.model.config.vocab_size)
         # One that is written out, such as <unk>, is an unknown character. If it were free, searches would pick it.
         return [("\ufffd" if re.fullmatch(r"<.+>|\[.+]", text) else text).encode() for text in texts]
-
-    # Languages
-
-    def stand_in_languages(self, checkpoint: Checkpoint, clips: list[Clip], asked: str | None) -> dict[str, str]:
-        """Each of the rows' languages that the model lacks -> the one to decode them as."""
-        return {}
-
-    def default_normalizer(self, checkpoint: Checkpoint, languages: list[str | None], task: str | None = None) -> str:
-        return "basic"
 
     # Starting a run
 
@@ -201,6 +191,10 @@ class Family(OldMethods):
 
     # Watching a run
 
+    def default_normalizer(self, checkpoint: Checkpoint, languages: list[str | None], task: str | None = None) -> str:
+        """The one to score with, for clips in these languages."""
+        return "basic"
+
     def record_training(self, checkpoint: Checkpoint, config: TrainConfig, seconds: np.ndarray) -> None:
         """Note, in a copy that is validated or saved, how it was trained. `seconds` are the examples' lengths."""
 
@@ -211,41 +205,46 @@ class Family(OldMethods):
     def model_card_notes(self, checkpoint: Checkpoint, config: TrainConfig, trained: bool) -> list[str]:
         return []
 
-    # Decoding
-
-    def check_options(self, checkpoint: Checkpoint, options: DecodeOptions) -> None:
-        """Refuse what this model cannot do, before any work is done."""
-        if not options.lm:
-            warn_no_effect(options.given("lm_weight", "lm_bonus"), "without --lm")
-        if not options.hotwords:
-            warn_no_effect(options.given("hotword_weight"), "without --hotwords")
-        scorers_for(checkpoint, options)
-
-    def one_pass_seconds(self, checkpoint: Checkpoint, options: DecodeOptions) -> float:
-        """A longer recording goes to `decode_long`."""
-        return 60.0
-
-    def default_batch_seconds(self, checkpoint: Checkpoint) -> float:
-        """For decoding."""
-        if checkpoint.device.type == "cuda":
-            return seconds_to_fill(free_memory(checkpoint.device), BYTES_A_SECOND, least=30, most=2000)
-        return 60.0 if checkpoint.device.type == "cpu" else 240.0
-
-    def decoding_cost(self, checkpoint: Checkpoint, seconds: float) -> float:
-        """A clip's seconds -> the seconds that it takes in a batch for decoding."""
-        return seconds
-
-    def batches(self, checkpoint: Checkpoint, pieces: Iterable[Piece], options: DecodeOptions) -> Iterator[list[Piece]]:
-        budget = options.batch_seconds or self.default_batch_seconds(checkpoint)
-        return in_batches(pieces, partial(self.decoding_cost, checkpoint), budget)
+    # Decoding, only for a new kind of model: decoding/ serves CTC models, transducers and encoder-decoders
 
     def decode_batch(
         self, checkpoint: Checkpoint, waves: list[np.ndarray], languages: list[str | None], options: DecodeOptions
     ) -> list[Decoded]:
+        """Clips of up to 60 s, at 16 kHz -> a result for each."""
         raise NotImplementedError
 
     def decode_long(
         self, checkpoint: Checkpoint, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress
-    ) -> Iterator[tuple[int, Decoded]]:
-        """Each recording's key and its result, in the order that they finish."""
+    ) -> Results:
+        """Longer recordings -> each one's key and its result, in the order that they finish."""
         raise NotImplementedError
+
+
+class Seq2SeqFamily(Family):
+    """The base of families whose model is based on the core's `Seq2Seq`. CTC's is in ctc.py."""
+
+    options: tuple[str, ...] = ("label_smoothing", "ctc_weight")
+    freezable = {
+        "front-end": r"model\.encoder\.conv",
+        "encoder": r"model\.encoder\.",
+        "embeddings": r".*\.embed_tokens\.",
+    }
+    heads = ("ctc_head",)
+    outside_layers = ("encoder_attn.k_proj", "encoder_attn.v_proj")
+
+    def encoder_parts(self, model: Any) -> EncoderParts | None:
+        if type(model.encoder) not in (speech2text.Encoder, whisper.Encoder):
+            return None
+        return EncoderParts("model.encoder", lambda x, lengths: (attention_mask(lengths, x),), final_norm="layer_norm")
+
+    def adapt(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> None:
+        survey_markup(clip.text for clip in corpus)
+
+    def configure(self, checkpoint: Checkpoint, config: TrainConfig) -> None:
+        checkpoint.model.label_smoothing = config.label_smoothing or 0.0
+        if config.ctc_weight:
+            checkpoint.model.add_ctc_head(config.ctc_weight)
+
+    def record_training(self, checkpoint: Checkpoint, config: TrainConfig, seconds: np.ndarray) -> None:
+        if checkpoint.meta.step:
+            checkpoint.meta.trained_seconds = [float(np.median(seconds)), float(seconds.max())]

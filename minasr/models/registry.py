@@ -20,8 +20,8 @@ BUILT_IN = {
     "ctc": ["wav2vec2.family:Wav2Vec2Family", "w2v_bert:W2vBertFamily", "parakeet.family:ParakeetCTCFamily"],
     "transducer": ["parakeet.family:TransducerFamily"],
     "s2t": ["speech2text:Speech2TextFamily"],
-    "whisper": ["whisper.family:WhisperFamily"],
-    "pretrain": ["wav2vec2.pretraining_family:PretrainingFamily"],
+    "whisper": ["whisper:WhisperFamily"],
+    "pretrain": ["wav2vec2.family:PretrainingFamily"],
 }
 REGISTERED: list["Family"] = []
 PLUGINS: list[str] = []  # the files that have been run

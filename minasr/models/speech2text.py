@@ -18,8 +18,7 @@ from minasr.core.speech2text_tokenizer import SPECIAL_TOKENS, tidy
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
-from minasr.models.family import Recipe, preset, scaled_batch_seconds
-from minasr.models.seq2seq import Seq2SeqFamily
+from minasr.models.family import Recipe, Seq2SeqFamily, preset, scaled_batch_seconds
 from minasr.records import Clip
 from minasr.utils import log
 

@@ -33,9 +33,8 @@ from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.conformer import Convolution, RelativeAttention
 from minasr.models.ctc import CTCFamily
-from minasr.models.family import Recipe, scaled_batch_seconds
+from minasr.models.family import Recipe, scaled_batch_seconds, with_prefix
 from minasr.models.frozen import EncoderParts
-from minasr.models.wav2vec2.folders import with_prefix
 from minasr.utils import log, warn_no_effect
 
 

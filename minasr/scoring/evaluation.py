@@ -79,7 +79,7 @@ def score_corpus(
     if len(unusable.rows) > max_unusable * len(corpus):
         unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
 
-    stand_ins = asr.family.stand_in_languages(asr.checkpoint, clips, options.language)
+    stand_ins = asr.decoder.stand_in_languages(clips, options.language)
     mine = _decode(asr, clips, stand_ins, _own_share(clips, world), options)
     shares = world.gather(list(takewhile(lambda _: not interrupted(), mine)))
     results = sorted(_Outcome(*result) for share in shares for result in share)

@@ -1,1 +1,1 @@
-"""Parakeet: `--model transducer`, and its CTC form. Read encoder.py, transducer.py, loss.py and search.py."""
+"""Parakeet: `--model transducer`, and its CTC form. Read encoder.py, and then transducer.py."""

@@ -1,28 +1,25 @@
-"""`--model transducer`: Parakeet's labels, recipe and decoding."""
+"""`--model transducer`, and `--model ctc` for Parakeet: the tokenizer, labels and recipe."""
 
-import math
-from collections.abc import Callable, Collection
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from minasr.config import TrainConfig
 from minasr.core.features import HOP, WINDOW
 from minasr.core.hf_files import ModelFiles
 from minasr.core.hf_weights import Weights, build_model
-from minasr.core.seq2seq_decoding import encode
+from minasr.core.text import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATION, CharacterMap, is_punctuation
 from minasr.core.types import SAMPLE_RATE, Batch, UserError
 from minasr.data.corpus import Corpus
-from minasr.decoding.long_form import SegmentingFamily
-from minasr.decoding.scorers import scorers_for
-from minasr.decoding.transducer import Hypothesis, beam_search, greedy_search
-from minasr.decoding.words import words_of
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily
-from minasr.models.family import UNKNOWN_LANGUAGE, Recipe, scaled_batch_seconds
+from minasr.models.family import UNKNOWN_LANGUAGE, Family, Recipe, scaled_batch_seconds
 from minasr.models.frozen import EncoderParts
 from minasr.models.parakeet.encoder import (
     FFT_SIZE,
@@ -32,15 +29,55 @@ from minasr.models.parakeet.encoder import (
     ParakeetForCTC,
     layer_inputs,
 )
-from minasr.models.parakeet.tokenizer import PieceTokenizer
 from minasr.models.parakeet.transducer import Transducer, TransducerConfig
-from minasr.options import DecodeOptions
-from minasr.records import Clip, Decoded, Word
+from minasr.records import Clip
 from minasr.text.labels import survey_folding, survey_labels, survey_markup
-from minasr.utils import warn_no_effect
 
 ENCODER_PARTS = EncoderParts("encoder", layer_inputs)
 FREEZABLE = {"front-end": r"encoder\.subsampling\.", "encoder": r"encoder\."}
+
+
+class PieceTokenizer:
+    """BPE pieces, in which "▁" stands for the space before a word."""
+
+    def __init__(self, stored: dict[str, Any], blank: int) -> None:
+        """`stored` is tokenizer.json."""
+        self.blank = blank
+        # Control tokens stay out of the BPE, so "<blank>" in a user's text is just text.
+        self.bpe = Tokenizer.from_str(json.dumps(stored | {"added_tokens": [], "post_processor": None}))
+        self.vocabulary = self.bpe.get_vocab() | {entry["content"]: entry["id"] for entry in stored["added_tokens"]}
+        written = {token: index for token, index in self.vocabulary.items() if not re.fullmatch("<.+>", token)}
+        self.pieces = {index: token.replace("▁", " ") for token, index in written.items()}
+        self.characters = set("".join(self.pieces.values()))
+        self.has_capitals = any(map(str.isupper, self.characters))
+        self._folds = CharacterMap(self._fold_character)
+
+    def _fold_character(self, character: str) -> str:
+        if character in self.characters:
+            return character
+        if character in APOSTROPHES:
+            return "'" if "'" in self.characters else ""
+        if INVISIBLE.match(character):
+            return ""
+        if is_punctuation(character) and character not in MEANINGFUL_PUNCTUATION:
+            return " "
+        return character.lower()
+
+    def fold(self, text: str) -> str:
+        """The label for a text: without the capitals and the punctuation that the vocabulary lacks."""
+        folded = " ".join(unicodedata.normalize("NFC", text).translate(self._folds).split())
+        return re.sub(r" (?=[,.?!:](?: |$))", "", folded)  # a quotation mark before it has left a space
+
+    def encode(self, text: str) -> list[int]:
+        label = self.fold(text)
+        encoding = self.bpe.encode(label)
+        for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token not in self.pieces:  # an unknown token would teach the model to write <unk>
+                raise UserError(f"the character {label[start]!r} is not in the model's vocabulary")
+        return encoding.ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(self.pieces.get(index, "") for index in ids).strip()
 
 
 def load_parakeet(
@@ -73,18 +110,14 @@ def parakeet_recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig)
     return Recipe(1e-4, batch_seconds, epochs=3, min_steps=60, layerdrop=0.0, train_layers=top_quarter)
 
 
-# `--model transducer`: Parakeet's labels, recipe and decoding.
-
 # config.json's model_type -> Transformers' class for it, and what its processor calls that kind
 ARCHITECTURES = {"parakeet_tdt": ("ParakeetForTDT", "tdt"), "parakeet_rnnt": ("ParakeetForRNNT", "rnnt")}
 
 
-class TransducerFamily(SegmentingFamily):
+class TransducerFamily(Family):
     name = "transducer"
     model_types = tuple(ARCHITECTURES)
     default_init = "nvidia/parakeet-tdt-0.6b-v3"
-    fusion_beam = 4
-    hotword_weight = 0.7  # a full reward puts more stray words in than it mends
     freezable = FREEZABLE | {"decoder": r"decoder\.|joint\."}
     heads = ("encoder_projector",)
     space = {"dropout": {"low": 0.0, "high": 0.2}}
@@ -102,8 +135,6 @@ class TransducerFamily(SegmentingFamily):
 
     def encoder_parts(self, model: Any) -> EncoderParts:
         return ENCODER_PARTS
-
-    # Training
 
     def adapt(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> None:
         survey_markup(clip.text for clip in corpus)
@@ -133,55 +164,10 @@ class TransducerFamily(SegmentingFamily):
         encoded, _ = teacher.encode(batch.audio, batch.audio_lengths)
         return teacher.logits_at(encoded, teacher.predict(batch.targets), output.positions)  # of the student's cells
 
-    # Decoding
-
-    def check_options(self, checkpoint: Checkpoint, options: DecodeOptions) -> None:
-        options.refuse("transducer", "prompt", "task")
-        if options.long_form == "timestamps":
-            raise UserError("--long-form timestamps is Whisper's. A transducer's recordings are cut at pauses.")
-        warn_no_effect(options.given("length_penalty"), "on a transducer")
-        super().check_options(checkpoint, options)
-
-    def default_batch_seconds(self, checkpoint: Checkpoint) -> float:
-        return 2 * super().default_batch_seconds(checkpoint)  # it has so few frames
-
-    def decode_batch(
-        self,
-        checkpoint: Checkpoint,
-        waves: list[np.ndarray],
-        languages: list[str | None],
-        options: DecodeOptions,
-        detect: Collection[int] = (),
-    ) -> list[Decoded]:
-        model, tokenizer, scorers = checkpoint.model, checkpoint.tokenizer, scorers_for(checkpoint, options)
-        encoded, frames = encode(model, waves)
-        if options.beam == 1 and not scorers:
-            found = [[best] for best in (checkpoint.greedy_search or greedy_search)(model, encoded, frames)]
-        else:
-            clips = zip(encoded, frames.tolist(), strict=True)
-            found = [beam_search(model, clip[:count], options.beam, scorers) for clip, count in clips]
-        results = []
-        for hypotheses, wave in zip(found, waves, strict=True):
-            texts = [(tokenizer.decode(each.tokens), each.score) for each in hypotheses[: options.nbest]]
-            words = self._words(checkpoint, hypotheses[0], len(wave) / SAMPLE_RATE) if options.words else []
-            results.append(replace(Decoded.best_of(texts), words=words))
-        return results
-
-    def _words(self, checkpoint: Checkpoint, hypothesis: Hypothesis, seconds: float) -> list[Word]:
-        """A token starts at the frame where it is written, and lasts for its duration or until the next."""
-        step, tokens = checkpoint.frame_seconds, []
-        for emission, following in pairwise([*hypothesis.emissions, None]):
-            assert emission is not None
-            end = min(emission.frame + max(emission.duration, 1), following.frame if following else math.inf)
-            text = checkpoint.tokenizer.pieces.get(emission.token, "")
-            tokens.append(Word(text, emission.frame * step, min(end * step, seconds), math.exp(emission.log_prob)))
-        return words_of(tokens)
-
-
-# `--model ctc` for Parakeet, whose tokens are pieces of words. Its vocabulary comes with it, and stays as it is.
-
 
 class ParakeetCTCFamily(CTCFamily):
+    """Its tokens are pieces of words. The vocabulary comes with the model, and stays as it is."""
+
     model_types = ("parakeet_ctc",)
     freezable = FREEZABLE
     heads = ("ctc_head",)
@@ -210,6 +196,3 @@ class ParakeetCTCFamily(CTCFamily):
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:
         return parakeet_recipe(checkpoint, corpus, config)
-
-    def default_batch_seconds(self, checkpoint: Checkpoint) -> float:
-        return 2 * super().default_batch_seconds(checkpoint)  # it has so few frames

@@ -1,25 +1,69 @@
-"""`--model ctc` for wav2vec2 and its variants: HuBERT, WavLM and MMS."""
+"""`--model ctc` for wav2vec2, HuBERT, WavLM and MMS; and `--model pretrain`, whose objective is in pretraining.py."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from minasr.config import TrainConfig
 from minasr.core.hf import build_wav2vec2, read_ctc_tokenizer
 from minasr.core.hf_files import ModelFiles
 from minasr.core.hf_weights import Weights
-from minasr.core.types import UserError
+from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.core.wav2vec2 import Encoder, Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily, alphabet_language
-from minasr.models.family import Recipe
+from minasr.models.family import Family, Recipe, preset, scaled_batch_seconds, with_prefix
 from minasr.models.frozen import EncoderParts
-from minasr.models.wav2vec2.folders import FREEZABLE, preset_files, with_prefix
 from minasr.models.wav2vec2.mms import MMSConfig, MMSEncoder, adapter_files, has_adapters, load_adapter, start_adapter
+from minasr.models.wav2vec2.pretraining import PretrainConfig, Wav2Vec2ForPreTraining
 from minasr.models.wav2vec2.wavlm import WavLMConfig, WavLMEncoder
+from minasr.records import Clip
 from minasr.text.labels import looks_english
 from minasr.utils import log
+
+FREEZABLE = {"front-end": r"\w+\.feature_extractor\.", "encoder": r"(?!lm_head|quantizer|project_)"}
+_LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": {  # for a CPU
+        **_LAYER_NORM,
+        "conv_dim": [32, 64, 96, 96, 96],
+        "conv_kernel": [80, 4, 3, 3, 2],
+        "conv_stride": [20, 2, 2, 2, 2],
+        "hidden_size": 128,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "intermediate_size": 512,
+        "num_conv_pos_embeddings": 32,
+        "num_conv_pos_embedding_groups": 8,
+        "attention_dropout": 0.0,
+        "layerdrop": 0.0,
+        "mask_time_length": 4,
+        "mask_time_min_masks": 0,
+        "num_codevectors_per_group": 64,
+        "codevector_dim": 64,
+        "proj_codevector_dim": 64,
+        "num_negatives": 50,
+    },
+    "base": {},
+    "large": {
+        **_LAYER_NORM,
+        "hidden_size": 1024,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "intermediate_size": 4096,
+    },
+}
+
+
+def preset_files(corpus: Corpus, size: str | None) -> ModelFiles:
+    """The folder of a new model."""
+    size = size or ("small" if corpus.seconds.sum() < 100 * 3600 else "base")
+    files = ModelFiles(f"the {size} preset", {})
+    files.set("config.json", asdict(PretrainConfig(**preset(PRESETS, size))))
+    return files
+
 
 # config.json's model_type -> Transformers' class for it, and minasr's config and encoder
 ARCHITECTURES: dict[str, tuple[str, type[Wav2Vec2Config], type[Encoder]]] = {
@@ -98,3 +142,59 @@ class Wav2Vec2Family(CTCFamily):
     def configure(self, checkpoint: Checkpoint, config: TrainConfig) -> None:
         if config.freeze == "all-but-adapter" and not has_adapters(checkpoint.files):
             raise UserError(f"{config.init} has no adapters. To train only its head, use --freeze encoder.")
+
+
+class PretrainingFamily(Family):
+    """wav2vec2 learns from audio alone."""
+
+    name = "pretrain"
+    model_types = ("wav2vec2",)
+    max_seconds = 10.0
+    needs_text = False
+    freezable = FREEZABLE
+    heads = ("quantizer", "project_hid", "project_q")
+    space = {"dropout": {"low": 0.0, "high": 0.2}}
+
+    def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
+        files.require("config.json", adapter_attn_dim=None)
+        files.update("config.json", architectures=["Wav2Vec2ForPreTraining"])
+        config = files.config(PretrainConfig)
+        config.mask_time_prob = config.mask_time_prob or PretrainConfig.mask_time_prob  # or there is no mask embedding
+        if weights is not None:
+            weights = {name: tensor for name, tensor in weights.items() if not name.startswith("lm_head.")}
+        return build_wav2vec2(lambda: Wav2Vec2ForPreTraining(config), config, files, weights), None
+
+    def new_files(self, corpus: Corpus, config: TrainConfig) -> ModelFiles:
+        return preset_files(corpus, config.size)
+
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
+        files.update("config.json", apply_spec_augment=True)
+        weights = weights and with_prefix(weights, "wav2vec2")
+        if weights and "quantizer.codevectors" not in weights:
+            log.warning("%s has no pre-training heads, so they start from random weights.", files.source)
+            random = self.build(files, None).model.state_dict()
+            weights = {name: tensor for name, tensor in random.items() if not name.startswith("wav2vec2.")} | weights
+        return self.build(files, weights)
+
+    def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
+        span = max(checkpoint.model.config.mask_time_length, 2)
+        if checkpoint.model.config.frame_count(round((clip.seconds or 0) * SAMPLE_RATE)) < span:
+            raise UserError(f"the audio is shorter than one mask of {span} frames; raise --min-seconds")
+        return []
+
+    def recipe(
+        self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
+    ) -> Recipe:
+        from_scratch = checkpoint.random_weights == "all"
+        lr = 1e-3 * math.sqrt(128 / checkpoint.model.config.hidden_size) if from_scratch else 5e-5
+        return Recipe(lr, scaled_batch_seconds(corpus.seconds, 24, min_clips=3), epochs=15, min_steps=1000)
+
+    def fault(self, checkpoint: Checkpoint, figures: dict[str, Any]) -> str | None:
+        perplexity, groups = figures.get("perplexity"), checkpoint.model.config.num_codevector_groups
+        if perplexity is None or perplexity > 1.5 * groups:
+            return None
+        return (
+            f"The codebook has collapsed: its perplexity is {perplexity:.1f} over {groups} groups, so nearly "
+            "every frame gets the same code and the loss means nothing. Start again with a lower --lr, a larger "
+            "--batch-seconds, or more varied audio."
+        )

@@ -1,5 +1,8 @@
 """MMS: wav2vec2 with a small adapter after each layer. Each language has its own adapters and CTC head.
 
+Its folder has a file of those weights for each language, and a vocab.json with an alphabet for each. In
+tokenizer_config.json, `target_lang` names the language of the main weights. Other CTC folders have none.
+
 Pratap et al., 2023, "Scaling Speech Technology to 1,000+ Languages".
 """
 
@@ -52,11 +55,6 @@ class AdapterLayer(Layer):
 class MMSEncoder(Encoder):
     def make_layer(self, config: MMSConfig, index: int) -> nn.Module:
         return AdapterLayer(config)
-
-
-# MMS's folders: one file of adapter and head weights for each language, and a vocab.json with an alphabet for each.
-#
-# tokenizer_config.json's `target_lang` names the language of the main weights. Other CTC folders have none.
 
 
 def has_adapters(files: ModelFiles) -> bool:

@@ -1,0 +1,147 @@
+"""What the recogniser asks of a model: to decode a batch of short clips, and to decode long recordings."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.decoding.guards import spans_within, with_skipped_speech
+from minasr.decoding.recordings import Piece, cut_at_pauses
+from minasr.decoding.scorers import scorers_for
+from minasr.decoding.word_times import shifted
+from minasr.models.checkpoint import Checkpoint
+from minasr.options import DecodeOptions
+from minasr.records import Clip, Decoded, Progress, Recording, Results, TimedWarning
+from minasr.text.normalizers import join_texts
+from minasr.utils import return_freed_memory, warn_no_effect
+
+P = TypeVar("P", bound=Piece)
+BYTES_A_SECOND = 25e6  # of audio: about what wav2vec2's front end needs, which is the most of any model
+
+
+class Decoder:
+    """There is a subclass for each kind of model. This class itself serves a family that does its own decoding."""
+
+    fusion_beam = 5  # the default beam with --lm or --hotwords
+    hotword_weight = 1.0  # the default reward for each letter
+    times_from_attention = False  # if so, word times can stray into music beside the speech
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.model, self.tokenizer = checkpoint, checkpoint.model, checkpoint.tokenizer
+
+    def check(self, options: DecodeOptions) -> None:
+        """Refuse what this model cannot do, before any work is done."""
+        if not options.lm:
+            warn_no_effect(options.given("lm_weight", "lm_bonus"), "without --lm")
+        if not options.hotwords:
+            warn_no_effect(options.given("hotword_weight"), "without --hotwords")
+        scorers_for(self.checkpoint, options)
+
+    def stand_in_languages(self, clips: list[Clip], asked: str | None) -> dict[str, str]:
+        """Each of the rows' languages that the model lacks -> the one to decode them as."""
+        return {}
+
+    def one_pass_seconds(self, options: DecodeOptions) -> float:
+        """A longer recording goes to `decode_long`."""
+        return 60.0
+
+    def default_batch_seconds(self) -> float:
+        device = self.checkpoint.device
+        if device.type == "cuda":
+            return seconds_that_fit(device, BYTES_A_SECOND, least=30, most=2000)
+        return 60.0 if device.type == "cpu" else 240.0
+
+    def cost(self, seconds: float) -> float:
+        """A clip's seconds -> the seconds that it takes in a batch."""
+        return max(seconds, 0.1)
+
+    def batches(self, pieces: Iterable[P], options: DecodeOptions) -> Iterator[list[P]]:
+        """Group pieces as they come. Each is padded to the longest of its batch, and so costs as much as that."""
+        budget = options.batch_seconds or self.default_batch_seconds()
+        batch, max_cost = list[P](), 0.0
+        for piece in pieces:
+            own_cost = self.cost(piece.seconds)
+            if batch and (len(batch) + 1) * max(max_cost, own_cost) > budget:
+                yield batch
+                batch, max_cost = [], 0.0
+            batch.append(piece)
+            max_cost = max(max_cost, own_cost)
+        if batch:
+            yield batch
+
+    def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
+        waves, languages = [piece.wave for piece in batch], [piece.language for piece in batch]
+        return self.checkpoint.family.decode_batch(self.checkpoint, waves, languages, options)
+
+    def decode_long(self, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
+        return self.checkpoint.family.decode_long(self.checkpoint, recordings, options, progress)
+
+
+def seconds_that_fit(gpu: torch.device, bytes_a_second: float, least: float, most: float) -> float:
+    """In half of the free memory, since the figure for a second of audio is an estimate."""
+    unused_reserve = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    free_bytes = torch.cuda.mem_get_info(gpu)[0] + unused_reserve
+    return min(max(free_bytes / 2 / bytes_a_second, least), most)
+
+
+class SegmentDecoder(Decoder):
+    """For a search over a whole segment, as a transducer's or an encoder-decoder's. Long audio is cut at pauses."""
+
+    window_seconds = 30.0  # the most audio that the model takes at once
+
+    def one_pass_seconds(self, options: DecodeOptions) -> float:
+        return self.window_seconds
+
+    def segments(self, index: int, recording: Recording) -> Iterator[Piece]:
+        """A model that was trained on short clips gets segments of about their length."""
+        median, longest = self.checkpoint.meta.trained_seconds or (math.inf, math.inf)
+        limit = min(max(2 * longest, 10.0), self.window_seconds)
+        for start, wave in cut_at_pauses(recording.stream(), limit, min_seconds=median / 2 if longest < 20 else None):
+            speech = spans_within(recording.speech or [], start, len(wave) / SAMPLE_RATE)
+            yield Piece(index, wave, recording.language, start=start, speech=speech)
+
+    def decode_long(self, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
+        """Segments are independent, so they are batched across recordings."""
+        options = replace(options, guards=True, words=options.words or options.vad)  # word times show skipped speech
+        so_far: dict[int, list[tuple[float, Decoded]]] = {index: [] for index in recordings}  # each with its start
+        errors: dict[int, str] = {}
+
+        def all_segments() -> Iterator[Piece]:
+            for index, recording in recordings.items():
+                try:
+                    yield from self.segments(index, recording)
+                except UserError as error:
+                    errors[index] = str(error)
+
+        def decode(pieces: list[Piece]) -> list[Decoded]:
+            return [result for batch in self.batches(pieces, options) for result in self.decode_batch(batch, options)]
+
+        def finished(index: int) -> tuple[int, Decoded]:
+            return index, replace(_joined(so_far.pop(index)), error=errors.get(index))
+
+        for batch in self.batches(all_segments(), options):  # not prefetched, which would hold 12 minutes more
+            return_freed_memory()
+            results = with_skipped_speech(batch, self.decode_batch(batch, options), decode)
+            for piece, result in zip(batch, results, strict=True):
+                so_far[piece.recording].append((piece.start, result))
+                progress(piece.seconds)
+            yield from map(finished, [index for index in so_far if index < batch[-1].recording])
+        yield from map(finished, list(so_far))
+
+
+def _joined(parts: list[tuple[float, Decoded]]) -> Decoded:
+    """One transcript from those of a recording's segments. Its language is the one with the most text."""
+    whole, letters, previous = Decoded(join_texts(part.text for _, part in parts)), Counter[str | None](), None
+    for start, part in parts:
+        whole.words += shifted(part.words, start)
+        if previous not in (None, part.language):
+            whole.warnings.append(TimedWarning(start, f"the language changes from {previous} to {part.language}"))
+        whole.warnings += [TimedWarning(start, warning) for warning in part.warnings]
+        letters[part.language] += len(part.text)
+        previous = part.language
+    whole.language = max(letters, key=letters.__getitem__, default=None)
+    return whole
