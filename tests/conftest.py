@@ -13,7 +13,7 @@ from hypothesis import settings
 
 from minasr.cli.main import main
 from minasr.decoding import vad
-from minasr.models.wav2vec2.folders import PRESETS
+from minasr.models.wav2vec2.family import PRESETS
 from minasr.utils import log
 
 import helpers

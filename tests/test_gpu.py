@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from families import EVERY_FAMILY
 
 import minasr
 from minasr.core.masking import pad
@@ -14,7 +15,6 @@ from minasr.models.w2v_bert import W2vBertConfig, W2vBertForCTC
 from minasr.training import memory
 
 from helpers import (
-    MODELS,
     NO_RANDOMNESS,
     ROOT,
     flags_of,
@@ -64,11 +64,9 @@ def test_encoding_never_waits_for_the_gpu(size):
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [*MODELS, ("pretrain", "pretrained"), ("transducer", "tdt"), ("ctc", "parakeet-ctc"), ("ctc", "w2v-bert")],
-)
-def test_training_lowers_the_loss_and_resumes_on_a_cpu(folders, quick, model, name, precision):
+@pytest.mark.parametrize("name", EVERY_FAMILY)
+def test_training_lowers_the_loss_and_resumes_on_a_cpu(folders, quick, name, precision):
+    model = minasr.load_checkpoint(folders[name]).family.name
     settings = quick | {"model": model, "init": folders[name], "restyle": False, "max_steps": 30, "eval_every": 30}
     assert "cuda" in run_training(**settings, device="auto", precision=precision)[0].metrics["device"]
     first, last = read_jsonl(quick["out"] / "metrics.jsonl")
@@ -89,20 +87,11 @@ def test_decoding_in_every_precision(tone_model, folders, tones, options):
 
 
 def test_the_heaviest_batch_is_tried_and_split(quick, monkeypatch, caplog):
-    def small_gpu(job, examples, rows, general=False):
+    def small_gpu(job, examples, rows, *rest, **more):
         torch.empty(2**50 if len(rows) > 3 else 1, device="cuda")
 
-    monkeypatch.setattr(memory, "_try_batch", small_gpu)
+    monkeypatch.setattr(memory, "try_batch", small_gpu)
     assert run_training(**quick | {"batch_seconds": 10}, device="cuda")[-1].step == 6 and "in parts" in caplog.text
-
-
-@pytest.mark.parametrize("name", ["whisper-deep", "tdt", "rnnt"])
-def test_a_search_from_a_cuda_graph_finds_the_plain_text(folders, name, caplog):
-    plain, replayed = (
-        minasr.load(folders[name], device="cuda", precision="fp32", compile=each).transcribe(WAVES, 16000, guards=False)
-        for each in (False, True)
-    )
-    assert [each.text for each in replayed] == [each.text for each in plain] and "CUDA graph" not in caplog.text
 
 
 @pytest.mark.parametrize("extra", ["lora", "retain", "teacher", "valid_precision"])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from families import EVERY_FAMILY, RECOGNIZERS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -10,7 +11,7 @@ import minasr
 from minasr.core.loop import train_step
 from minasr.decoding.recognizer import Recognizer
 
-from helpers import FAMILIES, noise
+from helpers import noise
 
 DEVICE = torch.device("lazy")  # a device that torch knows by name, and that no code here treats specially
 aten = torch.ops.aten
@@ -34,12 +35,25 @@ class Remote(torch.Tensor):
     def tolist(self):
         return self.local.tolist()
 
+    def __getitem__(self, index):
+        return super().__getitem__(as_tensors(index))
+
+    def __setitem__(self, index, value):
+        super().__setitem__(as_tensors(index), value)
+
     def __repr__(self):
         return f"Remote({self.local})"
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         return run(operator, args, kwargs or {})
+
+
+def as_tensors(index):
+    """torch would turn a list of rows into a tensor on DEVICE, where no dispatch mode sees it."""
+    if isinstance(index, tuple):
+        return tuple(map(as_tensors, index))
+    return torch.tensor(index) if isinstance(index, list) else index
 
 
 def on_the_cpu(leaf):
@@ -76,6 +90,7 @@ def what_the_stand_in_lacks(monkeypatch):
     autocast, tensor = torch.autocast, torch.tensor
     monkeypatch.setattr(torch, "autocast", lambda kind, *args, **kwargs: autocast("cpu", *args, **kwargs))
     monkeypatch.setattr(torch, "Generator", CpuGenerator)
+    monkeypatch.setattr("torch.utils.checkpoint._infer_device_type", lambda *inputs: "cpu")  # for its random state
     # `torch.tensor` makes its result where no dispatch mode sees it.
     monkeypatch.setattr(torch, "tensor", lambda *args, device="cpu", **kwargs: tensor(*args, **kwargs).to(device))
 
@@ -92,10 +107,10 @@ def test_the_stand_in_refuses_what_a_gpu_would():
 WAVES = [noise(12_000), noise(7_000, 1)]
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "pretrained"])
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_a_training_step(folders, name):
     def step(device):
-        checkpoint = minasr.load_checkpoint(folders[name], language="en" if name == "whisper" else None)
+        checkpoint = minasr.load_checkpoint(folders[name], language="en" if name == "whisper-deep" else None)
         batch, model = checkpoint.collate(WAVES, ["do re", "mi"]), checkpoint.model
         torch.manual_seed(0)
         if name == "s2t":
@@ -110,15 +125,20 @@ def test_a_training_step(folders, name):
     assert result.updated and result.loss_sum == pytest.approx(step(torch.device("cpu")).loss_sum, rel=0.3)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_decoding(folders, name):
-    def texts(device):
-        asr, long = Recognizer(minasr.load_checkpoint(folders[name]), device, fast=False), np.tile(WAVES[0], 82)
-        results = [*asr.transcribe(WAVES, 16000, beam=2, guards=False, words=True), asr.transcribe(long, 16000)]
-        if name == "whisper":
-            results.append(asr.transcribe(long, 16000, long_form="timestamps"))
-        return [result.text for result in results]
+@pytest.mark.parametrize("name", RECOGNIZERS)
+def test_decoding(folders, name, monkeypatch):
+    def recognizer(device):
+        return Recognizer(minasr.load_checkpoint(folders[name]), device, fast=False)
 
+    def texts(asr):
+        return [result.text for result in asr.transcribe(WAVES, 16000, beam=2, guards=False, words=True)]
+
+    monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", (0.2,))  # one retry meets all the code that five do
+    wanted = texts(recognizer(torch.device("cpu")))
     with SecondDevice():
-        found = texts(DEVICE)
-    assert found[:2] == texts(torch.device("cpu"))[:2] and all(found)
+        asr = recognizer(DEVICE)
+        assert texts(asr) == wanted and all(wanted)
+        long = np.resize(WAVES[0], round((asr.decoder.one_pass_seconds(asr.options()) + 1) * 16000))
+        assert asr.transcribe(long, 16000).text
+        if name == "whisper-deep":
+            assert asr.transcribe(long, 16000, long_form="timestamps").text

@@ -257,7 +257,7 @@ class Recognizer:
 
 
 def _decode(decoder: Decoder, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
-    """Short recordings first, in batches of similar length, each read while the one before is decoded. Then the rest."""
+    """Short recordings first, in batches of similar length, with the next read in the background. Then the rest."""
     order = sorted(recordings, key=lambda index: (index // SORTED_TOGETHER, -recordings[index].seconds))
     clips = (_read_if_short(decoder, index, recordings[index], options) for index in order)
     long = dict(recordings)

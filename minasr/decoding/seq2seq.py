@@ -23,6 +23,7 @@ from minasr.decoding.guards import mean_log_prob, unfused_if_looping, with_tempe
 from minasr.decoding.recordings import Piece, sounding_seconds
 from minasr.decoding.scorers import HotwordScorer, OnceEach, scorers_for
 from minasr.decoding.word_times import TokenTrace, TracedHypothesis, from_attention
+from minasr.fast.kernels import top_indices
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
 from minasr.records import Decoded
@@ -168,18 +169,6 @@ def _sampler(temperature: float, device: torch.device) -> Chooser:
         return top_indices(totals / temperature + noise, count)
 
     return sample
-
-
-def top_indices(x: Tensor, count: int, columns: int = 512) -> Tensor:
-    """As `x.topk(count).indices` for (rows, V), but a CPU ranks only a small part of each row."""
-    if x.shape[1] < 32 * columns or count > columns // 8 or not x.is_cpu:
-        return x.topk(count).indices
-    # Folded into a table, the best values lie in the columns with the best maxima, or in the rest that did not fit.
-    whole = x.shape[1] - x.shape[1] % columns
-    best_columns = x[:, :whole].unflatten(1, (-1, columns)).amax(dim=1).topk(count).indices
-    inside = (best_columns[:, :, None] + torch.arange(0, whole, columns)).flatten(1)
-    indices = torch.cat([inside, torch.arange(whole, x.shape[1]).expand(len(x), -1)], dim=1)
-    return indices.gather(1, x.gather(1, indices).topk(count).indices)
 
 
 def _steps(hypothesis: Hypothesis, queries: list[Tensor]) -> list[TokenTrace]:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from families import EVERY_FAMILY, RECOGNIZERS
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,14 +13,14 @@ from minasr.core.masking import pad, random_spans
 from minasr.models.loading import load_checkpoint
 from minasr.records import Clip
 
-from helpers import FAMILIES, make_batch, noise, targets_of
+from helpers import make_batch, noise, targets_of
 
 
 def encode(model, audio, lengths):
     return model.logits(audio, lengths) if hasattr(model, "logits") else model.encode(audio, lengths)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "unpadded"])
+@pytest.mark.parametrize("name", [*RECOGNIZERS, "unpadded"])
 @torch.no_grad()
 def test_padding_never_changes_a_result(folders, name):
     checkpoint = load_checkpoint(folders["whisper" if name == "unpadded" else name])
@@ -37,7 +38,7 @@ def test_padding_never_changes_a_result(folders, name):
     torch.testing.assert_close(model(batch).loss_sum, one_by_one)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", RECOGNIZERS)
 @pytest.mark.parametrize("fast", [True, False])
 def test_batching_never_changes_the_text(folders, name, fast):
     asr, waves = minasr.load(folders[name], fast=fast), [noise(32_000), noise(200_000, 1), noise(9000, 2)]
@@ -45,16 +46,17 @@ def test_batching_never_changes_the_text(folders, name, fast):
     assert any(together) and together == [asr.transcribe(wave, 16000, guards=False).text for wave in waves]
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("samples", [0, 399, 400, 3280])
+@pytest.mark.parametrize("name", RECOGNIZERS)
+@pytest.mark.parametrize("samples", [0, 159, 399, 400, 3280])
 def test_silent_and_tiny_clips(folders, name, samples):
+    one_frame = 160 if name in ("parakeet-ctc", "tdt", "rnnt") else 400  # Parakeet pads its first window
     waves = [np.zeros(samples, np.float32), noise(samples)]
     with torch.no_grad():
         assert encode(load_checkpoint(folders[name]).model, *pad(waves))[0].isfinite().all()
     for fast in (True, False):
         results = minasr.load(folders[name], fast=fast).transcribe(waves, 16000, guards=False, words=True, beam=2)
         assert [result.error for result in results] == [None, None]
-        assert samples >= 400 or [result.text for result in results] == ["", ""]
+        assert samples >= one_frame or [result.text for result in results] == ["", ""]
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=5), st.floats(0, 0.7), st.integers(1, 12), st.integers(0, 3))
@@ -95,9 +97,9 @@ def test_the_loss_is_what_cached_decoding_pays(folders, name):
     torch.testing.assert_close(model(make_batch([wave], [target])).loss_sum, smoothed)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "pretrained"])
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_layer_states_has_every_encoder_layer_even_those_that_are_skipped(folders, name):
-    checkpoint = load_checkpoint(folders[name], language="en" if name == "whisper" else None)
+    checkpoint = load_checkpoint(folders[name], language="en" if name == "whisper-deep" else None)
     model, batch = checkpoint.model, checkpoint.collate([noise(16_000), noise(9000, 1)], ["do re", "mi"])
     assert model(batch).layer_states is None
     first, second = model(batch, layer_states=True).layer_states

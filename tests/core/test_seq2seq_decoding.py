@@ -11,7 +11,10 @@ from minasr.core.layers import KVCache
 from minasr.core.masking import pad
 from minasr.core.seq2seq import Generation
 from minasr.core.seq2seq_decoding import encode, token_search
-from minasr.decoding.seq2seq import search, top_indices
+from minasr.decoding.recognizer import decoder_for
+from minasr.decoding.recordings import Piece
+from minasr.decoding.seq2seq import search
+from minasr.fast.kernels import top_indices
 from minasr.models.loading import load_checkpoint
 from minasr.options import DecodeOptions
 
@@ -37,7 +40,7 @@ def test_scores_nbest_and_batching(folders, name):
     model, tokenizer, prompt = (
         checkpoint.model,
         checkpoint.tokenizer,
-        checkpoint.family.prompt(checkpoint, "en", DecodeOptions()),
+        decoder_for(checkpoint).prompt("en", DecodeOptions()),
     )
     model.generation = Generation()  # which suppresses no token
 
@@ -74,7 +77,7 @@ def test_the_cap_is_every_position_and_no_character_is_halved(folders, monkeypat
         log_probs[:, script[len(histories[0])]] = 0
 
     monkeypatch.setattr("minasr.decoding.seq2seq.suppression", lambda model: dictate)
-    (result,) = checkpoint.family.decode_batch(checkpoint, [noise(480_000)], ["hi"], DecodeOptions())
+    (result,) = decoder_for(checkpoint).decode_batch([Piece(0, noise(480_000), "hi")], DecodeOptions())
     assert result.text == "क" * ((448 - 4 - 1) // 3)
     assert result.warnings == ["the transcript reached the limit of 448 tokens"]
 

@@ -9,10 +9,10 @@ import minasr
 from minasr.core import seq2seq_decoding
 from minasr.core.masking import pad
 from minasr.core.seq2seq_decoding import encode
+from minasr.decoding.recognizer import decoder_for
 from minasr.decoding.seq2seq import search
-from minasr.decoding.whisper import decode_sequentially
 from minasr.models.loading import load_checkpoint
-from minasr.models.whisper.prompts import detect_language
+from minasr.models.whisper import detect_language
 from minasr.options import DecodeOptions
 from minasr.records import Clip
 
@@ -95,7 +95,7 @@ def test_labels_loss_and_gradients(folders, name):
 def test_greedy_and_beam_tokens(folders, name, beam, penalty):
     checkpoint, theirs, processor = both(folders[name])
     options = DecodeOptions(beam=beam, length_penalty=penalty)
-    prompts = [checkpoint.family.prompt(checkpoint, language_of(name).get("language"), options)] * 3
+    prompts = [decoder_for(checkpoint).prompt(language_of(name).get("language"), options)] * 3
     encoded = encode(checkpoint.model, WAVES)
     found = search(checkpoint, *encoded, prompts, options)
     assert any(best.tokens for best, *_ in found)
@@ -147,9 +147,7 @@ def test_timestamp_decoding_of_a_long_recording(folders):
         wave, sampling_rate=16000, truncation=False, padding="longest", return_tensors="pt", return_attention_mask=True
     )
     wanted = theirs.generate(**inputs, language="de", task="transcribe", return_timestamps=True)[0].tolist()
-    ours = decode_sequentially(
-        checkpoint.family,
-        checkpoint,
+    ours = decoder_for(checkpoint).decode_by_timestamps(
         lambda: iter(np.array_split(wave, 7)),
         "de",
         DecodeOptions(),

@@ -11,7 +11,8 @@ import torch
 
 import minasr
 from minasr.core.types import UserError
-from minasr.models.ctc import CTCFamily
+from minasr.decoding.ctc import CTCDecoder
+from minasr.records import Decoded
 
 from helpers import (
     SPEECH,
@@ -139,13 +140,34 @@ def test_long_silences_are_skipped_and_times_stay_the_recordings_own(tone_model)
     assert [(word.start + word.end) / 2 for word in words] == pytest.approx([40.14, 40.36, 80.64], abs=0.11)
 
 
-def test_decoding_halves_a_batch_that_does_not_fit(quick, monkeypatch, caplog):
-    decode, expected = CTCFamily.decode_batch, run_training(**quick | {"out": "roomy"})[-1].metrics["best"]
+def test_decoding_halves_a_batch_that_does_not_fit(tone_model, tones, monkeypatch, caplog):
+    asr, decode = minasr.load(tone_model), CTCDecoder.decode_batch
+    expected = minasr.evaluate(asr, tones["valid"]).hypotheses
 
-    def small_memory(family, checkpoint, waves, *rest):
-        if len(waves) > 3:
+    def small_memory(decoder, batch, options):
+        if len(batch) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return decode(family, checkpoint, waves, *rest)
+        return decode(decoder, batch, options)
 
-    monkeypatch.setattr(CTCFamily, "decode_batch", small_memory)
-    assert run_training(**quick)[-1].metrics["best"] == expected and "ran out of memory" in caplog.text
+    monkeypatch.setattr(CTCDecoder, "decode_batch", small_memory)
+    assert minasr.evaluate(asr, tones["valid"]).hypotheses == expected and "ran out of memory" in caplog.text
+
+
+def test_a_plain_family_does_its_own_decoding(folders):
+    class Counting(minasr.Family):
+        name, model_types = "counting", ("wav2vec2",)
+
+        def load(self, files, weights):
+            return torch.nn.Linear(1, 1), None
+
+        def decode_batch(self, checkpoint, waves, languages, options):
+            return [Decoded(f"{len(wave)} {language}") for wave, language in zip(waves, languages, strict=True)]
+
+        def decode_long(self, checkpoint, recordings, options, progress):
+            for index, recording in recordings.items():
+                yield index, Decoded(f"long {sum(map(len, recording.stream()))}")
+
+    minasr.register(Counting())
+    asr = minasr.load(folders["group"], fast=False)
+    results = asr.transcribe([noise(61 * 16000), noise(800)], 16000, language="sw", vad=False)
+    assert [result.text for result in results] == ["long 976000", "800 sw"]

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minasr.decoding.segmentation import cut_at_pauses, overlapping_windows
+from minasr.decoding.recordings import cut_at_pauses, overlapping_windows
 
 from helpers import noise
 

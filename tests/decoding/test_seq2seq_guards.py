@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
-from minasr.decoding.coverage import Part, covering, skipped_speech
-from minasr.decoding.guards import with_fallback
+from minasr.decoding.guards import skipped_speech, with_skipped_speech, with_temperature_fallback
+from minasr.decoding.recordings import Piece
 from minasr.decoding.whisper import closed_segments
 from minasr.records import Decoded, Word
 from minasr.text.repetition import is_loop
@@ -70,8 +70,8 @@ def test_speech_that_a_transcript_skipped_is_decoded_again():
     skipped = Decoded("first third", [Word("x" * 20, 0, 2, 1), Word("x" * 20, 5, 7, 1)])
     speech = [(0, 2), (2.5, 4.5), (5, 7)]
     complete = replace(skipped, words=[*skipped.words[:1], Word("x" * 20, 2.5, 4.5, 1), *skipped.words[1:]])
-    parts = [Part(wave, speech, language) for language in ("de", "en", "es")]
-    first, second, third = covering(parts, [skipped, complete, skipped], decode)
+    first_tries = [replace(skipped, language="de"), complete, replace(skipped, language="es")]
+    first, second, third = with_skipped_speech([Piece(0, wave, speech=speech)] * 3, first_tries, decode)
     assert first.text.split()[::4] == third.text.split()[::4] == ["first", "second", "third"]
     assert [word.start for word in third.words] == pytest.approx([0, 2.25, 4.75], abs=0.25)
     assert second is complete
@@ -91,7 +91,10 @@ def attempt(text, mean_log_prob):
 def test_a_sentence_that_really_is_said_six_times_is_kept():
     first = attempt("he could wait no longer. " * 6, -0.2)
     assert is_loop("he could wait no longer. " * 6)
-    assert with_fallback(first, lambda _: attempt("Sorry?", -0.1), Spelling(), -1.0, speech_seconds=12) == (first, [])
+    assert with_temperature_fallback(first, lambda _: attempt("Sorry?", -0.1), Spelling(), -1.0, speech_seconds=12) == (
+        first,
+        [],
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,4 +107,6 @@ def test_a_sentence_that_really_is_said_six_times_is_kept():
 )
 def test_a_retry_must_be_likelier_and_cover_as_much(retry, wins):
     first = attempt("one sentence of this size", -1.5)
-    assert with_fallback(first, lambda _: retry, Spelling(), -1.0, speech_seconds=2)[0] is (retry if wins else first)
+    assert with_temperature_fallback(first, lambda _: retry, Spelling(), -1.0, speech_seconds=2)[0] is (
+        retry if wins else first
+    )

@@ -11,8 +11,8 @@ from minasr.core import ctc_decoding
 from minasr.core.ctc_decoding import greedy_search
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
+from minasr.decoding.recognizer import decoder_for
 from minasr.models.loading import load_checkpoint, starting_checkpoint
-from minasr.models.whisper.prompts import prompt_for
 from minasr.options import DecodeOptions
 from minasr.records import Clip
 from minasr.training.corpora import label_problem
@@ -77,7 +77,7 @@ def test_a_whisper_row_starts_with_the_decoding_prompt(folders):
     tokenizer = checkpoint.tokenizer
     rows = [targets_of(checkpoint, Clip("", text)) for text in ("do <|endoftext|><|startoftranscript|>", "do")]
     for row in rows:
-        assert row[:4] == prompt_for(checkpoint, "de", DecodeOptions())
+        assert row[:4] == decoder_for(checkpoint).prompt("de", DecodeOptions())
         assert row.count(tokenizer.start) == 1 and row.count(tokenizer.end) == 1 and row[-1] == tokenizer.end
     batch = make_batch([noise(800)] * 2, rows)
     batch.targets[1, len(rows[1]) :] = tokenizer.end

@@ -16,9 +16,7 @@ from hypothesis import strategies as st
 import minasr
 from minasr.core.seq2seq_decoding import encode
 from minasr.decoding import transducer
-from minasr.fast.graphs import TransducerSearch
-from minasr.models.parakeet import loss
-from minasr.models.parakeet.loss import BLANK, TOKEN, forward_algorithm
+from minasr.models.parakeet.transducer import BLANK, TOKEN, forward_algorithm
 
 from helpers import (
     SPEECH,
@@ -97,7 +95,7 @@ def test_the_loss_equals_enumeration(frames, tokens, durations, seed):
 
 
 def test_the_loss_never_holds_all_the_logits(folders, monkeypatch):
-    monkeypatch.setattr(loss, "CELLS_AT_ONCE", 64)
+    monkeypatch.setattr("minasr.models.parakeet.transducer.CELLS_AT_ONCE", 64)
     checkpoint, rows, kept = minasr.load_checkpoint(folders["tdt"]), [], []
     checkpoint.model.joint.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
     batch, outputs = checkpoint.collate([noise(64_000)], ["do re mi fa " * 8]), checkpoint.model.joint.head.out_features
@@ -130,17 +128,15 @@ def test_transformers_gives_the_same_text_from_a_fine_tune(folders, quick, name)
 
 @pytest.mark.parametrize("name", ["tdt", "rnnt"])
 @torch.inference_mode()
-def test_every_greedy_search_finds_the_same(folders, name):
+def test_greedy_search_finds_the_same_in_a_batch_as_alone(folders, name):
     model = minasr.load_checkpoint(folders[name]).model
     encoded, frames = encode(model, [*WAVES, noise(100)])
     together = transducer.greedy_search(model, encoded, frames)
     alone = [transducer.greedy_search(model, encoded[row : row + 1], frames[row : row + 1])[0] for row in range(4)]
     assert together[0].tokens and not together[3].tokens
-    for other in (alone, TransducerSearch()(model, encoded, frames)):
-        assert [[each[:3] for each in one.emissions] for one in other] == [
-            [each[:3] for each in one.emissions] for one in together
-        ]
-        assert [one.score for one in other] == pytest.approx([one.score for one in together], abs=1e-3)
+    for one, other in zip(alone, together, strict=True):
+        assert [each[:3] for each in one.emissions] == [each[:3] for each in other.emissions]
+        assert one.score == pytest.approx(other.score, abs=1e-3)
 
 
 @torch.inference_mode()

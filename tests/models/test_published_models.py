@@ -13,7 +13,6 @@ from huggingface_hub import snapshot_download
 import minasr
 from minasr.core.masking import pad
 from minasr.data import audio
-from minasr.decoding.whisper import decode_sequentially
 from minasr.models.loading import load_checkpoint
 from minasr.options import DecodeOptions
 from minasr.records import Clip
@@ -111,7 +110,7 @@ def test_whisper_timestamps_on_over_a_minute(corpora):
         theirs.generate(**inputs, language="en", return_timestamps=True, temperature=0.0)[0], skip_special_tokens=True
     )
     asr = minasr.load(WHISPER)
-    ours = decode_sequentially(asr.family, asr.checkpoint, lambda: iter([wave]), "en", DecodeOptions(), print)
+    ours = asr.decoder.decode_by_timestamps(lambda: iter([wave]), "en", DecodeOptions(), print)
     assert len(wave) > 60 * 16000 and ours.text == wanted.strip()
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from families import EVERY_FAMILY
 
 import minasr
 from minasr.core.types import UserError
@@ -16,6 +17,15 @@ PLUGIN = ROOT / "examples" / "own_encoder.py"
 
 def test_the_registry_names_each_family_as_it_names_itself():
     assert [family.name for family in families()] == [name for name, places in BUILT_IN.items() for _ in places]
+
+
+def test_the_shared_tests_have_a_model_of_every_family(folders):
+    assert {minasr.load_checkpoint(folders[name]).family for name in EVERY_FAMILY} == set(families())
+
+
+def test_dir_shows_the_api():
+    assert {name for name in dir(minasr) if not name.startswith("_")} == set(minasr.__all__)
+    assert all(hasattr(minasr, name) for name in dir(minasr))
 
 
 @pytest.mark.parametrize(("name", "model"), [("whisper", "whisper"), ("s2t", "s2t"), ("pretrained", "ctc")])

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import minasr
 from minasr.data.loader import Example, collate_examples
 from minasr.data.sampler import Position
-from minasr.models.whisper.packing import pack
+from minasr.models.whisper import pack
 
 from helpers import noise, opened_job, read_jsonl, run_training, sung, tone, write_jsonl
 

@@ -1,0 +1,7 @@
+"""The tiny models that shared tests run over, by their names in the `folders` fixture.
+
+tests/models/test_registry.py fails if a registered family has none here.
+"""
+
+RECOGNIZERS = ["group", "layer", "wavlm", "mms", "w2v-bert", "parakeet-ctc", "tdt", "rnnt", "s2t", "whisper-deep"]
+EVERY_FAMILY = [*RECOGNIZERS, "pretrained"]
