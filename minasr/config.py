@@ -1,21 +1,27 @@
 """Every setting of a run, as plain data. The flags and the TOML keys are these fields."""
 
 import difflib
-import math
 import os
 import re
 import tomllib
-import typing
 import unicodedata
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import Field, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from minasr.core.languages import TASKS
 from minasr.core.types import UserError
 from minasr.data.formats.sources import absolute_source, as_list, parse_source, sample_folder
 from minasr.data.formats.textfile import numbered_lines
-from minasr.options import ReadOptions, flag, setting
+from minasr.options import (
+    CorpusOptions,
+    HardwareOptions,
+    LanguageOptions,
+    ReadOptions,
+    flag,
+    setting,
+    takes_list,
+    value_type,
+)  # fmt: skip
 from minasr.text.normalizers import NORMALIZERS, Orthography
 
 CORPORA = ("train", "valid", "test")
@@ -25,7 +31,7 @@ MODEL_PATHS = ("init", "teacher", "lm")
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
+class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     """None means a default that suits the model and the corpus. A run records what it chose in settings.json."""
 
     model: str | None = setting(
@@ -35,7 +41,7 @@ class TrainConfig:
     init: str | None = setting(
         "Start from this hub name, model folder or run folder, or from random weights with 'scratch'",
         auto="facebook/wav2vec2-base-960h for ctc, nvidia/parakeet-tdt-0.6b-v3 for transducer, openai/whisper-tiny "
-        "for whisper, else scratch",
+        "for whisper, else scratch", metavar="MODEL",
     )
     size: str | None = setting(
         "The size of a new model: small, base or large; for s2t, tiny, mini or small", auto="by the corpus's hours"
@@ -47,20 +53,13 @@ class TrainConfig:
         "Give each --train corpus this share of the audio in an epoch", auto="its share of all the audio", above=0
     )
     retain: str | list[str] | None = setting("Stay good at this general speech, and score it before and after")
-    out: str | None = setting("Write the run to this folder", auto="runs/MODEL-CORPUS", may_change=True)
-    language: str | None = setting(
-        "Whisper's language for rows that name none, by code or name; or which MMS adapter to use", auto="detected"
-    )
-    task: str | None = setting(
-        "Whether Whisper's labels are transcripts or English translations",
-        auto="transcribe", choices=TASKS,
-    )
+    out: str | None = setting("Write the run to this folder", auto="runs/MODEL-CORPUS", may_change=True, metavar="DIR")
     normalizer: str | None = setting(
         "Normalise both texts like this before counting errors",
-        auto="whisper-english for Whisper on English, else basic", choices=NORMALIZERS,
+        auto="the run's own; whisper-english for Whisper on English; else basic", choices=NORMALIZERS,
     )
     letters: str | None = setting(
-        "Count these marks as letters, in labels and in scores, such as \"':!\"", auto="those that the model has"
+        "Count these marks as letters, in labels and in scores, such as \"':!\"", auto="the model's", metavar="CHARS"
     )
     keep_case: bool | None = setting(
         "Tell capitals from small letters, in labels and in scores", auto="as the model does"
@@ -71,11 +70,11 @@ class TrainConfig:
     )
 
     unlabelled: str | list[str] | None = setting(
-        "Also learn from these recordings, which a model labels", group="audio without labels"
+        "Also learn from these recordings, which a model labels", metavar="AUDIO", group="audio without labels"
     )
-    teacher: str | None = setting("Label them with this model", auto="the model itself, once it has trained on --train")
-    lm: str | None = setting("Give the teacher this language model", auto="none")
-    hotwords: str | None = setting("Give the teacher these words or phrases to favour, with commas between them")
+    teacher: str | None = setting("Label them with this model", auto="the one trained on --train", metavar="MODEL")
+    lm: str | None = setting("Give the teacher this language model", auto="none", metavar="FILE")
+    hotwords: str | None = setting("Give the teacher these words or phrases to favour", metavar="A,B,...")
     trust: str | None = setting(
         "Which of the teacher's labels to train on: its most confident, those that a change of speed keeps, or all",
         auto="all", choices=("confident", "consistent", "all"),
@@ -127,7 +126,7 @@ class TrainConfig:
         "Use SpecAugment on the output of the layers that --train-layers freezes", auto="when a model teaches itself"
     )
     speed_perturb: bool = setting("Play the audio at 0.9, 1 or 1.1 times its speed, at random", False)
-    noise: str | list[str] | None = setting("Mix in the recordings in these folders, at 0 to 20 dB below the speech")
+    noise: str | list[str] | None = setting("Mix in these recordings, 0 to 20 dB below the speech", metavar="FOLDER")
     dropout: float | None = setting("Set every dropout to this probability", auto="the model's own", least=0, below=1)
     layerdrop: float | None = setting(
         "The probability of skipping a layer", auto="the model's own; 0 for ctc under an hour", least=0, below=1
@@ -140,13 +139,11 @@ class TrainConfig:
     )
     vocab_size: int | None = setting("The number of subwords for a new s2t", auto="by the amount of text", least=5)
     restyle: bool = setting("Give labels the model's own case and punctuation if they lack them", True)
-    packing: bool | None = setting(
-        "Join Whisper's clips into 30 s windows, half of them with timestamps", auto="on"
-    )
+    packing: bool | None = setting("Join Whisper's clips into 30 s windows, half of them with timestamps", auto="on")
 
     valid_share: float | None = setting(
         "Hold out this share of --train if there is no --valid",
-        auto="0.1, and at most 2,000 clips", above=0, below=1, group="reading corpora",
+        auto="0.1, and at most 2,000 clips", above=0, below=1, group="reading",
     )
     min_seconds: float | None = setting("Leave out shorter training clips", auto="0; 0.25 for pretrain", least=0)
     max_seconds: float | None = setting(
@@ -156,21 +153,10 @@ class TrainConfig:
     max_unusable: float = setting(
         "Stop if over this share of the rows cannot be used", 0.05, may_change=True, least=0, most=1
     )
-    audio_column: str | None = setting("The column that holds the audio", auto="found by its name")
-    text_column: str | None = setting("The column that holds the transcript", auto="found by its name")
-    text_suffix: str | None = setting("The ending of the transcripts that lie beside recordings", auto=".txt")
-    tier: str | None = setting("The tier of ELAN and TextGrid files that holds the transcript", auto="the only one")
     in_order: bool | None = setting(
         "Read shards in order, and shuffle by shard and in a buffer", auto="on for tar and Parquet shards"
     )
-    encoding: str | None = setting("The encoding of text files, such as cp1251", auto="Unicode or Windows-1252")
-    precut: bool | None = setting(
-        "Ignore rows' start and end times, since their clips are cut already", auto="if the files' lengths say so"
-    )
 
-    device: str = setting(
-        "Run on this device: auto, cpu, mps, cuda or cuda:N", "auto", may_change=True, group="hardware"
-    )
     precision: str = setting(
         "Compute in this number format; auto is bf16 or fp16 on CUDA. On a CPU it is fp32, but for large frozen "
         "layers in int8, and Conformer layers in bf16 where that is fast",
@@ -178,7 +164,7 @@ class TrainConfig:
     )
     valid_precision: str = setting(
         "On a GPU, decode the validation set in this number format", "fp32", may_change=True,
-        choices=("fp32", "bf16", "fp16"),
+        choices=("fp32", "bf16", "fp16"), group="hardware",
     )
     shard: bool = setting(
         "Under torchrun, divide the weights, the gradients and the optimiser's state among the ranks", False,
@@ -194,8 +180,6 @@ class TrainConfig:
     workers: int | None = setting(
         "Load audio on this many extra threads", auto="0 on a CPU, else up to 4", may_change=True, least=0
     )
-    fast: bool = setting("Use the faster CPU kernels", True, may_change=True)
-    compile: bool = setting("Compile the encoder's layers with torch.compile", False, may_change=True)
 
     save_minutes: float = setting(
         "Besides at each validation, save last/ this often", 10.0, may_change=True, least=0, group="output"
@@ -204,8 +188,11 @@ class TrainConfig:
     tensorboard: bool = setting("Write TensorBoard logs to the run folder", False, may_change=True)
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            object.__setattr__(self, each.name, _checked(each.name, getattr(self, each.name), each.metadata))
+        for declared in fields(self):
+            object.__setattr__(self, declared.name, _converted(declared, getattr(self, declared.name)))
+        if self.train == []:
+            raise UserError("The list of corpora to train on is empty. Name one; or leave train out, for the sample.")
+        super().__post_init__()
 
     def with_absolute_paths(self, rows_in_memory: bool = False, needs_text: bool = True) -> "TrainConfig":
         """The same run, from any working directory. With nothing to train on, it takes the bundled sample."""
@@ -226,8 +213,8 @@ class TrainConfig:
         return Orthography(unicodedata.normalize("NFC", "".join((self.letters or "").split())), bool(self.keep_case))
 
     def read_options(self, needs_text: bool = True) -> ReadOptions:
-        columns = self.audio_column, self.text_column
-        return ReadOptions(*columns, self.encoding, self.precut, self.text_suffix, self.tier, needs_text)
+        given = {each.name: getattr(self, each.name) for each in fields(CorpusOptions)}
+        return ReadOptions(**given, needs_text=needs_text)
 
     def as_flags(self) -> list[str]:
         """The command-line words for the settings that are not at their defaults."""
@@ -246,37 +233,28 @@ FIELDS = {each.name: each for each in fields(TrainConfig)}
 
 def kind_of(name: str) -> type:
     """bool, int, float or str."""
-    annotation: Any = TrainConfig.__annotations__[name]
-    while typing.get_args(annotation):  # such as list[float] | None
-        annotation = typing.get_args(annotation)[0]
-    return annotation
+    return value_type(FIELDS[name])
 
 
-def _checked(name: str, value: Any, limits: Any, in_list: bool = False) -> Any:
-    kind = kind_of(name)
-    if value is None and TrainConfig.__dataclass_fields__[name].default is None:
+def _converted(declared: Field, value: Any) -> Any:
+    """A value from a program or a TOML file, in the type that its setting declares."""
+    if value is None and declared.default is None:
         return None
-    if name == "train" and isinstance(value, list | tuple) and not value:
-        raise UserError("The list of corpora to train on is empty. Name one; or leave train out, for the sample.")
-    if name == "weights" and not in_list and not isinstance(value, list | tuple):
-        value = [value]
-    if name in (*PATH_LISTS, "weights") and isinstance(value, list | tuple):
-        return [_checked(name, each, limits, in_list=True) for each in value]
+    if takes_list(declared) and isinstance(value, list | tuple):
+        return [_one_value(declared, each) for each in value]
+    value = _one_value(declared, value)
+    return [value] if declared.name == "weights" else value
+
+
+def _one_value(declared: Field, value: Any) -> Any:
+    kind = value_type(declared)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if type(value) in (int, float) and kind in (int, float) and math.isfinite(value) and kind(value) == value:
-        value = kind(value)
+    if (kind is float and type(value) is int) or (kind is int and type(value) is float and value.is_integer()):
+        return kind(value)  # as in lr = 1 and max_steps = 1e3
     if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool) or value == "":
         wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]
-        raise UserError(f"{flag(name)} must be {wanted}, not {value!r}.")
-    if value not in limits.get("choices", [value]):
-        raise UserError(f"{flag(name)} must be one of {', '.join(limits['choices'])}, not {value!r}.")
-    if kind in (int, float):
-        above_floor = value >= limits.get("least", -math.inf) and value > limits.get("above", -math.inf)
-        if not (above_floor and value < limits.get("below", math.inf) and value <= limits.get("most", math.inf)):
-            names = {"least": "at least", "most": "at most", "above": "above", "below": "below"}
-            bounds = " and ".join(f"{words} {limits[key]:g}" for key, words in names.items() if key in limits)
-            raise UserError(f"{flag(name)} must be {bounds}, not {value}.")
+        raise UserError(f"{flag(declared.name)} must be {wanted}, not {value!r}.")
     return value
 
 
@@ -308,8 +286,8 @@ def read_toml(path: Path) -> dict[str, Any]:
             if name == "space" and isinstance(value, dict):
                 settings[name] = {inner.replace("-", "_"): options for inner, options in value.items()}
             else:
-                limits = FIELDS[known_setting(name)].metadata
-                settings[name] = _beside(path, name, _checked(name, value, limits))
+                checked = TrainConfig(**{known_setting(name): value})
+                settings[name] = _beside(path, name, getattr(checked, name))
         except UserError as error:
             raise UserError(f"{path}, line {number}: {error}") from None
     return settings
@@ -323,6 +301,7 @@ def known_setting(name: str) -> str:
 
 
 def _beside(config_file: Path, name: str, value: Any) -> Any:
+    """A path in a config file starts from that file's folder. One that is not there may be a hub name, and stays."""
     if name not in (*PATH_LISTS, *MODEL_PATHS, "out") or value == "scratch":
         return value
     if isinstance(value, list):

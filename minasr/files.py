@@ -1,22 +1,31 @@
 """The one way to write: a file or a folder is whole or absent, wherever a kill or a full disk cuts the work short."""
 
 import errno
+import gzip
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from minasr.core.types import UserError, cause_of
-from minasr.records import TrainingError
+from minasr.records import Clip, TrainingError
 
 FORMAT_VERSION = 2  # of everything that minasr stores for itself; see docs/runs.md
 LOCK = ".minasr.lock"
+# How the file that each of these flags names begins. It may replace only an earlier one of the same kind.
+OPENINGS = {
+    "unusable": rb'{"format": \d+, "where": ',
+    "hypotheses": rb'{"audio": [^\n]*", "reference": [^\n]*", "hypothesis": ',
+    "out": rb"# minasr ",  # a language model
+    "report": rb"<!doctype html>[^\n]*<title>minasr report</title>",
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -29,10 +38,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Path], bool] = lambda path: True) -> bool:
-    """The one way to write a file: readers see the old one or the new, never a part. A device or a pipe is written to.
+def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Path], bool] = lambda path: True) -> None:
+    """Readers see the old file or the new, never a part. A device or a pipe is simply written to.
 
-    `may_replace` is asked at the last moment about a file that is in the way. Returns whether it was written.
+    `may_replace` is asked at the last moment about a file that is in the way.
     """
     data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
     target = path.resolve()  # a link stays a link
@@ -40,17 +49,17 @@ def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Pa
     try:
         if is_stream(path):
             with open(path, "ab") as file:
-                return file.write(data) >= 0
+                file.write(data)
+            return
         with open(partial, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
             if not may_replace(target):
-                return False
+                raise UserError(f"{path} was saved by something else while this ran, and is kept. Move it, and rerun.")
             shutil.copymode(target, partial)
         rename(partial, target)
-        return True
     except OSError as error:
         error.filename = str(path)  # a failed write does not name its file
         raise
@@ -96,30 +105,33 @@ def read_json_lines(path: Path) -> list[Any]:
     return values
 
 
+def locked(lock_file: Path, guarded: Path) -> AbstractContextManager:
+    """Be the only writer of `guarded`. The system frees the lock if we are killed."""
+    try:
+        return FileLock(lock_file, thread_local=False).acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another run is using {guarded}. Wait for it, or choose another --out.") from None
+
+
 @contextmanager
 def claimed(folder: Path, marker: str) -> Iterator[None]:
-    """Hold a folder that is new, or that has our `marker` file. The system frees the lock if we are killed."""
+    """Lock a folder that is new, or that has our `marker` file."""
     try:
         names = {entry.name for entry in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
         ours = marker in names and b'"minasr"' in (folder / marker).read_bytes()[:200]
         if not ours and (foreign := sorted(names - {LOCK, f"{marker}.tmp", f".{marker}.tmp"})):
             raise UserError(
-                f"{folder} holds other files, such as {foreign[0]}, and no sound {marker} of minasr's. "
+                f"{folder} holds other files, such as {foreign[0]}, and no valid {marker} of minasr's. "
                 "Choose a new or empty --out."
             )
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK, timeout=0, thread_local=False)
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"Another run is using {folder}. Wait for it, or choose another --out.") from None
+        lock = locked(folder / LOCK, folder)
     except OSError as error:
         raise UserError(f"{folder} cannot be used as a folder: {error.strerror}. Choose another --out.") from None
-    try:
+    with lock:
         if not ours:
             write_json(folder / marker, {"program": "minasr", "format": FORMAT_VERSION})
         yield
-    finally:
-        lock.release()
 
 
 def _beside(target: Path, stage: str) -> Path:
@@ -171,3 +183,49 @@ def writing_to(folder: Path) -> Iterator[None]:
             f"Writing to {folder} failed ({cause_of(error)}). The last checkpoint is intact. "
             f"{cure}, and run the same command to go on."
         ) from error
+
+
+def is_replaceable(path: Path, kind: str) -> bool:
+    if not path.is_file() or is_stream(path):
+        return not path.is_dir()
+    with suppress(OSError, EOFError), (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        opening = file.readline()
+        return not opening or bool(re.match(OPENINGS[kind], opening))
+    return False
+
+
+def check_outputs(inputs: Iterable[Clip] = (), **outputs: Path | None) -> None:
+    """Before any work: can each be written, with nothing of the user's in its place? The keywords are `OPENINGS`'."""
+    files = {kind: path for kind, path in outputs.items() if path and not is_stream(path)}
+    names = {name for clip in inputs for name in (clip.source, clip.audio)} if files else ()
+    taken = {Path(name).resolve() for name in names}
+    for kind, path in files.items():
+        if path.resolve() in taken:
+            raise UserError(f"{path} is an input or another output, and would be overwritten. Choose another --{kind}.")
+        taken.add(path.resolve())
+        check_writable(path)
+        if not is_replaceable(path, kind):
+            raise UserError(f"{path} exists, and --{kind} did not write it. Move it, or choose another name.")
+
+
+def check_writable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        existed = path.exists()
+        path.open("a").close()
+        if not existed:
+            path.resolve().unlink()
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None
+
+
+def write_output(path: Path, kind: str, content: str | bytes) -> None:
+    """The check before the work is made again, since a file may have been saved there in the meantime."""
+    write_atomically(path, content, lambda found: is_replaceable(found, kind))
+
+
+def path_from(output: Path, audio: str) -> str:
+    """How an output names a recording: relative where the two lie close together, so that they can be moved as one."""
+    folder = output.resolve().parent
+    close = Path(audio).is_relative_to(folder.parent) and folder.parent != Path(folder.anchor)
+    return Path(os.path.relpath(audio, folder)).as_posix() if close else audio

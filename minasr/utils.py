@@ -1,4 +1,4 @@
-"""Small helpers that have nothing to do with speech: messages, progress, optional imports and careful writing."""
+"""Small helpers that have nothing to do with speech: messages, progress bars and optional imports."""
 
 import ctypes
 import hashlib
@@ -24,7 +24,7 @@ log = logging.getLogger("minasr")
 
 
 def warn_no_effect(names: Iterable[str], why: str) -> None:
-    """The one way to say that something was given in vain. Each name is a setting's, or else a description."""
+    """Warn that these flags change nothing here. Each name is a setting's, or else a description."""
     for name in names:
         log.warning("%s has no effect %s.", flag(name) if name.isidentifier() else name, why)
 
@@ -99,5 +99,5 @@ def human_time(seconds: float) -> str:
 
 
 def digest(value: object) -> str:
-    """Of bytes, or of plain data."""
+    """A short hash of bytes, or of plain data."""
     return hashlib.blake2b(value if isinstance(value, bytes) else repr(value).encode(), digest_size=12).hexdigest()

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from minasr.align.rows import MARGIN
+from minasr.align.rows import MARGIN, Row
 from minasr.data.formats.annotations import TEXT_TIER, WORD_TIER
 from minasr.data.formats.columns import FORMULA
 from minasr.records import Segment, Word
@@ -22,13 +21,6 @@ from minasr.utils import printable, require
 
 CSV_COLUMNS = ("audio", "start", "end", "text", "confidence")
 SHORTEST = 0.01  # seconds: neither program takes an interval of no length
-
-
-class Row(NamedTuple):
-    start: float
-    end: float
-    text: str
-    confidence: float
 
 
 def rows_of(segments: Sequence[Segment], words: Sequence[Word], seconds: float) -> list[Row]:
@@ -62,9 +54,8 @@ def as_csv(rows: Sequence[Row], audio: str, header: bool, choices: dict[str, int
         writer.writerow([*CSV_COLUMNS, *choices])
     audio = f"./{audio}" if re.match(FORMULA, audio) else audio
     for start, end, text, confidence in rows:
-        writer.writerow(
-            [audio, start, end, f"'{text}" if re.match(FORMULA, text) else text, confidence, *choices.values()]
-        )
+        text = f"'{text}" if re.match(FORMULA, text) else text  # or a spreadsheet would run it
+        writer.writerow([audio, start, end, text, confidence, *choices.values()])
     return file.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""Cut an alignment into passages at the recording's pauses, and judge whether each one's text is what is said in it."""
+"""Cut an alignment into passages at pauses, judge whether each one's text is what is said, and time its words."""
 
 import statistics
 from bisect import bisect
@@ -116,10 +116,7 @@ def passages_of(phrases: list[Phrase], written: list[WrittenWord]) -> list[Passa
     passages, remaining = [], iter(phrases)
     phrase = next(remaining, None)
     for part in _cut(links, pauses, marks):
-        pairs = [
-            (None if i is None else words[i], None if j is None else written[j], similarity)
-            for i, j, similarity in part
-        ]
+        pairs = [(None if i is None else words[i], None if j is None else written[j], alike) for i, j, alike in part]
         passage = Passage([], pairs)
         words_left = len(passage.recognised)
         while phrase and words_left:
@@ -189,9 +186,6 @@ def _fault(passage: Passage, usual_pace: float) -> str | None:
     return MISMATCH if too_slow or passage.score < MIN_SCORE else None
 
 
-# `--align`: a time for every word of a transcript.
-
-
 def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
     """Each line's words, or graphemes in a script without spaces. The text of each has any space that comes before it.
 
@@ -203,11 +197,10 @@ def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
         runs = [(similar, list(run)) for similar, run in groupby(passage.pairs, key=lambda pair: pair[2] >= SIMILAR)]
         for number, (similar, pairs) in enumerate(runs):
             if similar:
-                words += [
-                    Word(text.text, *_rounded(word), word.confidence * similarity)
-                    for word, text, similarity in pairs
-                    if word and text
-                ]
+                for word, text, similarity in pairs:
+                    assert word and text  # or they could not be similar
+                    confidence = word.confidence * similarity
+                    words.append(Word(text.text, round(word.start, 3), round(word.end, 3), confidence))
                 now = words[-1].end
                 continue
             run = Passage([], pairs)
@@ -226,11 +219,8 @@ def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
     return lines
 
 
-def _rounded(word: Word) -> tuple[float, float]:
-    return round(word.start, 3), round(word.end, 3)
-
-
 def _in_order(words: list[Word]) -> list[Word]:
+    """With no time earlier than the one before it."""
     times = list(accumulate((time for word in words for time in (word.start, word.end)), max))
     return [Word(word.text, times[2 * at], times[2 * at + 1], word.confidence) for at, word in enumerate(words)]
 
@@ -247,8 +237,8 @@ def between_spaces(lines: Iterable[list[Word]]) -> list[Word]:
     return words
 
 
-def faults(passages: list[Passage]) -> Iterator[tuple[str, float | None, float | None, str]]:
-    """(reason, start, end, text) for each stretch where the speech and the text disagree."""
+def faults(passages: list[Passage], offset: float = 0.0) -> Iterator[tuple[str, float | None, float | None, str]]:
+    """(reason, start, end, text) for each stretch where the speech and the text disagree. `offset` shifts the times."""
     for fault, group in groupby(passages, key=lambda passage: passage.fault):
         members = list(group)
         phrases = [phrase for passage in members for phrase in passage.phrases]
@@ -258,4 +248,4 @@ def faults(passages: list[Passage]) -> Iterator[tuple[str, float | None, float |
         if fault == NO_SPEECH:
             yield fault, None, None, text
         elif fault:
-            yield fault, phrases[0].start, phrases[-1].end, text
+            yield fault, offset + phrases[0].start, offset + phrases[-1].end, text

@@ -10,7 +10,7 @@ import numpy as np
 from minasr.align.subtitles import GAP, clock
 from minasr.align.transcripts import Cue, cues_in, without_rolling
 from minasr.core.types import UserError
-from minasr.data.formats.textfile import NotTextError, encoding_of, file_bytes, kind_of_file
+from minasr.data.formats.textfile import encoding_of, file_bytes, read_text
 from minasr.records import Word
 from minasr.utils import log
 
@@ -23,15 +23,10 @@ _MARKS = {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF16_LE: "utf-16-le", co
 class SubtitleFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
         data = file_bytes(path)
-        if kind := kind_of_file(data):
-            raise NotTextError(path, kind)
         # These codecs leave a byte order mark in the text, so that it is written again.
         marked = next((codec for mark, codec in _MARKS.items() if data.startswith(mark)), None)
-        self.path, self.encoding = path, marked or (encoding or encoding_of(data, path)).replace("-sig", "")
-        try:
-            self.text = data.decode(self.encoding)
-        except (UnicodeError, LookupError) as error:
-            raise UserError(f"{path} cannot be read ({error}). Save it as UTF-8, or set --encoding.") from None
+        self.path, self.encoding = path, marked or encoding_of(data, encoding).removesuffix("-sig")
+        self.text = read_text(path, self.encoding)
         self.cues = cues_in(self.text)
         if not self.cues:
             raise UserError(f"{path} has no cues with times. Give SRT or WebVTT; for plain text, use --align.")

@@ -1,4 +1,4 @@
-"""Join sound passages into rows of a corpus."""
+"""Join the passages that have no fault into rows of a corpus."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -28,15 +28,8 @@ def model_labelled(phrases: list[Phrase], min_confidence: float, longest: float 
     """Passages whose text is the model's own. Each is a sentence, or as much of one as lies between long pauses."""
     passages: list[Passage] = []
     previous = ""
-    for before, phrase in pairwise([None, *phrases]):
-        assert phrase is not None
-        finished = not passages or not passages[-1].written or passages[-1].written[-1].ends_sentence
-        if (
-            finished
-            or before is None
-            or phrase.start - before.end > 0.4
-            or phrase.end - passages[-1].phrases[0].start > min(15, longest)
-        ):
+    for phrase in phrases:
+        if not passages or _ends_before(passages[-1], phrase, longest):
             passages.append(Passage([], []))
         passages[-1].phrases.append(phrase)
         for word in phrase.words:
@@ -45,13 +38,16 @@ def model_labelled(phrases: list[Phrase], min_confidence: float, longest: float 
             previous = word.text
     for passage in passages:
         has_wordless_speech = not all(phrase.words for phrase in passage.phrases)
-        if (
-            has_wordless_speech
-            or confidence(passage) < min_confidence
-            or is_runaway(joined(passage.written), passage.speech_seconds)
-        ):
+        loops = is_runaway(joined(passage.written), passage.speech_seconds)
+        if has_wordless_speech or loops or confidence(passage) < min_confidence:
             passage.fault = UNSURE
     return passages
+
+
+def _ends_before(passage: Passage, following: Phrase, longest: float) -> bool:
+    is_finished = not passage.written or passage.written[-1].ends_sentence
+    is_full = following.end - passage.phrases[0].start > min(15, longest)
+    return is_finished or is_full or following.start - passage.phrases[-1].end > 0.4
 
 
 def confidence(passage: Passage) -> float:
@@ -62,15 +58,11 @@ def rows_of(passages: list[Passage], duration: float, by_model: bool, longest: f
     """Passages that cannot be in any row get a fault."""
     for at, passage in enumerate(passages):
         beside = passages[max(at - 1, 0) : at] + passages[at + 1 : at + 2]
-        if not passage.fault and passage.phrases[-1].end - passage.phrases[0].start > longest:
+        if passage.fault:
+            continue
+        if passage.phrases[-1].end - passage.phrases[0].start > longest:
             passage.fault = TOO_LONG
-        elif (
-            not passage.fault
-            and not by_model
-            and beside
-            and all(each.fault for each in beside)
-            and len(joined(passage.written)) < 10
-        ):
+        elif not by_model and beside and all(each.fault for each in beside) and len(joined(passage.written)) < 10:
             passage.fault = MISMATCH  # a word or two among mismatches may match by chance
 
     # A row's margins reach at most halfway to the speech beside it.
@@ -81,9 +73,8 @@ def rows_of(passages: list[Passage], duration: float, by_model: bool, longest: f
         first, last = row.phrases[0], row.phrases[-1]
         start = max(first.start - MARGIN, limits[index_of[id(first)]])
         end = min(last.end + MARGIN, limits[index_of[id(last)] + 1])
-        yield Row(
-            round(start, 2), round(end, 2), joined(row.written), round(confidence(row) if by_model else row.score, 3)
-        )
+        score = confidence(row) if by_model else row.score
+        yield Row(round(start, 2), round(end, 2), joined(row.written), round(score, 3))
 
 
 def _grouped(passages: list[Passage], longest: float) -> Iterator[Passage]:

@@ -9,16 +9,16 @@ from html import escape
 
 import regex
 
+from minasr.options import TranscribeOptions
 from minasr.records import Segment, Word
 from minasr.text.normalizers import join_texts, written_without_spaces
 
-LINE_WIDTH, MAX_SECONDS = 42, 7.0  # the defaults; a cue has up to two lines
-MAX_CPS = 17.0  # characters a second, which most adults can read
+LINE_WIDTH, MAX_SECONDS = TranscribeOptions.line_width, TranscribeOptions.cue_seconds  # a cue has up to two lines
+MAX_CPS = TranscribeOptions.max_cps  # characters a second, which most adults can read
 MIN_SECONDS, GAP = 1.0, 0.08  # a cue's shortest time, and the time between two, which shows that the text has changed
 LEAD_IN = 0.2  # seconds by which a cue that is still too fast may come before its speech
 MOST_WORDS = 120  # in a cue, however wide the lines
 LONG_PAUSE = 1.5  # no cue stays on screen across one
-
 
 # Articles, prepositions and conjunctions belong with the word after them. Any word of one or two letters counts too.
 _FUNCTION_WORDS = """
@@ -129,9 +129,8 @@ def _best_cues(words: Sequence[Word], width: int, max_seconds: float) -> list[Se
             # A fast stretch is better joined to words that have a pause after them.
             room = min(words[end - 1].end + pauses[end - 1] - GAP - words[start].start, max_seconds)
             too_fast = min(max(len(text) / max(room, 0.1) - MAX_CPS - 1, 0), 4)
-            options.append(
-                (best[start][0] + 1 + break_costs[end - 1] + inside + stranded + inside_line + too_fast, start)
-            )
+            cost = best[start][0] + 1 + break_costs[end - 1] + inside + stranded + inside_line + too_fast
+            options.append((cost, start))
         best.append(min(options))
 
     found, end = [], len(words)
@@ -162,11 +161,10 @@ def cues_of_lines(lines: Iterable[Sequence[Word]], width: int, max_seconds: floa
     if len(lines) < 2 or sum(fits) < len(lines) / 2:
         words = [replace(word, text=word.text.lstrip()) for line in lines for word in line]
         return cues(words, width, max_seconds, join_texts(each.text for each in whole))
-    return [
-        cue
-        for line, one, fit in zip(lines, whole, fits, strict=True)
-        for cue in ([one] if fit else _best_cues(line, width, max_seconds))
-    ]
+    found = []
+    for line, cue, fit in zip(lines, whole, fits, strict=True):
+        found += [cue] if fit else _best_cues(line, width, max_seconds)
+    return found
 
 
 def on_screen(

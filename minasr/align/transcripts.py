@@ -1,4 +1,4 @@
-"""A transcript as people write it, in plain text or subtitles -> the words that are meant to be spoken."""
+"""Find a recording's transcript, and read from its plain text or subtitles the words that are meant to be spoken."""
 
 import html
 import re
@@ -23,6 +23,7 @@ from minasr.utils import log
 
 SUBTITLES = (".srt", ".vtt")
 SUFFIXES = (*annotations.SUFFIXES, ".txt", *SUBTITLES)  # in order of preference
+DOCUMENTS = (*SUFFIXES, ".ass", ".ssa", ".sub", ".sbv", ".lrc", ".ttml", ".doc", ".docx", ".odt", ".rtf", ".md")
 _UNITS = (
     "zero one two three four five six seven eight nine "
     "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
@@ -34,6 +35,10 @@ _TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:
 _ID = r"^[\w.-]*\d[\w.-]*[|\t]"  # as in "LJ001-0002|text", if most lines have one
 # At the start of a line: a dialogue dash, ">>", or up to three capitalised words and a colon, such as "Speaker 2:".
 _SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>(?:\p{Lu}[\w.'’-]*)(?: [\p{Lu}\d][\w.'’-]*){0,2} ?:(?=\s|$))?"
+_TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[.,:]\d{1,3})?"
+_TIMING = re.compile(rf"(?m)^[\ufeff \t]*({_TIME})[ \t]*-+>[ \t]*({_TIME})[^\r\n]*")
+# <i>, </font>, <v Anna>, a word's own time as in <00:00:01.500>, and {\an8}
+_MARKUP = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|{\\[^{}]*}")
 
 
 class WrittenWord(NamedTuple):
@@ -147,30 +152,52 @@ def _language_of(tags: str) -> str:
     return language_code(tags.partition(".")[0])
 
 
-def near_misses(recording: Path, unclaimed: list[Path]) -> list[Path]:
-    """Of the text files beside a recording that no recording has taken, those whose name is much like its own."""
-    stem, names = plain_name(recording.stem), [plain_name(file.stem) for file in unclaimed]
+def transcripts_of(
+    recordings: list[Path], language: str | None, suffix: str | None, out: Path
+) -> dict[Path, Path | None]:
+    """A recording that is missing, or whose transcript is in doubt, is logged as an error and left out."""
+    found = {}
+    for recording in recordings:
+        try:
+            if not recording.is_file():
+                raise UserError(f"{recording} does not exist. Check the path.")
+            found[recording] = transcript_beside(recording, language, suffix)
+        except UserError as error:
+            log.error("%s", error)
+
+    without, taken = [recording for recording in found if not found[recording]], set(found.values())
+    strays = {folder: _stray_documents(folder, taken) for folder in {recording.parent for recording in without}}
+    for recording in without:
+        is_named_as_output = recording.with_suffix("") == out.resolve().with_suffix("")
+        namesakes = [] if is_named_as_output else [file for file, _ in files_named_as(recording, exactly=True)]
+        near = [file for file in namesakes if file.suffix.lower() not in AUDIO_SUFFIXES]
+        if near := near + _named_much_like(recording, strays[recording.parent]):
+            names, cure = " or ".join(file.name for file in near), "Rename that, or name its ending with --text-suffix"
+            log.warning("%s has no transcript, though %s is beside it. %s.", recording, names, cure)
+    return found
+
+
+def _stray_documents(folder: Path, taken: set[Path | None]) -> list[Path]:
+    """Those that could be transcripts, and belong to no recording."""
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith(".") and file not in taken)
+    recordings = {plain_name(file.stem) for file in files if file.suffix.lower() in AUDIO_SUFFIXES}
+    return [file for file in files if file.suffix.lower() in DOCUMENTS and plain_name(file.stem) not in recordings]
+
+
+def _named_much_like(recording: Path, files: list[Path]) -> list[Path]:
+    stem, names = plain_name(recording.stem), [plain_name(file.stem) for file in files]
     close = {at for _, _, at in process.extract(stem, names, scorer=fuzz.ratio, score_cutoff=80, limit=3)}
-    return [
-        file
-        for at, file in enumerate(unclaimed)
-        if at in close or names[at].startswith(stem) or stem.startswith(names[at])
-    ][:3]
-
-
-# The cues of an SRT or WebVTT file, each with the place of its times in the file, to change those alone.
-
-_TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[.,:]\d{1,3})?"
-_TIMING = re.compile(rf"(?m)^[\ufeff \t]*({_TIME})[ \t]*-+>[ \t]*({_TIME})[^\r\n]*")
-# <i>, </font>, <v Anna>, a word's own time as in <00:00:01.500>, and {\an8}
-_MARKUP = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|{\\[^{}]*}")
+    close |= {at for at, name in enumerate(names) if name.startswith(stem) or stem.startswith(name)}
+    return [files[at] for at in sorted(close)[:3]]
 
 
 class Cue(NamedTuple):
+    """One subtitle of an SRT or WebVTT file."""
+
     start: float
     end: float
     lines: list[str]  # without their markup
-    start_at: tuple[int, int]  # where each time stands in the file's text
+    start_at: tuple[int, int]  # where each time stands in the file's text, so that --retime can change it alone
     end_at: tuple[int, int]
 
 
@@ -211,8 +238,6 @@ def without_rolling(cues: list[Cue]) -> list[list[str]]:
         repeated = next((count for count in range(len(previous), 0, -1) if previous[-count:] == cue.lines[:count]), 0)
         texts.append(cue.lines[repeated:])
         previous = cue.lines or previous
-    shorter = sum(len(new) < len(cue.lines) for new, cue in zip(texts, cues, strict=True))
-    rolls = shorter > max(len(cues) / 2, 2) and any(
-        0 < len(new) < len(cue.lines) for new, cue in zip(texts, cues, strict=True)
-    )
+    shortened = [new for new, cue in zip(texts, cues, strict=True) if len(new) < len(cue.lines)]
+    rolls = len(shortened) > max(len(cues) / 2, 2) and any(shortened)
     return texts if rolls else [cue.lines for cue in cues]

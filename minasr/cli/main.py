@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import difflib
 import io
 import logging
 import os
@@ -16,40 +17,41 @@ import minasr
 from minasr.cli import flags
 from minasr.core.types import UserError
 from minasr.models.registry import load_plugins
+from minasr.options import flag
 from minasr.records import TrainingError
 from minasr.utils import log, printable
 
-# Each command is the module of its name. Here are its summary, its flags, and examples for --help.
+# Each command's module in this folder, which has its `run_` function; its summary; and examples for --help.
 COMMANDS = {
-    "train": ("Train or fine-tune a model", flags.add_train, [
+    "train": ("train", "Train or fine-tune a model", [
         "minasr train --model ctc",
         "minasr train --model whisper --language de --train calls.csv --valid dev.csv",
     ]),
-    "eval": ("Decode a corpus with a model, and score it", flags.add_eval, [
+    "eval": ("scores", "Decode a corpus with a model, and score it", [
         "minasr eval --checkpoint runs/whisper-calls --data test.csv --report report.html",
         "minasr eval --checkpoint runs/whisper-calls --data test.csv --compare openai/whisper-tiny",
     ]),
-    "score": ("Score transcripts that any system wrote", flags.add_score, [
+    "score": ("scores", "Score transcripts that any system wrote", [
         "minasr score test.csv their-output.csv --by speaker",
         "minasr score hypotheses.jsonl --normalizer whisper-english",
     ]),
-    "transcribe": ("Write transcripts or subtitles of recordings", flags.add_transcribe, [
+    "transcribe": ("recordings", "Write transcripts or subtitles of recordings, or of - for standard input", [
         "minasr transcribe --checkpoint openai/whisper-tiny talk.mp3",
         "minasr transcribe --checkpoint runs/ctc-calls videos/ --format srt --out subtitles",
     ]),
-    "prepare": ("Cut long recordings, with loose transcripts or none, into rows to train on", flags.add_prepare, [
+    "prepare": ("recordings", "Cut long recordings, with loose transcripts beside them or none, into a corpus", [
         "minasr prepare videos/ --checkpoint openai/whisper-small --language de --out clips.jsonl",
     ]),
-    "lm": ("Make a language model for a checkpoint, from plain text", flags.add_lm, [
+    "lm": ("tools", "Make a language model for a checkpoint, from plain text", [
         "minasr lm news.txt train.jsonl --checkpoint runs/ctc-swahili --valid valid.jsonl --out swahili.arpa",
     ]),
-    "check": ("Find what is wrong with a corpus before training on it", flags.add_check, [
+    "check": ("tools", "Find what is wrong with a corpus before training on it", [
         "minasr check --model whisper calls.csv",
     ]),
-    "average": ("Average the weights of checkpoints", flags.add_average, [
+    "average": ("tools", "Average the weights of checkpoints", [
         "minasr average runs/ctc-calls facebook/wav2vec2-base-960h --weights 0.7 0.3 --out mixed",
     ]),
-    "tune": ("Search for good training settings", flags.add_tune, [
+    "tune": ("train", "Search for good training settings", [
         "minasr tune --model ctc --train calls.csv --trials 20 --out search",
     ]),
 }  # fmt: skip
@@ -66,7 +68,7 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
@@ -92,25 +94,37 @@ def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def build_parser() -> Parser:
+def build_parser(help_all: bool = True) -> Parser:
     parser = Parser(prog="minasr", description="Speech recognition in plain PyTorch.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"minasr {minasr.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, (summary, add_flags, examples) in COMMANDS.items():
+    for name, (_, summary, examples) in COMMANDS.items():
+        inputs = [each.name.upper() for _, each in flags.FLAGS[name] if "positional" in each.metadata]
         command = commands.add_parser(
             name,
             help=summary,
+            usage=" ".join(["minasr", name, *inputs, "[flags]"]),
             description=f"{summary}.",
             epilog="examples:\n  " + "\n  ".join(examples),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        add_flags(command)
-        if name != "score":  # which reads no model
-            flags.add_plugin(command)
-        inputs = flags.POSITIONALS.get(name, "")
-        command.usage = f"minasr {name} {inputs}[flags]"
+        if has_many := name in ("train", "tune", "check"):
+            command.add_argument("--help-all", action="help", help="Show every flag, and not only a first run's.")
+        flags.add_flags(command, flags.FLAGS[name], brief=has_many and not help_all)
     return parser
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    plugins = Parser(prog="minasr", add_help=False, allow_abbrev=False)
+    flags.add_flags(plugins, flags.PLUGIN)
+    load_plugins(plugins.parse_known_args(words)[0].plugin or ())  # first, since they add choices to --model
+    arguments, unknown = build_parser("--help-all" in words).parse_known_args(words)
+    if unknown:
+        close = difflib.get_close_matches(unknown[0].partition("=")[0], map(flag, vars(arguments)), n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"See `minasr {arguments.command} --help`."
+        raise UserError(f"{unknown[0]} is not a flag of `minasr {arguments.command}`. {hint}")
+    return arguments
 
 
 def keep_freed_memory() -> None:
@@ -134,20 +148,15 @@ def command_line(arguments: list[str] | None) -> Iterator[argparse.Namespace]:
     log.setLevel(logging.INFO)
     with redirect_stderr(PipeSafeStream(sys.stderr)), ExitStack() as stack:  # type: ignore[type-var]
         try:
-            plugins = Parser(prog="minasr", add_help=False, allow_abbrev=False)
-            flags.add_plugin(plugins)
-            load_plugins(plugins.parse_known_args(arguments)[0].plugin)  # first, since they add choices to --model
-            options, unknown = build_parser().parse_known_args(arguments)
-            if unknown:
-                raise UserError(flags.unknown_flag(unknown[0], options))
-            if options.command in ("train", "eval") and _is_a_later_rank():  # the first speaks for all
+            options = parse(sys.argv[1:] if arguments is None else arguments)
+            if options.command in ("train", "eval") and _is_a_later_rank():  # only rank 0 prints
                 log.setLevel(logging.ERROR)
                 stack.enter_context(redirect_stdout(io.StringIO()))
             if getattr(options, "fast", None) is not False:
                 keep_freed_memory()
             yield options
         except (UserError, TrainingError) as error:
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+            log.error("%s", error)
             sys.exit(2 if isinstance(error, UserError) else 1)
         except KeyboardInterrupt:
             sys.exit(130)
@@ -155,7 +164,7 @@ def command_line(arguments: list[str] | None) -> Iterator[argparse.Namespace]:
             _discard(sys.stdout)
             sys.exit(141)
         except OSError as error:  # such as a full disk
-            print(printable(f"error: {error.filename or 'output'}: {error.strerror or error}."), file=sys.stderr)
+            log.error("%s: %s.", error.filename or "output", error.strerror or error)
             sys.exit(2)
 
 
@@ -165,4 +174,5 @@ def _is_a_later_rank() -> bool:
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     with command_line(arguments) as options:
-        sys.exit(import_module(f"minasr.cli.{options.command}").run(options))
+        module = import_module(f"minasr.cli.{COMMANDS[options.command][0]}")  # which imports torch
+        sys.exit(getattr(module, f"run_{options.command}")(options))

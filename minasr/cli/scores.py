@@ -1,49 +1,117 @@
-"""What `eval` and `score` share: print an evaluation, explain it, and write its report."""
+"""`minasr eval` and `minasr score`: print an evaluation, explain it, and write its report."""
 
 import json
 from argparse import Namespace
-from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from minasr.cli.flags import READING, picked
-from minasr.cli.outputs import write_output
+from minasr import devices
+from minasr.cli.flags import EvalFlags, ReportFlags, ScoreFlags, given, parsed
 from minasr.cli.text import loops, percent, say, span, table
-from minasr.data.formats.columns import role_of
-from minasr.options import ReadOptions
-from minasr.records import Clip
+from minasr.data.checks import warn_of_model_labels
+from minasr.data.formats.sources import open_corpus, sample_folder
+from minasr.decoding.recognizer import Recognizer, load
+from minasr.distributed import join_world
+from minasr.files import check_outputs, json_lines, write_output
+from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.scoring import report
 from minasr.scoring.error_rates import paired_difference
-from minasr.scoring.result import Evaluation
+from minasr.scoring.evaluation import orthography_for, score_corpus
+from minasr.scoring.result import Evaluation, score_pairs
+from minasr.scoring.transcript_files import paired, read_hypotheses, read_references
+from minasr.text.normalizers import Orthography
+from minasr.training.folder import newest_run
 from minasr.utils import human_time, log, plural, warn_no_effect
 
 
-def group_columns(options: Namespace, clips: Iterable[Clip]) -> list[str]:
-    """The columns that --by names. Called before the work is done, since a name may be wrong."""
-    reading = ReadOptions(**picked(options, READING))
-    return [report.resolve_column(clips, name, role_of(name, reading)) for name in options.by]
+def checkpoint_name(arguments: Namespace) -> str:
+    if not arguments.checkpoint:
+        arguments.checkpoint = str(newest_run())
+        log.info("With no --checkpoint, using the newest run: %s", arguments.checkpoint)
+    return arguments.checkpoint
+
+
+def load_recognizer(arguments: Namespace, name: str | None = None) -> Recognizer:
+    return load(name or checkpoint_name(arguments), language=arguments.language, **given(arguments, HardwareOptions))
+
+
+def run_eval(arguments: Namespace) -> int:
+    flags, reading = parsed(arguments, EvalFlags), parsed(arguments, ReadOptions)
+    decoding, normalizer = given(arguments, DecodeOptions), arguments.normalizer
+    if not flags.data:
+        log.info("With no --data, using the test split of the bundled synthetic sample.")
+    if arguments.nbest and not flags.hypotheses:
+        warn_no_effect(["nbest"], "without --hypotheses")
+    corpus = open_corpus(flags.data or sample_folder() / "test.jsonl", "test", reading)
+    columns = report.columns_named(flags.by or (), corpus, reading)
+
+    with join_world(devices.choose_device(arguments.device or "auto")) as world:
+        arguments.device = str(world.device)
+        world.on_rank_zero(lambda: check_outputs(corpus, hypotheses=flags.hypotheses, report=flags.report))
+        recognizers = [load_recognizer(arguments, name) for name in (checkpoint_name(arguments), flags.compare) if name]
+        orthography = orthography_for(recognizers[0], normalizer, arguments.letters, arguments.keep_case)
+        score = partial(score_corpus, max_unusable=flags.max_unusable, world=world, orthography=orthography)
+        results = [score(asr, corpus, asr.options(**decoding), normalizer) for asr in recognizers]
+    if world.rank:
+        return 0
+
+    if results[0].normalizer != results[-1].normalizer:
+        log.info("The models' own normalisers differ, so the basic one is used for both.")
+        results = [result.rescored("basic") for result in results]
+    if flags.hypotheses:
+        write_output(flags.hypotheses, "hypotheses", json_lines(row.as_dict() for row in results[0].rows))
+    chosen = decoding | {"precision": arguments.precision}
+    search = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in chosen.items() if value is not None)
+    corpora = ", ".join(flags.data or ["the bundled synthetic sample"])
+    title = [f"Model: {arguments.checkpoint}", f"Corpus: {corpora}", f"Decoding: {search or 'the defaults'}"]
+    show(flags, title, columns, *results)
+    return 0
+
+
+def run_score(arguments: Namespace) -> int:
+    flags, reading = parsed(arguments, ScoreFlags), parsed(arguments, ReadOptions)
+    references = read_references(flags.references, reading)
+    columns = report.columns_named(flags.by or (), references.clips, reading)
+    sources = [flags.hypotheses, flags.compare] if flags.compare else [flags.hypotheses]
+    systems = [read_hypotheses(source, references, reading, flags.hypothesis_column) for source in sources]
+    check_outputs(chain(references.clips, *(system.clips for system in systems)), report=flags.report)
+    title = [f"Transcripts: {' and '.join(system.origin for system in systems)}", f"References: {references.origin}"]
+    log.info("%s", "\n".join(title))
+    warn_of_model_labels(references.clips)
+
+    orthography, results = Orthography(arguments.letters or "", bool(arguments.keep_case)), []
+    for source, system in zip(sources, systems, strict=True):
+        hypotheses = paired(references.clips, system.clips) if source else system.clips
+        pairs = zip(references.clips, (clip.text for clip in hypotheses), strict=True)
+        results.append(score_pairs(pairs, arguments.normalizer or "basic", orthography))
+    show(flags, title, columns, *results)
+    return 0
 
 
 def show(
-    options: Namespace, title: list[str], columns: list[str], result: Evaluation, other: Evaluation | None = None
+    flags: ReportFlags, title: list[str], columns: list[str], result: Evaluation, other: Evaluation | None = None
 ) -> None:
     figures = result.as_dict()
     if other:
         unit = "characters" if result.main_metric == "cer" else "words"
         ours, theirs = ([getattr(row, unit) for row in each.rows] for each in (result, other))
         difference = asdict(paired_difference(ours, theirs))
-        figures["comparison"] = {"checkpoint": options.compare, **other.as_dict(), "difference": difference}
-    if columns:
-        figures["by"] = {column: report.by_column(result.rows, column) for column in columns}
-    if options.confusions:
-        figures["confusions"] = report.confusions(result.rows, options.confusions, options.confusion_unit)
+        figures["comparison"] = {"checkpoint": flags.compare, **other.as_dict(), "difference": difference}
+    if flags.confusion_unit and not (flags.confusions or flags.report):
+        warn_no_effect(["confusion_unit"], "without --confusions")
 
-    elif not options.report:
-        warn_no_effect(picked(options, ["confusion_unit"]), "without --confusions")
-
-    if options.report:  # before printing, which fails if a pipe has been closed
-        write_report(options, title, result, other, figures)
-    if options.json:
+    if flags.report:  # before printing, which fails if a pipe has been closed
+        present = report.column_names(row.clip for row in result.rows)
+        usual = [name for name in ("speaker", "duration") if name in present]
+        explained = report.breakdown(result.rows, usual + columns, flags.confusions or 10, flags.confusion_unit)
+        lines, compared = [*title, *headline(figures)], other.rows if other else ()
+        page = report.render(lines, tables(explained), result.rows, result.main_metric == "cer", compared)
+        write_output(flags.report, "report", page)
+        log.info("Wrote %s.", flags.report)
+    figures |= report.breakdown(result.rows, columns, flags.confusions, flags.confusion_unit)
+    if flags.json:
         print(json.dumps(figures))
         return
     say("\n".join(headline(figures)))
@@ -96,21 +164,5 @@ def tables(figures: dict[str, Any]) -> dict[str, list[list[Any]]]:
         rows = [
             [each["reference"] or "(inserted)", each["hypothesis"] or "(deleted)", each["count"]] for each in errors
         ]
-        found["The commonest errors"] = [["said", "written", "times"], *rows]
+        found["The commonest errors"] = [["reference", "hypothesis", "times"], *rows]
     return found
-
-
-def write_report(
-    options: Namespace, title: list[str], result: Evaluation, other: Evaluation | None, figures: dict[str, Any]
-) -> None:
-    rows = result.rows
-    usual = [name for name in ("speaker", "duration") if name in report.column_names(row.clip for row in rows)]
-    figures = figures | {
-        "by": {column: report.by_column(rows, column) for column in usual} | figures.get("by", {}),
-        "confusions": report.confusions(rows, options.confusions or 10, options.confusion_unit),
-    }
-    page = report.render(
-        [*title, *headline(figures)], tables(figures), rows, result.main_metric == "cer", other.rows if other else ()
-    )
-    write_output(options.report, "report", page)
-    log.info("Wrote %s.", options.report)

@@ -1,10 +1,12 @@
-"""Figures and tables as plain text."""
+"""Figures, tables and suggested commands as plain text."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from minasr.utils import plural, printable
+from minasr.models.registry import plugin_flags
+from minasr.utils import plural, printable, shell_command
 
 
 def percent(fraction: float | None) -> str:
@@ -37,3 +39,9 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
     return "\n".join("  " + line.rstrip() for line in lines)
+
+
+def suggest(name: str, *flags: object, heading: str = "Next") -> None:
+    """Print a command, started the way that this one was, so that it works without an activated environment."""
+    program = [short_path(sys.executable), "-m", "minasr"] if sys.argv[0].endswith(".py") else ["minasr"]
+    say(f"\n{heading}:\n  " + shell_command(*program, name, *flags, *plugin_flags()))

@@ -1,26 +1,34 @@
-"""`minasr train`: print the loop's reports."""
+"""`minasr train`, which prints a run's reports, and `minasr tune`, which prints a search's trials."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from minasr.cli.flags import train_config
-from minasr.cli.text import loops, percent, say, short_path, span, table
+import minasr
+from minasr.cli.flags import TuneFlags, parsed, train_config
+from minasr.cli.text import loops, percent, say, short_path, span, suggest, table
 from minasr.config import TrainConfig
-from minasr.models.registry import plugin_flags
+from minasr.core.types import UserError
+from minasr.files import claimed, read_json
+from minasr.records import TrainingError
 from minasr.training.costs import is_finished
+from minasr.training.settings import completed
 from minasr.training.state import Report
 from minasr.training.stopping import caller_always_continues
-from minasr.training.train import train
-from minasr.utils import human_time, log, plural, progress_bar, shell_command
+from minasr.tuning import with_optuna, with_ray
+from minasr.tuning.search import MARKER, Search
+from minasr.utils import human_time, log, plural, progress_bar
+
+Figures = dict[str, Any]  # of a validation, or a run's summary, as in metrics.jsonl and summary.json
 
 
-def run(options: Namespace) -> int:
-    config, _ = train_config(options)
+def run_train(arguments: Namespace) -> int:
+    config, _ = train_config(arguments)
     with printer(config) as show:
-        for report in train(config):
+        for report in minasr.train(config):
             show(report)
     return 0
 
@@ -35,7 +43,7 @@ def printer(config: TrainConfig) -> Iterator[Callable[[Report], None]]:
     def show(report: Report) -> None:
         nonlocal start, bar, audio_seconds
         if report.kind == "start":
-            if bar is not None:  # a first round's
+            if bar is not None:  # pseudo-labelling trains twice
                 bar.close()
             audio_seconds = 0.0
             announce(start := report)
@@ -68,11 +76,8 @@ def announce(report: Report) -> None:
         return
     weights = f"{facts['parameters'] / 1e6:.1f} M weights, {facts['trained_parameters'] / 1e6:.1f} M of them trained"
     ranks = f", {facts['ranks']} ranks" if facts["ranks"] > 1 else ""
-    frozen = (
-        f", with the frozen layers in {rough}"
-        if (rough := facts["frozen_precision"]) not in (None, facts["precision"])
-        else ""
-    )
+    differs = facts["frozen_precision"] not in (None, facts["precision"])
+    frozen = f", with the frozen layers in {facts['frozen_precision']}" if differs else ""
     training, valid = (
         f"{plural(facts[f'{use}_clips'], 'clip')}, {human_time(facts[f'{use}_seconds'])}" for use in ("train", "valid")
     )
@@ -91,7 +96,7 @@ def announce(report: Report) -> None:
         log.info("Resuming from step %d.", report.step)
 
 
-def describe(line: dict[str, Any]) -> str:
+def describe(line: Figures) -> str:
     loss = "n/a" if line["loss"] is None else f"{line['loss']:.3f}"
     if "agreement" in line:
         return f"agreement with the teacher {percent(line['agreement'])}; loss {loss}"
@@ -104,28 +109,31 @@ def describe(line: dict[str, Any]) -> str:
 
 
 def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> None:
-    summary, run_folder = report.metrics, short_path(report.out)
-    first, best, last, metric = summary["first"], summary["best"], summary["last"], summary["metric"]
+    summary, run = report.metrics, short_path(report.out)
     ending = "Stopped early" if summary["stopped_early"] else "Finished"
-    say(f"\n{ending} at step {report.step}. The best model, from step {best['step']}, is in {run_folder}/best.")
-    if metric == "loss":
-        say(table([["at the start", describe(first)], ["best", describe(best)]]))
-        say(
-            "\nNext, fine-tune it:\n  "
-            + command("train", "--model", "ctc", "--init", f"{run_folder}/last", "--train", "CORPUS")
-        )
+    say(f"\n{ending} at step {report.step}. The best model, from step {summary['best']['step']}, is in {run}/best.")
+    if summary["metric"] == "loss":  # pre-training, which has no error rates
+        say(table([["at the start", describe(summary["first"])], ["best", describe(summary["best"])]]))
+        suggest("train", "--model", "ctc", "--init", f"{run}/last", "--train", "CORPUS", heading="Next, fine-tune it")
         return
+    _print_scores(summary)
+    _print_caveats(summary, settings, run)
+    _print_outcome(summary)
+    data = settings["test"] or settings["valid"]
+    if given_corpus and not data:
+        suggest("transcribe", "--checkpoint", run, "AUDIO")
+    else:
+        corpus = ["--data", *map(short_path, data)] if given_corpus else []
+        suggest("eval", "--checkpoint", run, *corpus, "--report", "report.html")
 
+
+def _print_scores(summary: Figures) -> None:
+    """Each split's error rates, before training and after."""
+    first, best, metric = summary["first"], summary["best"], summary["metric"]
     splits = {"validation": (first, best)}
     if metric == "agreement":
-        say(
-            table(
-                [
-                    ["", "before", "after"],
-                    ["agreement with the teacher", *(percent(each[metric]) for each in (first, best))],
-                ]
-            )
-        )
+        agreement = ["agreement with the teacher", percent(first[metric]), percent(best[metric])]
+        say(table([["", "before", "after"], agreement]))
         say("  That says how well it copies the teacher, mistakes and all. For its accuracy, give --valid.")
         splits, metric = {}, "wer"
     for before, after in zip(first.get("corpora", []), best.get("corpora", []), strict=False):
@@ -133,57 +141,90 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
     for name in ("test", "retain"):
         if scores := summary[name]:
             splits[name] = (scores["start"] or {}, scores["best"])
-    rows = [["", "before", "after"]]
+
+    rows, notes = [["", "before", "after"]], []
     for split, (before, after) in splits.items():
         for name in sorted(("wer", "cer"), key=lambda name: name != metric):
             with_interval = percent(after[name]) + span(after.get(f"{name}_interval"))
             rows.append([f"{split} {name.upper()}", percent(before.get(name)), with_interval])
+        for when, figures in (("before", before), ("after", after)):
+            if figures.get("looped"):
+                notes.append(f"  In {split} {when} training, {loops(figures, metric)}.")
     if splits:
-        say(table(rows) + f"\n  Scored with the {best['normalizer']} normaliser.")
+        say("\n".join([table(rows), f"  Scored with the {best['normalizer']} normaliser.", *notes]))
+
+
+def _print_caveats(summary: Figures, settings: dict[str, Any], run: str) -> None:
     if facts := summary.get("unlabelled"):
-        rows_used = f"{plural(facts['rows'], 'model-labelled clip')} ({human_time(facts['rows_seconds'])})"
+        used = f"{plural(facts['rows'], 'model-labelled clip')} ({human_time(facts['rows_seconds'])})"
         before = ' "Before" is the first round, on the labelled clips alone.' if settings["train"] else ""
-        say(f"  It had {rows_used}, which {run_folder}/model-labelled.jsonl lists.{before}")
+        say(f"  It had {used}, which {run}/model-labelled.jsonl lists.{before}")
         if facts["held_out"]:
             say(f"  It left out {plural(len(facts['held_out']), 'unlabelled clip')} as validation or test audio.")
-    for split, pair in splits.items():
-        for when, figures in zip(("before", "after"), pair, strict=True):
-            if figures.get("looped"):
-                say(f"  In {split} {when} training, {loops(figures, metric)}.")
     if not summary["retain"] and settings["init"] != "scratch":
         say("  Nothing outside this corpus was measured, and fine-tuning can harm other speech: see --retain.")
-    if summary["likely_cause"] and facts:
-        say(
-            "\nThe model-labelled clips did not help, so best/ is the model from before them.\n"
-            + summary["likely_cause"]
-        )
-    elif summary["likely_cause"]:
-        say(
-            f"\nTraining did not help: no checkpoint beat step 0, so best/ is the starting model. "
-            f"last/ has a {metric.upper()} of {percent(last[metric])}"
-            + (f" ({loops(last, metric)})." if last.get("looped") else ".")
-            + f"\n{summary['likely_cause']}"
-        )
     if shared := summary["shared_clips"]:
         say(f"\nWarning: the training set held {plural(shared, 'validation clip')}, so these scores flatter the model.")
     if summary["unusable_clips"]:
-        say(f"\nThe run left out {plural(summary['unusable_clips'], 'clip')}; {run_folder}/unusable.jsonl says why.")
+        say(f"\nThe run left out {plural(summary['unusable_clips'], 'clip')}; {run}/unusable.jsonl says why.")
     if summary["skipped_steps"]:
         say(f"\nThe run skipped {plural(summary['skipped_steps'], 'step')} as not finite; steps.jsonl names the clips.")
-    names, examples = ("reference", "before", "after"), summary["examples"]
-    if summary["likely_cause"] and summary["last_examples"]:
-        names, examples = ("reference", "last/ wrote"), summary["last_examples"]  # type: ignore[assignment]
+
+
+def _print_outcome(summary: Figures) -> None:
+    """Some transcripts; and if training did not help, why that may be."""
+    names, examples = ["reference", "before", "after"], summary["examples"]
+    if cause := summary["likely_cause"]:
+        if summary.get("unlabelled"):
+            say(f"\nThe model-labelled clips did not help, so best/ is the model from before them.\n{cause}")
+        else:
+            last, metric = summary["last"], summary["metric"]
+            score = percent(last[metric]) + (f" ({loops(last, metric)})" if last.get("looped") else "")
+            say("\nTraining did not help: no checkpoint beat step 0, so best/ is the starting model.")
+            say(f"last/ has a {metric.upper()} of {score}.\n{cause}")
+        if summary["last_examples"]:
+            names, examples = ["reference", "last/ wrote"], summary["last_examples"]
     for example in examples:
         say("\n" + table(list(zip(names, example, strict=True))))
-    data = settings["test"] or settings["valid"]
-    if given_corpus and not data:
-        say("\nNext:\n  " + command("transcribe", "--checkpoint", run_folder, "AUDIO"))
-    else:
-        corpus = ["--data", *map(short_path, data)] if given_corpus else []
-        say("\nNext:\n  " + command("eval", "--checkpoint", run_folder, *corpus, "--report", "report.html"))
 
 
-def command(name: str, *flags: str) -> str:
-    """Written the way the user started this one, so that it works without an activated environment."""
-    program = [short_path(sys.executable), "-m", "minasr"] if sys.argv[0].endswith(".py") else ["minasr"]
-    return shell_command(*program, name, *flags, *plugin_flags())
+def run_tune(arguments: Namespace) -> int:
+    flags, (asked, space) = parsed(arguments, TuneFlags), train_config(arguments)
+    if flags.backend != "ray" and (flags.ray_address or flags.gpus_per_trial or flags.cpus_per_trial):
+        raise UserError("--ray-address, --gpus-per-trial and --cpus-per-trial need --backend ray.")
+    if asked.unlabelled:
+        cure = "Run `minasr train --unlabelled` once, and give its model-labelled.jsonl to --train."
+        raise UserError(f"A search does not label audio. {cure}")
+    config = completed(asked)
+    config = replace(config, out=config.out if asked.out else f"{config.out}-search")
+    with claimed(Path(config.out or ""), MARKER):
+        search = Search(config, space, flags.backend)
+        if flags.backend == "ray":
+            with_ray.run(search, flags.trials, flags.ray_address, flags.gpus_per_trial, flags.cpus_per_trial)
+        else:
+            with_optuna.run(search, flags.trials)
+        trials, best = search.trials(), search.best()
+
+    metric = next((trial.metric for trial in trials if trial.metric), "score")
+
+    def shown(value: float | None) -> str:
+        return f"{value:.4f}" if value is not None and metric == "loss" else percent(value)
+
+    rows: list[list[object]] = [["trial", "status", metric, "steps", *search.space, ""]]
+    for trial in trials:
+        params = [f"{value:.3g}" if isinstance(value, float) else value for value in trial.params.values()]
+        note = "best" if trial == best else (trial.error or "")[:100]
+        if trial.looped:
+            note += f" ({trial.looped} looped; capped, {shown(trial.capped_value)})"
+        rows.append([trial.number, trial.status, shown(trial.value), trial.step, *params, note])
+    say(table(rows))
+    if best is None:
+        raise TrainingError(f"No trial gave a score. {search.path / 'trials'} has each one's error.")
+    say(f"\nThe best model, from trial {best.number}, is in {short_path(search.path / 'best')}.")
+    if read_json(search.path / "best" / "minasr.json")["step"] == 0:
+        say(f"No trial beat the starting model's {shown(best.start_value)}, so best/ is the starting model.")
+    again = replace(config, out=f"{config.out}-best", **best.params)
+    if asked.test:
+        say("The search left the test set alone. Repeating the best trial scores it, once.")
+    suggest("train", *again.as_flags(), heading="To repeat that trial")
+    return 0

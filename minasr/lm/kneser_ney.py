@@ -1,4 +1,4 @@
-"""Estimate an n-gram model with interpolated modified Kneser-Ney smoothing.
+"""Estimate an n-gram model with interpolated modified Kneser-Ney smoothing, and write it as ARPA text.
 
 Chen and Goodman, 1998, "An Empirical Study of Smoothing Techniques for Language Modeling".
 
@@ -71,15 +71,13 @@ def estimate(sentences: Iterable[Sequence[int]], vocabulary_size: int, order: in
             keys, probs = np.append(np.uint64(START), keys), np.append(0.0, probs)  # which is only ever a context
         else:
             lower = model.orders[-1]
-            probs = (
-                discounted + left_over[context_of] * lower.probs[lower.keys.searchsorted(_suffix(keys, n - 1, bits))]
-            )
+            lower_probs = lower.probs[lower.keys.searchsorted(_suffix(keys, n - 1, bits))]
+            probs = discounted + left_over[context_of] * lower_probs
             used = np.unique(context_of)
             lower.backoffs[lower.keys.searchsorted(contexts[used])] = left_over[used]
-        if len(keys):
-            model.orders.append(Ngrams(keys, probs, np.ones(len(keys))))
-        else:
+        if not len(keys):
             break
+        model.orders.append(Ngrams(keys, probs, np.ones(len(keys))))
     return model
 
 
@@ -149,11 +147,8 @@ def _discounts(counts: np.ndarray) -> np.ndarray:
     return discounts[counts.clip(max=3) - 1]
 
 
-# Write a model as ARPA text. decoding/language_models.py reads it.
-
-
 def header_line(settings: dict[str, Any]) -> str:
-    """Other programs take it for a comment."""
+    """The settings that decoding/language_models.py reads. Other programs take the line for a comment."""
     return language_models.HEADER + json.dumps({"format": FORMAT_VERSION, **settings}) + "\n"
 
 

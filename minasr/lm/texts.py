@@ -1,9 +1,9 @@
 """From text files and corpora to sentences in a checkpoint's own style and tokens."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -17,8 +17,9 @@ from minasr.data.formats.textfile import format_suffix
 from minasr.files import is_stream
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import ReadOptions
+from minasr.records import Clip
 from minasr.text.labels import in_style, style_of
-from minasr.utils import log
+from minasr.utils import log, plural
 
 
 def lines_of(source: str, options: ReadOptions) -> Iterator[str]:
@@ -39,23 +40,32 @@ def is_corpus_folder(folder: Path) -> bool:
     )
 
 
-@dataclass
 class Sentences:
-    """Tokenises texts, and keeps the account of them."""
+    """The texts' sentences, as token ids. After the last, it warns of what was wrong with them."""
 
-    checkpoint: Checkpoint
-    watched: set[str]  # normalised validation sentences, which the texts should not hold
-    count: int = 0
-    found: set[str] = field(default_factory=set)  # of the watched ones
-    unspellable: Counter[str] = field(default_factory=Counter)  # words that the model cannot write
+    def __init__(self, checkpoint: Checkpoint, sources: list[str], options: ReadOptions, valid: Iterable[Clip]) -> None:
+        self.checkpoint, self.sources, self.options, self.valid = checkpoint, sources, options, valid
+        self.lines_read = 0
+        self.unspellable = Counter[str]()  # words that the model cannot write
+        self.leaked = set[str]()  # normalised validation sentences that the texts hold
+        self._valid_by_start = defaultdict[tuple[str, ...], list[str]](list)
+        for sentence in {basic(clip.text) for clip in valid} - {""}:
+            self._valid_by_start[tuple(sentence.split()[:3])].append(sentence)
 
-    def __post_init__(self) -> None:
-        self._watched_by_start: dict[tuple[str, ...], list[str]] = {}
-        for sentence in self.watched:
-            self._watched_by_start.setdefault(tuple(sentence.split()[:3]), []).append(sentence)
+    def __iter__(self) -> Iterator[list[int]]:
+        for source in self.sources:
+            yield from self._tokens(source)
+        if words := self.unspellable:
+            count = plural(words.total(), "word")
+            commonest = ", ".join(f"{word!r} ({times})" for word, times in words.most_common(8))
+            log.warning("Leaving out %s that the model cannot write, such as %s.", count, commonest)
+        if leaked := [clip for clip in self.valid if basic(clip.text) in self.leaked]:
+            count = plural(len(leaked), "validation sentence")
+            listed = "".join(f"\n  {clip.where}: {clip.text[:100]}" for clip in leaked)
+            log.warning("The text holds %s, so the gain will look larger than it is:%s", count, listed)
 
-    def tokens(self, source: str, options: ReadOptions) -> Iterator[list[int]]:
-        lines = filter(None, (" ".join(line.split()) for line in lines_of(source, options)))
+    def _tokens(self, source: str) -> Iterator[list[int]]:
+        lines = filter(None, (" ".join(line.split()) for line in lines_of(source, self.options)))
         first = list(islice(lines, 2000))
         style, letters = self.checkpoint.meta.label_style or "written", self.checkpoint.meta.orthography.letters
         restyles = self.checkpoint.family.has_own_style(self.checkpoint) and first and style_of(first, letters) != style
@@ -63,17 +73,16 @@ class Sentences:
             example = in_style(first[0], style, letters)
             log.info("%s is put into the model's style: %r -> %r", source, first[0][:60], example[:60])
         for line in chain(first, lines):
-            self.count += 1
-            self._watch(line)
+            self.lines_read += 1
+            self._look_for_leaks(line)
             yield from filter(None, self._encoded(in_style(line, style, letters) if restyles else line))
 
-    def _watch(self, line: str) -> None:
-        """A line may be a paragraph, with a validation sentence inside it. A word or two is in any text."""
-        words = basic(line).split() if self.watched else []
-        if (text := " ".join(words)) in self.watched:
-            self.found.add(text)
-        for start in self._watched_by_start.keys() & zip(words, words[1:], words[2:], strict=False):
-            self.found.update(each for each in self._watched_by_start[start] if f" {each} " in f" {text} ")
+    def _look_for_leaks(self, line: str) -> None:
+        """A line may be a paragraph, with a validation sentence inside it. A word or two count only alone."""
+        words = basic(line).split() if self._valid_by_start else []
+        starts = {tuple(words[:3]), *zip(words, words[1:], words[2:], strict=False)}
+        for start in starts & self._valid_by_start.keys():
+            self.leaked.update(each for each in self._valid_by_start[start] if f" {each} " in f" {' '.join(words)} ")
 
     def _encoded(self, line: str) -> list[list[int]]:
         """A word that the model cannot write ends a sentence, and the words after it begin another."""

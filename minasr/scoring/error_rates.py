@@ -1,4 +1,7 @@
-"""One clip's word and character errors, under a normaliser."""
+"""A clip's word and character errors, and how far an error rate would move on another sample of clips.
+
+The intervals follow Bisani and Ney, 2004, "Bootstrap Estimates for Confidence Intervals in ASR Performance Evaluation".
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ from minasr.core.wer import Errors, count_errors, total
 from minasr.records import Clip
 from minasr.text.normalizers import Orthography, characters_of, get_normalizer
 from minasr.text.repetition import is_loop
+
+DRAWS = 2000  # of the bootstrap
 
 
 def capped_count(errors: Errors) -> int:
@@ -38,6 +43,15 @@ class Scored:
     def looped(self) -> bool:
         return is_loop(self.hypothesis, self.clip.text)
 
+    def as_dict(self) -> dict[str, Any]:
+        """Its line in the file of `eval --hypotheses`."""
+        line: dict[str, Any] = {"audio": self.clip.audio, "reference": self.clip.text, "hypothesis": self.hypothesis}
+        if self.clip.start or self.clip.end:
+            line |= {"start": self.clip.start, "end": self.clip.end}
+        if self.clip.channels:
+            line["channel"] = self.clip.channels
+        return line | ({"alternatives": self.alternatives} if self.alternatives else {})
+
 
 def score_clip(
     clip: Clip,
@@ -63,22 +77,12 @@ def aligned_words(reference: str, hypothesis: str) -> list[tuple[str, str]]:
     return pairs
 
 
-# Bootstrap intervals: how far a WER would move on another sample of clips.
-#
-# Bisani and Ney, 2004, "Bootstrap Estimates for Confidence Intervals in ASR Performance Evaluation".
-
-DRAWS = 2000
-
-
-def _resampled_rates(errors: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _bootstrap(errors: np.ndarray, lengths: np.ndarray) -> tuple[float, float]:
+    """The middle 95% of the error rates of clips that are drawn with replacement."""
     # Many clips have the same two counts, so drawing how often each pair comes up is far quicker.
     pairs, counts = np.unique(np.stack([errors, lengths], axis=1), axis=0, return_counts=True)
-    sums = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), DRAWS) @ pairs
-    return sums[:, 0] / np.maximum(sums[:, 1], 1)
-
-
-def _middle_95(rates: np.ndarray) -> tuple[float, float]:
-    low, high = np.percentile(rates, [2.5, 97.5]).tolist()
+    sums = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), DRAWS) @ pairs  # (draws, 2)
+    low, high = np.percentile(sums[:, 0] / np.maximum(sums[:, 1], 1), [2.5, 97.5]).tolist()
     return low, high
 
 
@@ -86,7 +90,7 @@ def interval(clips: Sequence[Errors]) -> tuple[float, float] | None:
     """The 95% bootstrap interval of the error rate. One clip is too few to give one."""
     if len(clips) < 2:
         return None
-    return _middle_95(_resampled_rates(*np.array([(clip.count, clip.length) for clip in clips]).T))
+    return _bootstrap(*np.array([(clip.count, clip.length) for clip in clips]).T)
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class Difference:
 def paired_difference(first: Sequence[Errors], second: Sequence[Errors]) -> Difference:
     """Both systems get the same clips in each draw, so a hard clip counts against neither."""
     gaps, lengths = np.array([(a.count - b.count, a.length) for a, b in zip(first, second, strict=True)]).T
-    low, high = _middle_95(_resampled_rates(gaps, lengths))
+    low, high = _bootstrap(gaps, lengths)
     # With under six clips that differ, even a clean sweep happens by chance more than one time in twenty.
     real = (low > 0 or high < 0) and np.count_nonzero(gaps) >= 6
     return Difference(float(gaps.sum() / max(lengths.sum(), 1)), (low, high), bool(real))

@@ -1,4 +1,4 @@
-"""One self-contained HTML page that explains a WER. report.html is its template, which escapes all users' text."""
+"""Explain a WER: by group of clips, by word, and as one HTML page. Its template, report.html, escapes users' text."""
 
 import base64
 import io
@@ -12,17 +12,21 @@ import jinja2
 import regex
 
 from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.core.wer import total
 from minasr.data import audio
+from minasr.data.formats.columns import role_of
 from minasr.data.libsndfile import soundfile
+from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.scoring import error_rates
-from minasr.scoring.error_rates import Scored, aligned_words
+from minasr.scoring.error_rates import Scored, aligned_words, interval
 from minasr.text.normalizers import characters_of
 from minasr.utils import plural
 
 # Together these keep a page under about 10 MB, whatever the corpus.
 MAX_CLIPS, MAX_WORDS, MAX_GROUPS, MAX_CHARACTERS = 100, 400, 50, 200
 MAX_CLIP_SECONDS, MAX_AUDIO_BYTES = 30, 6_000_000
+DURATION_EDGES = (2, 5, 10, 20, 30)
+_DURATION_NAMES = ("under 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 to 30 s", "over 30 s")
 
 
 def _short(value: object, limit: int = MAX_CHARACTERS) -> str:
@@ -78,12 +82,6 @@ def render(
     )
 
 
-# Where the errors are: by group of clips, and by word.
-
-DURATION_EDGES = (2, 5, 10, 20, 30)
-_DURATION_NAMES = ("under 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 to 30 s", "over 30 s")
-
-
 def _cells(clip: Clip) -> dict[str, str | None]:
     duration = None if clip.seconds is None else _DURATION_NAMES[bisect(DURATION_EDGES, clip.seconds)]
     others = {name.casefold(): value for name, value in (clip.columns or {}).items()}
@@ -95,13 +93,19 @@ def column_names(clips: Iterable[Clip]) -> set[str]:
     return {name for clip in clips for name, value in _cells(clip).items() if value}
 
 
-def resolve_column(clips: Iterable[Clip], wanted: str, role: str | None) -> str:
-    """`role` is what the reader made of the column: client_id, say, was read as the speaker."""
-    names = column_names(clips)
-    for name in (wanted.casefold(), role):
-        if name in names:
-            return name
-    raise UserError(f"The corpus has no column {wanted!r} to group by. It has: {', '.join(sorted(names))}.")
+def columns_named(wanted: Iterable[str], clips: Iterable[Clip], options: ReadOptions) -> list[str]:
+    """A column also goes by the role that the reader gave it: client_id, say, was read as the speaker."""
+    names = column_names(clips) if wanted else set()
+    columns = {name: name.casefold() if name.casefold() in names else role_of(name, options) or "" for name in wanted}
+    if unknown := [name for name, column in columns.items() if column not in names]:
+        raise UserError(f"The corpus has no column {unknown[0]!r} to group by. It has: {', '.join(sorted(names))}.")
+    return list(columns.values())
+
+
+def breakdown(rows: Sequence[Scored], columns: list[str], most_confusions: int, unit: str | None) -> dict[str, Any]:
+    """Where the errors are, as far as that was asked for."""
+    figures = {"by": {column: by_column(rows, column) for column in columns}} if columns else {}
+    return figures | ({"confusions": confusions(rows, most_confusions, unit)} if most_confusions else {})
 
 
 def by_column(rows: Sequence[Scored], column: str) -> list[dict[str, Any]]:
@@ -113,9 +117,9 @@ def by_column(rows: Sequence[Scored], column: str) -> list[dict[str, Any]]:
         {
             "value": value,
             "utterances": len(members),
-            "wer": error_rates.total(row.words for row in members).rate,
-            "wer_interval": error_rates.interval([row.words for row in members]),
-            "cer": error_rates.total(row.characters for row in members).rate,
+            "wer": total(row.words for row in members).rate,
+            "wer_interval": interval([row.words for row in members]),
+            "cer": total(row.characters for row in members).rate,
         }
         for value, members in groups.items()
     ]
@@ -129,10 +133,10 @@ def confusions(rows: Sequence[Scored], count: int, unit: str | None = None) -> l
 
     def aligned(row: Scored) -> list[tuple[str, str]]:
         if unit != "characters":
-            return error_rates.aligned_words(*row.normalized)
+            return aligned_words(*row.normalized)
         # A letter goes with its marks, so that a wrong tone shows on its vowel.
         spelt = (" ".join(regex.findall(r"\X", characters_of(text).replace(" ", "␣"))) for text in row.normalized)
-        return error_rates.aligned_words(*spelt)
+        return aligned_words(*spelt)
 
     pairs = (pair for row in rows if row.words.count for pair in aligned(row))
     commonest = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(count)

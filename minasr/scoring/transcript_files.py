@@ -1,9 +1,9 @@
-"""Read the references and the transcripts that `minasr score` is given, and be sure which column is which."""
+"""Read the references and the hypotheses that `minasr score` is given, and find which belong together."""
 
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -28,36 +28,36 @@ HYPOTHESIS_NAMES = (
     *("hypothesis", "hypotheses", "hyp", "hyps", "prediction", "predictions", "predicted", "pred", "preds"),
     *("predtext", "predstr", "predictedtext", "predictedtranscription", "output", "asr", "asrtext", "decoded"),
 )
+Key = Callable[[Clip], Hashable]  # is equal for a reference and its hypothesis
 
 
 class Texts(NamedTuple):
     clips: list[Clip]
     origin: str  # for the user: the file, and which part of it
+    source: str
 
 
 def read_references(source: str, options: ReadOptions) -> Texts:
-    clips, kind = _read(source, options, ())
+    clips, kind = _read(source, options)
     if not (columns := _text_columns(clips, options)):
-        return Texts(clips, f"{source}{kind}")
+        return Texts(clips, f"{source}{kind}", source)
     candidates = [name for name in columns if simplified(name) not in HYPOTHESIS_NAMES]
-    for preferred in ([simplified(options.text_column or "")], REFERENCE_NAMES, ["text"]):
-        candidates = [
-            name for name in (columns if options.text_column else candidates) if simplified(name) in preferred
-        ] or candidates
-        if options.text_column:
-            break
+    if options.text_column:
+        candidates = _named(columns, [simplified(options.text_column)]) or candidates
+    else:
+        candidates = _named(candidates, REFERENCE_NAMES) or _named(candidates, ["text"]) or candidates
     return _from_column(source, clips, candidates, "references", "--text-column")
 
 
-def read_hypotheses(
-    source: str, options: ReadOptions, asked: str | None, references: Texts, alone: bool = False
-) -> Texts:
-    """`alone` says that this file gave the references too."""
-    clips, kind = _read(source, replace(options, text_column=None), (simplified(asked or options.text_column or ""),))
+def read_hypotheses(source: str | None, references: Texts, options: ReadOptions, asked: str | None) -> Texts:
+    """With no `source`, they are in the references' own file. `asked` is the column that the user named."""
+    alone, source = not source, source or references.source
+    column = asked or options.text_column
+    clips, kind = _read(source, replace(options, text_column=None), *([simplified(column)] if column else []))
     columns = _text_columns(clips, options, asked)
     if not columns and not alone and not asked:
-        return Texts(clips, f"{source}{kind}")
-    named = [name for name in columns if simplified(name) in ([simplified(asked)] if asked else HYPOTHESIS_NAMES)]
+        return Texts(clips, f"{source}{kind}", source)
+    named = _named(columns, [simplified(asked)] if asked else HYPOTHESIS_NAMES)
     if asked and not named:
         raise UserError(f"{source} has no column {asked!r}. Check --hypothesis-column.")
     if alone and not named:
@@ -69,6 +69,10 @@ def read_hypotheses(
     if not named:
         _refuse_copy_of_references(texts, references, unnamed[0])
     return texts
+
+
+def _named(columns: list[str], names: Collection[str]) -> list[str]:
+    return [column for column in columns if simplified(column) in names]
 
 
 def _text_columns(clips: list[Clip], options: ReadOptions, asked: str | None = None) -> list[str]:
@@ -86,7 +90,7 @@ def _from_column(source: str, clips: list[Clip], candidates: list[str], what: st
         raise UserError(
             f'{lacking.source}, line {lacking.line}: it has no {name}, as other rows do. Write "" if it is empty.'
         )
-    return Texts([clip._replace(text=(clip.columns or {})[name]) for clip in clips], f"{source}, column {name}")
+    return Texts([clip._replace(text=(clip.columns or {})[name]) for clip in clips], f"{source}, column {name}", source)
 
 
 def _refuse_copy_of_references(texts: Texts, references: Texts, used: str) -> None:
@@ -109,12 +113,10 @@ def _units(text: str) -> list[str]:
     return [unit for word in basic(text).split() for unit in split_word(word)]
 
 
-def _read(source: str, options: ReadOptions, more_names: tuple[str, ...]) -> tuple[list[Clip], str]:
+def _read(source: str, options: ReadOptions, *more_names: str) -> tuple[list[Clip], str]:
     """The rows, and words that say how a file without columns was taken."""
     path = Path(source).expanduser()
-    options = replace(
-        options, needs_audio=False, text_names=(*REFERENCE_NAMES, *HYPOTHESIS_NAMES, *filter(None, more_names))
-    )
+    options = replace(options, needs_audio=False, text_names=(*REFERENCE_NAMES, *HYPOTHESIS_NAMES, *more_names))
     if path.is_dir() and (clips := _transcript_folder(path, options)):
         return clips, ", a file for each recording"
     if path.is_file() and format_suffix(path) in SUBTITLES:
@@ -131,15 +133,11 @@ def _transcript_folder(folder: Path, options: ReadOptions) -> list[Clip]:
     """As `transcribe --out` writes it. Empty if the folder is a corpus."""
     files = walk(folder)
     kinds = {file.suffix.lower() for file in files}
-    if (
-        kinds & AUDIO_SUFFIXES
-        or (folder / "wav.scp").exists()
-        or any(file.name.endswith(".trans.txt") for file in files)
-    ):
+    is_kaldi_or_librispeech = (folder / "wav.scp").exists() or any(file.name.endswith(".trans.txt") for file in files)
+    if kinds & AUDIO_SUFFIXES or is_kaldi_or_librispeech:
         return []
-    suffix = next(
-        (each for each in (with_point(options.text_suffix or ".txt"), ".json", ".srt", ".vtt") if each in kinds), None
-    )
+    preferred = with_point(options.text_suffix or ".txt"), ".json", *SUBTITLES
+    suffix = next((each for each in preferred if each in kinds), None)
     clips = []
     for file in (file for file in files if file.suffix.lower() == suffix):
         text = " ".join(read_lines(file, options.encoding))
@@ -169,27 +167,17 @@ def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
     pattern = r"\S+" if path.name == "text" else r"[^\t]+\.\w{3,4}(?=\t)|(?=\S*[\d_])\S+"
     kaldi = [(number, re.fullmatch(rf"\s*(?P<id>{pattern})(\s+|$)(?P<text>.*)", line)) for number, line in filled]
     for rows, kind in ((sclite, "sclite's text and id"), (kaldi, "an id and its text")):
-        if rows and all(found for _, found in rows):
-            clips = [
-                Clip(found["id"], found["text"].strip(), source=str(path), line=number)
-                for number, found in rows
-                if found
-            ]
+        clips = [Clip(found["id"], found["text"].strip(), source=str(path), line=at) for at, found in rows if found]
+        if clips and len(clips) == len(rows):
             return list(scored_only(clips, str(path))) or clips, f", {kind} on each line"
-    if not filled and not lines:
+    if not lines:
         raise UserError(f"{path} is empty. Check the path.")
-    return [
-        Clip(NO_AUDIO, line.strip(), source=str(path), line=at) for at, line in enumerate(lines, 1)
-    ], ", line by line"
-
-
-# Find each reference's transcript. A missing one is an error, since leaving its clip out would flatter the system.
-
-Key = Callable[[Clip], Hashable]
+    clips = [Clip(NO_AUDIO, line.strip(), source=str(path), line=at) for at, line in enumerate(lines, 1)]
+    return clips, ", line by line"
 
 
 def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
-    """One hypothesis for each reference."""
+    """One hypothesis for each reference. A missing one is an error: leaving its clip out would flatter the system."""
     if NO_AUDIO in (references[0].audio, hypotheses[0].audio):
         return _by_shared_column(references, hypotheses) or _in_order(references, hypotheses)
     exact = _with_times(lambda clip: (clip.audio, clip.embedded and clip.embedded[1]), references, hypotheses)
@@ -205,14 +193,12 @@ def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
         elif unmatched:
             missing = min(missing, unmatched, key=len)
         else:
-            _say_unmatched(len(hypotheses) - len(references))
+            _warn_of_unmatched(len(hypotheses) - len(references))
             return [by_key[key(clip)] for clip in references]
     if repeated and len(missing) == len(references):
         first, second = repeated
-        raise UserError(
-            f"{second.source} has {PurePath(second.audio).name} twice, on lines {first.line} and {second.line}. "
-            "Remove one."
-        )
+        name = PurePath(second.audio).name
+        raise UserError(f"{second.source} has {name} twice, on lines {first.line} and {second.line}. Remove one.")
     raise UserError(
         f"No single hypothesis matches {len(missing)} of {plural(len(references), 'reference')}; the first is "
         f"{missing[0].where}. Give each the same audio or id, and the same times, in both files. Its text may be empty."
@@ -229,12 +215,12 @@ def _by_shared_column(references: list[Clip], hypotheses: list[Clip]) -> list[Cl
         are_unique = len(set(wanted)) == len(references) and len(by_value) == len(hypotheses)
         if are_unique and not is_scored_text and set(wanted) <= by_value.keys():
             log.info("Matching the rows by their column %r.", name)
-            _say_unmatched(len(hypotheses) - len(references))
+            _warn_of_unmatched(len(hypotheses) - len(references))
             return [by_value[value] for value in wanted]
     return None
 
 
-def _say_unmatched(count: int) -> None:
+def _warn_of_unmatched(count: int) -> None:
     if count:
         log.warning("Leaving out %s with no reference.", plural(count, "transcript"))
 

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
+from minasr import prepare
 from minasr.align import rows
 from minasr.align.passages import (
     MISMATCH,
@@ -21,7 +22,6 @@ from minasr.align.passages import (
     timed_lines,
 )
 from minasr.align.transcripts import joined, read_lines, transcript_beside, written_words
-from minasr.cli import prepare
 from minasr.core.types import UserError
 from minasr.records import Word
 
@@ -239,11 +239,11 @@ def test_prepare_writes_rows_that_point_into_the_recordings(tone_model, recordin
 def test_prepare_goes_on_where_it_stopped_and_keeps_a_users_edits(tone_model, recordings, cli, monkeypatch):
     real, done = prepare.prepare, []
 
-    def interrupted_once(asr, options, file, transcript):
+    def interrupted_once(asr, file, *others):
         done.append(file.name)
         if done == ["a.wav", "b.wav"]:
             raise KeyboardInterrupt
-        return real(asr, options, file, transcript)
+        return real(asr, file, *others)
 
     monkeypatch.setattr(prepare, "prepare", interrupted_once)
     command = "prepare", "in", "--checkpoint", tone_model, "--out", "clips.jsonl", "--min-confidence", 0.5

@@ -35,10 +35,15 @@ def late_and_slow(texts):
     return "".join(f"{number}\r\n{start} --> {end}\r\n{text}\r\n\r\n" for number, ((start, end), text) in cues)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_only_the_times_change(transcribe, encoding):
     Path("old.srt").write_bytes(late_and_slow(SHOWN).encode(encoding))
-    assert transcribe("--retime", "old.srt", "--out", "new")[0] == 0
+    command = ["--retime", "old.srt", "--out", "new"]
+    if encoding == "cp1252":
+        status, _, err = transcribe(*command)
+        assert status == 2 and "--encoding" in err
+        command += ["--encoding", encoding]
+    assert transcribe(*command)[0] == 0
     new = Path("new/talk.srt").read_bytes()
     assert len(new) == Path("old.srt").stat().st_size
     assert re.sub(r"\d", "0", new.decode(encoding)) == re.sub(r"\d", "0", late_and_slow(SHOWN))

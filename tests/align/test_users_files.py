@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from minasr.align.journal import only_writer
+from minasr import files, prepare, transcribe
 from minasr.align.transcripts import joined, key_of, transcript_beside, written_words
-from minasr.cli import prepare, transcribe
 from minasr.data.formats.folders import read_transcript
 from minasr.options import ReadOptions
 
@@ -85,7 +84,7 @@ def test_a_transcript_that_is_saved_while_transcribe_runs_is_kept(prepare_in, to
 
 
 def test_a_second_prepare_with_the_same_out_is_refused(prepare_in):
-    with only_writer(Path("p.jsonl")):
+    with files.locked(Path(".p.jsonl.lock"), Path("p.jsonl")):
         status, _, err = prepare_in()
     assert status == 2 and "Another" in err
 

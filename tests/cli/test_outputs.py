@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import soundfile
 
-from minasr import utils
+from minasr import files
 
 from helpers import child_environment, flags_of, read_jsonl, sung, write_jsonl
 
@@ -77,7 +77,7 @@ def test_a_rename_that_a_scanner_blocks_is_tried_again(monkeypatch):
         replace(old, new)
 
     monkeypatch.setattr(os, "replace", blocked)
-    utils.write_atomically(Path("a"), "text")
+    files.write_atomically(Path("a"), "text")
     assert Path("a").read_text() == "text"
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import minasr
 from minasr.core.types import UserError
 from minasr.decoding.language_models import TokenModel, read_header
-from minasr.lm import kneser_ney, tuning
+from minasr.lm import build, kneser_ney
 from minasr.lm.kneser_ney import arpa_lines, header_line
 
 from helpers import read_jsonl, sung
@@ -66,7 +66,7 @@ def test_kenlm_reads_the_file_and_scores_as_minasr_does():
 
 
 def test_the_search_for_settings_finds_a_bowls_bottom():
-    assert tuning.best_settings(lambda weight, bonus: abs(weight - 0.7) + abs(bonus / weight - 1.5), True)[0] == 0.7
+    assert build.best_settings(lambda weight, bonus: abs(weight - 0.7) + abs(bonus / weight - 1.5), True)[0] == 0.7
 
 
 @pytest.mark.parametrize("name", ["layer", "w2v-bert", "parakeet-ctc", "tdt", "s2t", "whisper"])

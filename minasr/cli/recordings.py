@@ -1,0 +1,153 @@
+"""The commands that work on recordings: `minasr transcribe` and `minasr prepare`."""
+
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from minasr import prepare, transcribe
+from minasr.align.retiming import SubtitleFile
+from minasr.align.transcripts import read_lines
+from minasr.cli.flags import given, parsed
+from minasr.cli.scores import load_recognizer
+from minasr.cli.text import say, short_path, suggest, table
+from minasr.core.types import UserError
+from minasr.decoding.recordings import as_recording, audio_files
+from minasr.decoding.transcript import Transcript
+from minasr.files import write_atomically
+from minasr.options import DecodeOptions, PrepareOptions, TranscribeOptions
+from minasr.transcribe import SUBTITLES, Targets
+from minasr.utils import human_time, log, plural, warn_no_effect
+
+ALIGNING = ("language", "vad")  # the decoding flags that count with --align and --retime
+
+
+def run_transcribe(arguments: Namespace) -> int:
+    options = parsed(arguments, TranscribeOptions)
+    formats = transcribe.formats_of(options)
+    out, wanted = _outputs(options, formats)
+    if not wanted:
+        return 0
+    _warn_of_unused_flags(arguments, formats)
+    subtitles = SubtitleFile(options.retime, options.encoding) if options.retime else None
+    script = list(read_lines(options.align, options.encoding, options.tier)) if options.align else []
+
+    asr, decoding = load_recognizer(arguments), given(arguments, DecodeOptions)
+    sources = [sys.stdin.buffer] if options.audio == ["-"] else [path for path, _ in wanted]
+    recordings = [as_recording(source, None, options.channel, options.track) for source in sources]
+    results: Iterable[tuple[int, Transcript]]
+    if subtitles or options.align:
+        aligning = asr.options(**{name: decoding.get(name) for name in ALIGNING})
+        if subtitles:
+            retimed = subtitles.retimed(lambda lines: asr.align_lines(recordings[0], lines, aligning, explain=False))
+            _write(retimed, wanted[0][1][formats[0]])
+            return 0
+        lines = list(asr.align_lines(recordings[0], script, aligning).values())
+        results = [(0, transcribe.from_aligned(lines, options))]
+    else:
+        search = asr.options(**{"guards": True, "words": formats != ["txt"]} | decoding)
+        decoded = asr.decode(recordings, search, "Transcribing")
+        results = ((index, transcribe.from_decoded(result, options)) for index, result in decoded)
+
+    # Files are written as they finish, so an interruption loses little. Printing keeps the order given.
+    failures = written = 0
+    for index, result in results if out else _in_order(results):
+        path, targets = wanted[index]
+        for warning in result.warnings:
+            log.warning("%s: %s", path, warning)
+        if result.error:
+            failures += 1
+            log.error("%s", result.error)
+            continue
+        for format, target in targets.items():
+            text = transcribe.formatted(result, format, path, recordings[index].seconds, target, options)
+            if target:
+                written += _write(text, target)
+                continue
+            if format == "txt" and len(wanted) > 1:
+                text = f"{short_path(path)}\t{text}"
+            elif format == "csv" and index > failures:  # one table, whose header has been printed
+                text = text.partition("\n")[2]
+            if text:
+                say(text.removesuffix("\n"))
+    if out:
+        log.info("Wrote %s to %s.", plural(written, "file"), out)
+    return 2 if failures else 0
+
+
+def _outputs(options: TranscribeOptions, formats: list[str]) -> tuple[Path | None, list[tuple[Path, Targets]]]:
+    """The folder to write to, if any; and each recording that is to be done, with where its formats go."""
+    paths = [Path("stdin")] if options.audio == ["-"] else audio_files(options.audio)
+    if len(paths) > 1 and (options.align or options.retime):
+        raise UserError("--align and --retime take one recording, the one that the text belongs to.")
+    if len(paths) == 1 and options.audio != ["-"] and not paths[0].is_file():
+        raise UserError(f"{paths[0]} does not exist. Check the path.")
+    out = options.out
+    if not out and (len(formats) > 1 or (len(paths) > 1 and formats[0] not in ("txt", "json", "csv"))):
+        out = Path("subtitles" if set(formats) <= set(SUBTITLES) else "transcripts")
+        log.info("That takes several files, so they go to %s/. --out chooses the folder.", out)
+    return out, transcribe.targets_of(paths, formats, out) if out else [(path, {formats[0]: None}) for path in paths]
+
+
+def _in_order(results: Iterable[tuple[int, Transcript]]) -> Iterator[tuple[int, Transcript]]:
+    waiting, wanted = {}, 0
+    for index, result in results:
+        waiting[index] = result
+        while wanted in waiting:
+            yield wanted, waiting.pop(wanted)
+            wanted += 1
+
+
+def _write(content: str | bytes, target: Path | None) -> bool:
+    """Whether it was written. A file that has appeared in its place is kept."""
+    if target is None:
+        return bool(sys.stdout.buffer.write(content))  # type: ignore[arg-type]
+    try:
+        write_atomically(target, content, may_replace=lambda path: False)
+    except UserError as error:
+        log.warning("%s", error)
+        return False
+    return True
+
+
+def _warn_of_unused_flags(arguments: Namespace, formats: list[str]) -> None:
+    def warn(names: Iterable[str], why: str) -> None:
+        warn_no_effect([name for name in names if getattr(arguments, name) is not None], why)
+
+    if arguments.align or arguments.retime:
+        unused = [name for name in given(arguments, DecodeOptions) if name not in ALIGNING]
+        warn(unused, "with --align" if arguments.align else "with --retime")
+    else:
+        warn(["encoding", "tier"], "without --align")
+        warn([] if "json" in formats else ["nbest"], "without --format json")
+    if arguments.retime:
+        warn(["line_width", "cue_seconds", "max_cps"], "with --retime")
+    elif not set(formats) & set(SUBTITLES):  # other timed formats have cues too, but do not hold them on screen
+        warn(["line_width", "cue_seconds", "max_cps"] if formats == ["txt"] else ["max_cps"], "without srt or vtt")
+
+
+def run_prepare(arguments: Namespace) -> int:
+    options, asr = parsed(arguments, PrepareOptions), load_recognizer(arguments)
+    results, failures = prepare.write_manifest(asr, options, asr.options(**given(arguments, DecodeOptions)))
+    if not results:
+        return 2
+    rows = [row for result in results for row in result.rows]
+    kept, total = sum(row["end"] - row["start"] for row in rows), sum(result.seconds for result in results)
+    say(f"Wrote {plural(len(rows), 'row')} to {options.out}: {human_time(kept)} of the {human_time(total)} recorded.")
+    if by_model := sum(len(result.rows) for result in results if result.by_model):
+        say(f"{by_model:,} of them are model-labelled. Correct them by hand, and never validate on them.")
+    seconds, words = dict[str, float](), Counter[str]()
+    for reason, start, end, text in (entry for result in results for entry in result.left_out):
+        seconds[reason] = seconds.get(reason, 0.0) + (end or 0.0) - (start or 0.0)
+        words[reason] += len(text.split())
+    if seconds:
+        say(f"Left out, besides music, noise and silence ({options.out.with_suffix(prepare.LISTING)} lists each):")
+        say(table([[reason, human_time(seconds[reason]), plural(words[reason], "word")] for reason in seconds]))
+    if rows:
+        suggest("check", options.out)
+    elif all(result.by_model for result in results):
+        say("The model was sure of nothing. Check that it knows this language, or lower --min-confidence.")
+    else:
+        say("Nothing matched. Check that the model knows this language, and that the transcripts belong to the audio.")
+    return 2 if failures or not rows else 0

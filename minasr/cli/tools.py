@@ -1,0 +1,147 @@
+"""The commands that come before and after training: `minasr check`, `minasr lm` and `minasr average`."""
+
+import unicodedata
+from argparse import Namespace
+from collections import Counter
+from itertools import count, pairwise
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+
+from minasr.cli.flags import AverageFlags, LmFlags, given, parsed
+from minasr.cli.scores import checkpoint_name
+from minasr.cli.text import percent, say, suggest, table
+from minasr.config import TrainConfig
+from minasr.core.types import UserError, cause_of
+from minasr.data.checks import shared_audio
+from minasr.data.corpus import Corpus
+from minasr.data.formats.sources import open_corpus
+from minasr.files import check_outputs, is_replaceable, replace_folder
+from minasr.lm import build
+from minasr.lm.texts import Sentences
+from minasr.models.averaging import average
+from minasr.models.checkpoint import Checkpoint
+from minasr.models.loading import load_trained, starting_checkpoint
+from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
+from minasr.records import Clip
+from minasr.training.corpora import Checker, validation_sources
+from minasr.training.settings import check_options, with_model
+from minasr.utils import human_time, plural
+
+MOST_LISTED = 120  # characters of an alphabet
+HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 15, 20, 30, 60, np.inf)
+
+
+def run_check(arguments: Namespace) -> int:
+    """Reads a corpus as training does, but decodes all of its audio."""
+    config = with_model(TrainConfig(train=arguments.corpus, **given(arguments, TrainConfig)))
+    check_options(config)
+    names = (Path("unusable.jsonl" if number == 1 else f"unusable-{number}.jsonl") for number in count(1))
+    listing = arguments.unusable or next(path for path in names if is_replaceable(path, "unusable"))
+    check_outputs(unusable=listing)
+    checker, valid = Checker(config, listing, decode="all"), None
+    if sources := validation_sources(config):
+        valid = checker.read(sources, "valid")
+        _describe_corpus("Validation", valid, checker.rows_read)
+        checker.enforce_limit("validation", len(valid))
+
+    train = checker.read(arguments.corpus, "train")
+    _describe_corpus("Corpus", train, checker.rows_read)
+    if len(train):
+        train = checker.within_limits(train)
+        checkpoint = starting_checkpoint(config, train)
+        if checker.needs_text:
+            _describe_alphabet(train, checkpoint)
+        train = checker.trainable(train, checkpoint)
+    if valid is not None and (shared := shared_audio(train, valid, checker.digests)):
+        clips = plural(len(shared), "validation clip")
+        say(f"Warning: the training set holds {clips}. The first is {shared[0].where}.")
+    lost = len(checker.unusable.rows) - checker.unusable_before
+    say(f"{plural(len(train), 'clip')} can be used to train --model {config.model}; {lost:,} cannot.")
+    checker.enforce_limit("training", len(train))
+    return 0
+
+
+def _describe_corpus(title: str, corpus: Corpus, listed: int) -> None:
+    length = f"{corpus.seconds.sum() / 3600:.2f} hours ({human_time(corpus.seconds.sum())})"
+    speakers = len({clip.speaker for clip in corpus} - {None})
+    voices = f", {plural(speakers, 'speaker')}" if speakers else ""
+    say(f"{title}: {plural(listed, 'clip')}, {len(corpus):,} with audio and text: {length}{voices}")
+    if len(corpus):
+        counts, _ = np.histogram(corpus.seconds, HISTOGRAM_EDGES)
+        bins = [f"{low} to {high} s" if high < np.inf else f"over {low} s" for low, high in pairwise(HISTOGRAM_EDGES)]
+        bars = ["#" * int(np.ceil(40 * each / counts.max())) for each in counts]
+        used = np.flatnonzero(counts)
+        say(table([[bins[at], f"{counts[at]:,}", bars[at]] for at in range(used[0], used[-1] + 1)]))
+
+
+def _describe_alphabet(corpus: Corpus, checkpoint: Checkpoint) -> None:
+    """The labels' characters as the model would learn them, and those that folding takes out on the way."""
+    fold = getattr(checkpoint.tokenizer, "fold", checkpoint.meta.orthography.normalize)
+    written, kept = Counter[str](), Counter[str]()
+    for clip in corpus:
+        written.update("".join(unicodedata.normalize("NFC", clip.text).split()))
+        kept.update("".join(fold(clip.text).split()))
+    say(f"Alphabet, {plural(len(kept), 'character')}: {_listed(kept)}")
+    if lost := Counter({each: times for each, times in (written - kept).items() if not each.isalpha()}):
+        where = "labels and scores" if hasattr(checkpoint.tokenizer, "fold") else "scores"
+        say(f"Folding removes from {where}: {_listed(lost)}. If some are letters, name them with --letters.")
+    if any(each.isupper() and each.lower() in written for each in written) and not checkpoint.meta.keep_case:
+        say("Scores ignore case. If a capital is another letter in this orthography, use --keep-case.")
+
+
+def _listed(characters: Counter[str]) -> str:
+    def visible(each: str) -> str:
+        return f"◌{each}" if unicodedata.combining(each) else each if each.isprintable() else ascii(each)
+
+    more = f", and {len(characters) - MOST_LISTED:,} more" if len(characters) > MOST_LISTED else ""
+    return ", ".join(f"{visible(each)} {times:,}" for each, times in characters.most_common(MOST_LISTED)) + more
+
+
+def run_lm(arguments: Namespace) -> int:
+    flags, reading, name = parsed(arguments, LmFlags), parsed(arguments, ReadOptions), checkpoint_name(arguments)
+    check_outputs(map(Clip, [*flags.text, *(flags.valid or ())]), out=flags.out)
+    valid = open_corpus(flags.valid, "valid", reading) if flags.valid else None
+    checkpoint = load_trained(name, language=arguments.language)
+    sentences = Sentences(checkpoint, flags.text, reading, valid or ())
+    model = build.estimate(checkpoint, sentences, flags.order)
+    hardware, decoding = parsed(arguments, HardwareOptions), given(arguments, DecodeOptions)
+    scores = None if valid is None else build.tune(model, checkpoint, valid, hardware, **decoding)
+    model.save(flags.out)
+
+    size, unit = plural(model.ngrams, "n-gram"), "characters" if model.by_characters else "subwords"
+    say(f"Wrote {flags.out}: {size} of up to {model.order} {unit}, from {plural(sentences.lines_read, 'line')}.")
+    if scores:
+        rows = [[rate.upper(), *(percent(getattr(each, rate)) for each in scores)] for rate in ("wer", "cer")]
+        say(f"It has a weight of {model.weight:g} and a bonus of {model.bonus:g}.")
+        say(table([["", "before", "after"], *rows]))
+        say("  Those were chosen on these clips, so expect a little less gain on others.")
+        if build.ranking(scores[1]) >= build.ranking(scores[0]):
+            say("It does not help. It needs more text, or text that is more like this speech.")
+    else:
+        say("Its weight and bonus are only defaults. --valid chooses them, and shows what the model gains.")
+    suggest("transcribe", "--checkpoint", name, "--lm", flags.out, "AUDIO")
+    return 0
+
+
+def run_average(arguments: Namespace) -> int:
+    flags = parsed(arguments, AverageFlags)
+
+    def refuse_if_taken() -> None:
+        if flags.out.exists() and (not flags.out.is_dir() or any(flags.out.iterdir())):
+            raise UserError(f"{flags.out} exists already. Choose a new or empty --out.")
+
+    def fill(folder: Path) -> None:
+        checkpoint.save(folder)
+        refuse_if_taken()  # again, at the last moment
+
+    refuse_if_taken()
+    checkpoint = average(flags.checkpoints, flags.weights or [1.0] * len(flags.checkpoints))
+    try:
+        replace_folder(flags.out.resolve(), fill)
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or cause_of(error)
+        raise UserError(f"{flags.out} cannot be written: {cause}. Make room, or choose another --out.") from None
+    say(f"Wrote {flags.out}. It has not been scored: compare it with its parts by `minasr eval --compare`.")
+    return 0

@@ -1,0 +1,167 @@
+"""`minasr prepare`: long recordings, with or without transcripts -> a manifest of short rows that point into them.
+
+A journal beside the manifest holds each finished recording's rows, so that a command which was stopped goes on.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from minasr import files
+from minasr.align import rows, transcripts
+from minasr.align.passages import faults, passages_of
+from minasr.core.types import UserError
+from minasr.data import audio
+from minasr.data.formats import annotations
+from minasr.data.formats.textfile import file_bytes
+from minasr.decoding.recognizer import Recognizer
+from minasr.decoding.recordings import as_recording, audio_files
+from minasr.options import DecodeOptions, PrepareOptions
+from minasr.records import Recording
+from minasr.utils import digest, log, plural, printable
+
+TAG = "a tag or a speaker's name"
+LISTING = ".left-out.txt"  # the ending of the file that says what is in no row
+
+
+@dataclass
+class Prepared:
+    """One recording's rows, and what was left out of them."""
+
+    audio: str
+    seconds: float
+    by_model: bool  # whether the labels are the model's, for lack of a transcript
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    left_out: list[tuple[str, float | None, float | None, str]] = field(default_factory=list)  # as `faults` gives them
+
+
+def write_manifest(asr: Recognizer, options: PrepareOptions, decoding: DecodeOptions) -> tuple[list[Prepared], int]:
+    """Each recording's result, and how many failed. A failure is logged, and the other recordings go on."""
+    # A link keeps its own name, since that is where its transcript lies.
+    paths = list({path.resolve(): path.parent.resolve() / path.name for path in audio_files(options.audio)}.values())
+    out, listing = options.out, options.out.with_suffix(LISTING)
+    if out.suffix != ".jsonl":
+        raise UserError(f"--out must end in .jsonl, and {out} does not.")
+    files.check_writable(out)
+    files.check_writable(listing)
+    with files.locked(out.with_name(f".{out.name}.lock"), out):
+        journal = Journal(out.with_suffix(".progress"))
+        for path in (out, listing):
+            if path.exists() and not journal.wrote(path):
+                raise UserError(f"{path} exists, and is not as this command left it. Move it, or choose another --out.")
+        _refuse_to_lose_rows(paths, options)
+        results = _prepare_all(asr, paths, options, decoding, journal)
+        if results:
+            _refuse_to_lose_rows([Path(each.audio) for each in results if each.rows], options)
+            lines = ({"audio": files.path_from(out, each.audio), **row} for each in results for row in each.rows)
+            journal.write(out, files.json_lines(lines))
+            journal.write(listing, "".join(map(_listed, results)))
+    return results, len(paths) - len(results)
+
+
+class Journal:
+    """Its entries are finished recordings, each under a key, and the hashes of the files that were written."""
+
+    def __init__(self, path: Path) -> None:
+        opening = path.read_bytes().strip().partition(b"\n")[0][:6] if path.exists() else b""
+        if not b'{"key"'.startswith(opening):  # a kill may have cut even this short
+            raise UserError(f"{path} exists, and `minasr prepare` did not write it. Move it, or choose another --out.")
+        self.path, entries = path, files.read_json_lines(path)
+        self.finished = {entry.pop("key"): entry for entry in entries if "key" in entry}
+        self.hashes = {each for entry in entries for each in entry.get("wrote", ())}
+
+    def wrote(self, path: Path) -> bool:
+        """Whether a file is as this command left it."""
+        return digest(path.read_bytes()) in self.hashes
+
+    def write(self, path: Path, text: str) -> None:
+        data = text.encode(errors="backslashreplace")
+        files.append_json_line(self.path, {"wrote": [digest(data)]})
+        files.write_atomically(path, data, may_replace=self.wrote)
+
+
+def _refuse_to_lose_rows(paths: list[Path], options: PrepareOptions) -> None:
+    """A finished manifest loses a recording's rows only if that recording is gone, or gets new ones."""
+    out = options.out
+    listed = {
+        ((out.resolve().parent / row["audio"]).resolve(), row.get("channel"), row.get("track"))
+        for row in files.read_json_lines(out)
+        if isinstance(row, dict) and "audio" in row  # or it was edited meanwhile, which is noticed on writing
+    }
+    replaced = {(path.resolve(), options.channel, options.track) for path in paths}
+    if lost := sorted({path for path, _, _ in listed - replaced if path.exists()}):
+        raise UserError(
+            f"{out} has rows of {plural(len(lost), 'recording')} that this command would lose, "
+            f"such as {lost[0]}: it is not named, gives no rows now, or has another --channel or --track. "
+            "The manifest is left as it is. Name those too, or choose another --out."
+        )
+
+
+def _prepare_all(
+    asr: Recognizer, paths: list[Path], options: PrepareOptions, decoding: DecodeOptions, journal: Journal
+) -> list[Prepared]:
+    # All that a recording's rows depend on, besides its own files. The step tells a run's checkpoints apart.
+    model = str(asr.checkpoint.files.source), asr.checkpoint.meta.step
+    language_model = decoding.lm and digest(file_bytes(Path(decoding.lm)))
+    settings = model, language_model, replace(decoding, batch_seconds=None), replace(options, audio=[], out=Path())
+    found, results = transcripts.transcripts_of(paths, decoding.language, options.text_suffix, options.out), []
+    for number, (path, transcript) in enumerate(found.items(), 1):
+        text = transcript and transcript.read_bytes()
+        key = digest((str(path), path.stat().st_size, path.stat().st_mtime_ns, text, settings))
+        if key in journal.finished:
+            results.append(Prepared(**journal.finished[key]))
+            continue
+        source = transcript.name if transcript else "no transcript, so the model labels it"
+        log.info("%d of %d: %s, with %s", number, len(found), path, source)
+        try:
+            results.append(prepare(asr, path, transcript, options, decoding))
+            files.append_json_line(journal.path, {"key": key, **asdict(results[-1])})
+        except UserError as error:
+            log.error("%s", error)
+    return results
+
+
+def prepare(
+    asr: Recognizer, path: Path, transcript: Path | None, options: PrepareOptions, decoding: DecodeOptions
+) -> Prepared:
+    recording = as_recording(path, None, options.channel, options.track)
+    result = Prepared(str(path), recording.seconds, by_model=not transcript)
+    columns = {"labelled_by": "transcript" if transcript else "model", **options.source_columns}
+
+    def cut(part: Recording, lines: Iterable[str], offset: float = 0.0) -> None:
+        """Add the rows of a part that starts `offset` seconds into the recording."""
+        words, tags = transcripts.written_words(lines)
+        if transcript and not words:
+            raise UserError(f"{transcript} has no words. Remove it to let the model label the recording.")
+        phrases, language = asr.phrases(part, decoding)
+        passages = passages_of(phrases, words) if transcript else rows.model_labelled(phrases, options.min_confidence)
+        duration = max(part.seconds, phrases[-1].end if phrases else 0.0)
+        for row in rows.rows_of(passages, duration, result.by_model):
+            times = {"start": round(offset + row.start, 3), "end": round(offset + row.end, 3)}
+            result.rows.append(row._asdict() | times | columns | ({"language": language} if language else {}))
+        result.left_out += faults(passages, offset)
+        result.left_out += [(TAG, None, None, tag) for tag in tags]
+        result.seconds = max(result.seconds, offset + duration)
+
+    if not (transcript and annotations.has_intervals(transcript, options.encoding)):
+        cut(recording, transcripts.read_lines(transcript, options.encoding) if transcript else ())
+        return result
+    # Someone has timed these by ear, so only an interval that is too long for a row needs the model.
+    for start, end, text, speaker in annotations.read_intervals(transcript, options.tier, options.encoding):
+        if end - start <= rows.MAX_SECONDS + 2 * rows.MARGIN:
+            row = rows.Row(start, end, text, 1.0)._asdict() | columns
+            result.rows.append(row | ({"speaker": speaker} if speaker else {}))
+        else:
+            clip = audio.as_clip(path, None, options.channel, options.track)._replace(start=start, end=end)
+            cut(Recording(partial(audio.stream, clip), end - start), [text], offset=start)
+    return result
+
+
+def _listed(result: Prepared) -> str:
+    lines = [result.audio]
+    for reason, start, end, text in result.left_out:
+        times = "" if start is None else f"{start:.1f} to {end:.1f} s: "
+        lines.append(f"  {times}{reason}: {text}".rstrip(": "))
+    return printable("\n".join(lines)) + "\n"
