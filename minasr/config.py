@@ -53,7 +53,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
         "Give each --train corpus this share of the audio in an epoch", auto="its share of all the audio", above=0
     )
     retain: str | list[str] | None = setting("Stay good at this general speech, and score it before and after")
-    out: str | None = setting("Write the run to this folder", auto="runs/MODEL-CORPUS", may_change=True, metavar="DIR")
+    out: str | None = setting("Write the run here", auto="runs/MODEL-CORPUS", may_change=True, metavar="FOLDER")
     normalizer: str | None = setting(
         "Normalise both texts like this before counting errors",
         auto="the run's own; whisper-english for Whisper on English; else basic", choices=NORMALIZERS,

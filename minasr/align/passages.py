@@ -210,8 +210,8 @@ def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
             # However much speech lies there, a word takes no longer than it could take to say.
             letters = [0, *accumulate(len(word.key) for word in run.written)]
             pace = min((end - start) / max(letters[-1], 1), 0.5)
-            for word, before, after in zip(run.written, letters, letters[1:], strict=False):
-                words.append(Word(word.text, round(start + pace * before, 3), round(start + pace * after, 3), 0.0))
+            for own, before, after in zip(run.written, letters, letters[1:], strict=False):
+                words.append(Word(own.text, round(start + pace * before, 3), round(start + pace * after, 3), 0.0))
 
     lines: dict[int, list[Word]] = {}
     for timed, own in zip(_in_order(words), (word for passage in passages for word in passage.written), strict=True):

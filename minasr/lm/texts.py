@@ -68,7 +68,7 @@ class Sentences:
         lines = filter(None, (" ".join(line.split()) for line in lines_of(source, self.options)))
         first = list(islice(lines, 2000))
         style, letters = self.checkpoint.meta.label_style or "written", self.checkpoint.meta.orthography.letters
-        restyles = self.checkpoint.family.has_own_style(self.checkpoint) and first and style_of(first, letters) != style
+        restyles = self.checkpoint.has_own_style and first and style_of(first, letters) != style
         if restyles:
             example = in_style(first[0], style, letters)
             log.info("%s is put into the model's style: %r -> %r", source, first[0][:60], example[:60])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 import minasr
 from minasr.cli.main import COMMANDS, build_parser
@@ -16,12 +17,20 @@ from helpers import ROOT, flags_of, noise, read_jsonl, run_python, weights_of, w
 
 
 def test_help_answers_before_torch_is_imported():
-    result = run_python("-X", "importtime", ROOT / "train.py", "--help")
+    result = run_python("-X", "importtime", ROOT / "train.py", "--help-all")
     assert (
         result.returncode == 0
         and "--batch-seconds" in result.stdout
         and not re.search(r"\| +torch$", result.stderr, re.M)
     )
+
+
+@pytest.mark.parametrize("command", ["train", "tune", "check"])
+def test_help_fits_a_screen_and_help_all_has_the_rest(cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "100")
+    brief, whole = cli(command, "--help")[1], cli(command, "--help-all")[1]
+    assert len(brief.splitlines()) <= 45 and "--init" in brief and "--help-all" in brief
+    assert "--max-unusable" not in brief and "--max-unusable" in whole
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -76,9 +85,11 @@ def test_with_no_flags_it_trains_on_the_sample_and_eval_finds_the_run(cli):
 )
 def test_a_mistake_gets_one_message_and_overwrites_nothing(cli, folders, monkeypatch, tmp_path, arguments, message):
     def offline(*_, **__):
-        raise ConnectionError("no network")
+        asked.append(True)
+        raise LocalEntryNotFoundError("no network")
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    asked = []
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     Path("mine").mkdir()
     files = {
         "bad.toml": "lr = 1e-4\nmax_step = 3\n",
@@ -90,6 +101,7 @@ def test_a_mistake_gets_one_message_and_overwrites_nothing(cli, folders, monkeyp
         Path(name).write_text(text)
     status, out, err = cli(*(folders["group"] if word == "CTC" else word for word in arguments.split()))
     assert (status, out, err.count("error: ")) == (2, "", 1) and message in err
+    assert asked or "nobody/nothing" not in arguments
     assert (
         all(Path(name).read_text() == text for name, text in files.items()) and len(list(Path("mine").iterdir())) == 1
     )
