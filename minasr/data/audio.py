@@ -3,6 +3,8 @@
 import io
 import math
 import os
+import threading
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -14,8 +16,8 @@ import numpy as np
 
 from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
 from minasr.data.decoders import BLOCK_SECONDS, HEADERLESS, AudioError, Block, Sound, open_sound, read_at
-from minasr.data.formats.arrow import embedded_audio
 from minasr.records import Clip
+from minasr.utils import require
 
 AUDIO_SUFFIXES = frozenset(
     {".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".m4b", ".aac", ".aif", ".aiff", ".au", ".caf"}
@@ -24,6 +26,10 @@ AUDIO_SUFFIXES = frozenset(
 )
 LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
 MISSING = "no such audio file; relative paths start from the file that lists them"
+# Parquet is read a chunk at a time: a row group, or several small ones that add up to this many rows.
+CHUNK_ROWS = 100
+CHUNKS_IN_MEMORY = 24  # a shuffle buffer has four chunks, and four loader threads may be in six buffers at once
+_one_parquet_reader = threading.Lock()
 
 Blocks = Iterator[np.ndarray]
 
@@ -186,12 +192,9 @@ def _resampler(down: int, up: int) -> Callable[[np.ndarray], np.ndarray]:
 def _opened(clip: Clip) -> Iterator[Sound]:
     """Whatever goes wrong in reading the sound becomes one AudioError."""
     try:
-        if clip.fetch:
-            held = clip.fetch()
-            yield open_sound(io.BytesIO(held), clip) if isinstance(held, bytes) else _array_sound(held, clip.start)
-        elif clip.embedded:
-            read_part = _tar_member if len(clip.embedded) == 3 else embedded_audio
-            yield open_sound(io.BytesIO(read_part(clip.audio, *clip.embedded)), clip)
+        if clip.fetch or clip.embedded:
+            held = clip.fetch() if clip.fetch else _embedded_sound(clip.audio, clip.embedded)
+            yield open_sound(io.BytesIO(held), clip) if isinstance(held, bytes) else _array_sound(*held, clip.start)
         elif not os.path.isfile(clip.audio):
             raise AudioError(clip, MISSING)
         else:
@@ -204,16 +207,63 @@ def _opened(clip: Clip) -> Iterator[Sound]:
         raise AudioError(clip, f"cannot be decoded ({cause}); export the recording again") from None
 
 
-def _tar_member(path: str, name: str, offset: int, size: int) -> bytes:
-    with open(path, "rb") as file:
-        if len(data := read_at(file, offset, size)) < size:
-            raise ValueError(f"the shard is cut off in {name}")
-    return data
+def _array_sound(samples: np.ndarray, rate: int, start: float) -> Sound:
+    step = rate * BLOCK_SECONDS
+    starts = range(round(start * rate), len(samples), step)
+    blocks = ((rate, samples[at : at + step].astype(np.float32)) for at in starts)
+    return Sound(blocks, len(samples) / rate, holds_floats=True)
 
 
-def _array_sound(held: tuple[np.ndarray, int], start: float) -> Sound:
-    samples, rate = held
-    starts = range(round(start * rate), len(samples), step := rate * BLOCK_SECONDS)
-    return Sound(
-        ((rate, samples[at : at + step].astype(np.float32)) for at in starts), len(samples) / rate, holds_floats=True
-    )
+def _embedded_sound(path: str, place: Any) -> bytes | tuple[np.ndarray, int]:
+    """The sound inside a tar, Parquet or Arrow file: the bytes of an audio file, or samples and their rate."""
+    if len(place) == 3:
+        name, offset, size = place
+        with open(path, "rb") as file:
+            if len(data := read_at(file, offset, size)) < size:
+                raise ValueError(f"the shard is cut off in {name}")
+        return data
+    column, row = place
+    if path.lower().endswith(".parquet"):
+        version, chunk = os.stat(path).st_mtime_ns, chunk_of(path, row)
+        with _one_parquet_reader:  # or every thread that wants a new chunk would read it
+            cells = _read_chunk(path, version, column, chunk)
+        cell = cells[row - _chunk_starts(path, version)[0][chunk]].as_py()
+    else:
+        cell = _mapped_arrow(path)[column][row].as_py()
+    if isinstance(cell, bytes):
+        return cell
+    return cell.get("bytes") or checked_samples(np.array(cell["array"], np.float32), cell["sampling_rate"])
+
+
+def open_parquet(path: str) -> Any:
+    return require("pyarrow.parquet", "datasets").ParquetFile(path)
+
+
+def open_arrow(path: str) -> Any:
+    pyarrow = require("pyarrow", "datasets")
+    return pyarrow.ipc.open_stream(pyarrow.memory_map(path)).read_all()  # mapped, not read
+
+
+_mapped_arrow = lru_cache(maxsize=256)(open_arrow)
+
+
+def chunk_of(path: str, row: int) -> int:
+    return bisect(_chunk_starts(path, os.stat(path).st_mtime_ns)[0], row) - 1
+
+
+@lru_cache(maxsize=4096)
+def _chunk_starts(path: str, version: int) -> tuple[list[int], list[int]]:
+    """Each chunk's first row and first row group, and then the counts of both."""
+    metadata, rows, groups, row = open_parquet(path).metadata, [0], [0], 0
+    for group in range(1, metadata.num_row_groups + 1):
+        row += metadata.row_group(group - 1).num_rows
+        if row - rows[-1] >= CHUNK_ROWS or group == metadata.num_row_groups:
+            rows.append(row)
+            groups.append(group)
+    return rows, groups
+
+
+@lru_cache(maxsize=CHUNKS_IN_MEMORY)
+def _read_chunk(path: str, version: int, column: str, chunk: int) -> Any:
+    first, end = _chunk_starts(path, version)[1][chunk : chunk + 2]
+    return open_parquet(path).read_row_groups(range(first, end), [column], use_threads=False)[column]

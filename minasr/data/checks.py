@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from minasr.records import Clip
 from minasr.utils import log, plural, progress_bar
 
 SILENCE = 1e-4  # a peak below this, 80 dB under full scale, is not a recording of anything
+NO_TRANSCRIPT = "it has no transcript; write one, run `minasr prepare`, or use --keep-empty if nobody speaks"
 # The brief check decodes a corpus up to this size whole, and a sample of a larger one.
 BRIEF_CLIPS, BRIEF_SECONDS, BRIEF_SAMPLE = 10_000, 5 * 3600, 200
 
@@ -97,9 +99,7 @@ def measure(
         if not clip.fetch and not os.path.isfile(clip.audio):
             problems[index] = audio.MISSING
         elif needs_text and not clip.text:
-            problems[index] = (
-                "it has no transcript; write one, run `minasr prepare`, or use --keep-empty if nobody speaks"
-            )
+            problems[index] = NO_TRANSCRIPT
     present = np.delete(np.arange(len(corpus)), list(problems))
     if decode != "all":
         run("Reading headers", present[np.isnan(corpus.seconds[present])], decoding=False)
@@ -113,32 +113,24 @@ def measure(
 
 
 def identity(clip: Clip) -> tuple:
+    """Equal for rows with the same audio: (file, start, end, which sound in the file)."""
     return clip.audio, clip.start, clip.end, (tuple(clip.embedded or ()), tuple(clip.channels), clip.track)
 
 
 def shared_audio(train: Corpus, held_out: Corpus, digests: dict[Any, bytes]) -> list[Clip]:
     """The held-out clips that training also uses: the same stretch of a file, or a copy of the samples."""
-    by_file: dict[tuple, list[Clip]] = {}
-    by_digest: dict[bytes, list[Clip]] = {}
+    by_file, by_digest, shared = defaultdict(list), defaultdict(list), list[Clip]()
     for clip in held_out:
-        by_file.setdefault((clip.audio, identity(clip)[3]), []).append(clip)
+        by_file[clip.audio, identity(clip)[3]].append(clip)
         if digest := digests.get(identity(clip)):
-            by_digest.setdefault(digest, []).append(clip)
-
-    def duplicates(clip: Clip) -> Iterator[Clip]:
-        key = identity(clip)
-        yield from by_digest.get(digests.get(key, b""), ())
-        for other in by_file.get((clip.audio, key[3]), ()):
+            by_digest[digest].append(clip)
+    for clip in train:
+        shared += by_digest.get(digests.get(identity(clip), b""), ())
+        for other in by_file.get((clip.audio, identity(clip)[3]), ()):
             overlap = min(clip.end or np.inf, other.end or np.inf) - max(clip.start, other.start)
             if overlap > 0.1:  # neighbouring segments often touch
-                yield other
-
-    files = {key[0] for key in by_file} | {key[0] for key, digest in digests.items() if digest in by_digest}
-    return list(
-        {
-            identity(duplicate): duplicate for clip in train if clip.audio in files for duplicate in duplicates(clip)
-        }.values()
-    )
+                shared.append(other)
+    return list({identity(clip): clip for clip in shared}.values())
 
 
 def warn_of_model_labels(references: Iterable[Clip]) -> None:

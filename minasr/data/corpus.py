@@ -1,4 +1,4 @@
-"""A corpus in memory: its rows, packed small. The audio stays on disk."""
+"""A corpus in memory, with its audio left on disk; a validation split of it; and crops of it for pre-training."""
 
 import copy
 import io
@@ -16,6 +16,7 @@ from minasr.core.types import UserError
 from minasr.records import Clip
 
 ROWS_PER_BLOCK = 64
+MOST_HELD_OUT = 2000  # clips: more would only make validation slower
 
 
 class Corpus(Sequence[Clip]):
@@ -89,11 +90,6 @@ class Corpus(Sequence[Clip]):
 def _checksum(clip: Clip) -> int:
     row = f"{clip.audio.rpartition(os.sep)[2]} {clip.start} {clip.end} {clip.language} {clip.text}"
     return zlib.crc32(row.encode(errors="replace"))
-
-
-# Hold out part of a corpus, and crop long recordings for pre-training.
-
-MOST_HELD_OUT = 2000  # clips: more would only make validation slower
 
 
 def hold_out(corpus: Corpus, share: float | None, seed: int) -> tuple[Corpus, Corpus, str]:

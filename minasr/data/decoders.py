@@ -7,12 +7,15 @@ import io
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from typing import Any, BinaryIO
 
+import av
 import numpy as np
+import soundfile
 
 from minasr.core.types import UserError
 from minasr.records import Clip
@@ -23,6 +26,8 @@ Block = tuple[int, np.ndarray]  # a sample rate, and (S, channels) float32
 BLOCK_SECONDS = 10
 WARM_UP_SECONDS = 1.0  # a codec needs some packets before its output is right
 CLOCK_TOLERANCE, LONGEST_GAP = 0.05, 3600.0  # seconds: less is rounding, and more is a clock that was reset
+UNKNOWN_SIZE = 0x7FF0_0000  # a program that writes to a pipe claims this much or more, or an absurd size
+OGG_PAGE = 65_307  # bytes, at most
 # Telephone systems write these with no header: suffix -> FFmpeg's name for the format, and the sample rate.
 HEADERLESS = {
     **dict.fromkeys((".ul", ".ulaw", ".pcmu"), ("mulaw", 8000)),
@@ -35,6 +40,15 @@ HEADERLESS = {
 }
 # Containers only: a playlist must not be able to make FFmpeg open other files or addresses.
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,ac3,aiff,au,caf,asf,amr,matroska,avi,mpeg,mpegts,flv,nistsphere"
+
+# cffi builds the C type of each libsndfile function at its first call, and aborts the process if two threads build one
+# at once. So the first calls are made here, while Python's import lock keeps the other threads waiting.
+with soundfile.SoundFile(io.BytesIO(), "w+", 8000, 1, "FLOAT", format="WAV") as _sound:
+    _sound.write(np.zeros(1, np.float32))
+    for _dtype in ("float32", "int16"):
+        _sound.seek(0)
+        _sound.read(dtype=_dtype)
+str(soundfile.LibsndfileError(1))  # even the wording of an error is a call
 
 
 class AudioError(UserError):
@@ -52,40 +66,23 @@ class Sound:
 
 
 def open_sound(file: BinaryIO, clip: Clip) -> Sound:
-    cut_short = is_cut_short(file)
-    sound = _open(file, clip)
+    cut_short = _is_cut_short(file)
+    parts = [soundfile.SoundFile(link) for link in _ogg_links(file)]
+    if not (parts or _suffix(clip) in HEADERLESS or _is_mp3(file) or _is_unfinished_wav(file)):
+        with suppress(soundfile.LibsndfileError):
+            whole = soundfile.SoundFile(file)
+            if 0 < whole.frames < 2**40 and whole.format != "MP3":  # it would believe an MP3's estimated length
+                parts = [whole]
+    sound = _with_soundfile(parts, clip.start) if parts else _with_pyav(file, clip)
     sound.cut_short = cut_short
     return sound
-
-
-def _open(file: BinaryIO, clip: Clip) -> Sound:
-    from minasr.data.libsndfile import soundfile
-
-    if links := _ogg_links(file):
-        return _with_soundfile([soundfile.SoundFile(link) for link in links], clip.start)
-    if _suffix(clip) not in HEADERLESS and not is_mp3(file) and not is_unfinished_wav(file):
-        try:
-            sound = soundfile.SoundFile(file)
-        except soundfile.LibsndfileError:
-            return _with_pyav(file, clip)
-        if 0 < sound.frames < 2**40 and sound.format != "MP3":  # it would believe an MP3's estimated length
-            return _with_soundfile([sound], clip.start)
-    return _with_pyav(file, clip)
 
 
 def _suffix(clip: Clip) -> str:
     return os.path.splitext(clip.audio)[1].lower()
 
 
-def _ogg_links(file: BinaryIO) -> list[BinaryIO]:
-    """The parts of a chained Ogg file, which is several files end to end. Both decoders would stop after the first."""
-    starts = ogg_link_starts(file)
-    return [io.BytesIO(read_at(file, *span)) for span in zip(starts, np.diff([*starts, -1]), strict=True)]
-
-
 def _with_soundfile(parts: list[Any], start: float) -> Sound:
-    from minasr.data.libsndfile import soundfile
-
     def blocks() -> Iterator[Block]:
         seconds_to_skip = start
         for sound in parts:
@@ -112,12 +109,10 @@ def _with_soundfile(parts: list[Any], start: float) -> Sound:
 
 
 def _open_container(file: BinaryIO, clip: Clip) -> Any:
-    import av
-
     kind, rate = HEADERLESS.get(_suffix(clip), (None, 0))
     options = {"format_whitelist": kind or _CONTAINERS, "protocol_whitelist": "none"}
     options |= {"sample_rate": str(rate)} if kind else {}
-    options |= {"ignore_length": "1"} if is_unfinished_wav(file) else {}
+    options |= {"ignore_length": "1"} if _is_unfinished_wav(file) else {}
     file.seek(0)
     container = av.open(file, "r", kind, container_options=options, metadata_errors="ignore")
     if not container.streams.audio:
@@ -126,15 +121,13 @@ def _open_container(file: BinaryIO, clip: Clip) -> Any:
 
 
 def _choose_track(tracks: Any, clip: Clip) -> Any:
-    from av.stream import Disposition
-
     if len(tracks) == 1:
         return tracks[0]
     if clip.track is not None:
         if clip.track >= len(tracks):
             raise AudioError(clip, f"it has no track {clip.track}; its sound tracks are 0 to {len(tracks) - 1}")
         return tracks[clip.track]
-    default = [bool(track.disposition & Disposition.default) for track in tracks]
+    default = [bool(track.disposition & av.stream.Disposition.default) for track in tracks]
     chosen = default.index(any(default))
     _mention_tracks(clip.audio, chosen, tuple(track.language or "no language" for track in tracks))
     return tracks[chosen]
@@ -186,8 +179,6 @@ def _packet_index(path: str, *version: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _frames(container: Any, track: Any, start: float) -> Iterator[tuple[float | None, Block]]:
     """Each decoded frame from `start` on, with its time."""
-    import av
-
     converters: dict[tuple, Any] = {}
     for packet in container.demux(track):
         if packet.pts is not None and start > 0 and packet.pts * track.time_base < start:
@@ -229,12 +220,6 @@ def _joined(frames: Iterator[Block]) -> Iterator[Block]:
             yield rate, np.concatenate([samples for _, samples in chain([first], islice(alike, 99))])  # noqa: B031
 
 
-# What a file's own bytes say about it, where the decoders would not: that it is unfinished, cut short or chained.
-
-UNKNOWN_SIZE = 0x7FF0_0000  # a program that writes to a pipe claims this much or more, or an absurd size
-OGG_PAGE = 65_307  # bytes, at most
-
-
 def read_at(file: BinaryIO, position: int, count: int) -> bytes:
     """A negative count reads to the end. The file is left at its start."""
     file.seek(position)
@@ -243,11 +228,11 @@ def read_at(file: BinaryIO, position: int, count: int) -> bytes:
     return data
 
 
-def is_mp3(file: BinaryIO) -> bool:
+def _is_mp3(file: BinaryIO) -> bool:
     return read_at(file, 0, 3).startswith((b"ID3", b"\xff"))
 
 
-def is_unfinished_wav(file: BinaryIO) -> bool:
+def _is_unfinished_wav(file: BinaryIO) -> bool:
     """A recorder that was cut off, or wrote to a pipe, leaves samples past the size in the header."""
     header = read_at(file, 0, 8)
     beyond = read_at(file, int.from_bytes(header[4:], "little") + 8, 256) if header[:4] == b"RIFF" else b""
@@ -259,8 +244,8 @@ def _last_ogg_page(file: BinaryIO) -> bytes:
     return tail[tail.rfind(b"OggS\0") :]
 
 
-def ogg_link_starts(file: BinaryIO) -> list[int]:
-    """Where each part of a chained Ogg file starts. Empty for any other file."""
+def _ogg_links(file: BinaryIO) -> list[BinaryIO]:
+    """The parts of a chained Ogg file, which is several files end to end. Both decoders would stop after the first."""
     first, size = read_at(file, 0, 32), file.seek(0, io.SEEK_END)
     # Each part should have its own serial number, so a large file that ends with its first one is not searched.
     if first[:4] != b"OggS" or (size > 1 << 20 and first[14:18] == _last_ogg_page(file)[14:18]):
@@ -268,10 +253,12 @@ def ogg_link_starts(file: BinaryIO) -> list[int]:
         return []
     first_pages = rb"(?s)OggS\x00\x02.{20}\x01.(\x01vorbis|OpusHead)"
     starts = [page.start() for page in re.finditer(first_pages, read_at(file, 0, -1))]
-    return starts if len(starts) > 1 and starts[0] == 0 else []
+    if len(starts) < 2 or starts[0] > 0:
+        return []
+    return [io.BytesIO(read_at(file, start, end - start)) for start, end in pairwise([*starts, size])]
 
 
-def is_cut_short(file: BinaryIO) -> bool:
+def _is_cut_short(file: BinaryIO) -> bool:
     """Whether the file has fewer bytes than it says, as when a copy or a download was interrupted."""
     size, head = file.seek(0, io.SEEK_END), read_at(file, 0, 128)
     promised = 0
@@ -286,7 +273,7 @@ def is_cut_short(file: BinaryIO) -> bool:
     elif head[:4] == b"OggS":
         page = _last_ogg_page(file)  # 27 bytes, a table of its segments' sizes, and those segments
         return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    elif is_mp3(file):  # only the encoder's own first frame knows the length
+    elif _is_mp3(file):  # only the encoder's own first frame knows the length
         tag = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1])) if head[:3] == b"ID3" else 0
         if first_frame := re.search(rb"(?s)(Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", read_at(file, tag, 64)):
             promised = int.from_bytes(first_frame[2])

@@ -1,6 +1,9 @@
 """Which examples each rank trains on at each step.
 
 The plan is a pure function of the seed and the epoch, so resuming needs only a position in it.
+
+Shards are read in order, and their clips are shuffled in a buffer. A block is a run of one shard's clips that is read
+as a whole, and a buffer holds the next block of each of a few shards.
 """
 
 import math
@@ -13,11 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minasr.core.batching import Groups, fill_batches, plan_epoch
+from minasr.data.audio import chunk_of
 from minasr.data.corpus import Corpus
-from minasr.data.formats import arrow
 from minasr.distributed import World
 
 Random = np.random.Generator
+
+SHARDS_AT_ONCE = 4
+TAR_BLOCK = 500  # clips. A tar's block is never held in memory, so it can be larger than a chunk of Parquet.
 
 
 class EpochPlan(NamedTuple):
@@ -115,11 +121,8 @@ class Sampler:
                 yield StepPlan(epoch, micro_batches, after if end < len(batches) else Position(epoch + 1))
 
 
-# Give each of several corpora its share of an epoch.
-
-
 def draw_epoch(corpora: np.ndarray, seconds: np.ndarray, wanted: Sequence[float], random: Random) -> np.ndarray:
-    """Indices of clips, with about `wanted[i]` seconds from corpus i. `corpora` holds each clip's corpus.
+    """Mix corpora: indices of clips, with about `wanted[i]` seconds from corpus i. `corpora` holds each clip's.
 
     A corpus is taken whole as often as it fits, and the rest is a random part of it. The nth repeat of a clip has the
     index `clip + n * len(seconds)`, which gives it augmentation of its own.
@@ -138,14 +141,6 @@ def draw_epoch(corpora: np.ndarray, seconds: np.ndarray, wanted: Sequence[float]
     return np.concatenate(drawn)
 
 
-# Read shards in order, and still train on shuffled clips: shuffle the shards, and then the clips in a buffer.
-#
-# A block is a run of one shard's clips that is read as a whole. A buffer holds the next block of each of a few shards.
-
-SHARDS_AT_ONCE = 4
-TAR_BLOCK = 500  # clips. A tar's block is never held in memory, so it can be larger than Parquet's.
-
-
 def is_in_shards(clips: Corpus) -> bool:
     """Whether most of the sound is in tar or Parquet files."""
     sample = clips.sample(200)
@@ -156,14 +151,15 @@ def shard_blocks(clips: Corpus) -> np.ndarray:
     """(clips, 2): the number of each clip's shard, and of its block there. Loose files count as shards of one block."""
     numbers: dict[object, int] = {}
     counts: Counter[str] = Counter()
+    shard: str | int
     places = np.zeros((len(clips), 2), np.int32)
     for index, clip in enumerate(clips):
         if not clip.embedded:  # neighbours in a manifest are often one speaker's, so they are dealt out
             shard, block = index % (len(clips) // TAR_BLOCK + 1), 0
         elif clip.audio.lower().endswith(".parquet"):
-            shard, block = clip.audio, arrow.block_of(clip.audio, clip.embedded[1])  # type: ignore[assignment]
+            shard, block = clip.audio, chunk_of(clip.audio, clip.embedded[1])
         else:
-            shard, block = clip.audio, counts[clip.audio] // TAR_BLOCK  # type: ignore[assignment]
+            shard, block = clip.audio, counts[clip.audio] // TAR_BLOCK
             counts[clip.audio] += 1
         places[index] = numbers.setdefault(shard, len(numbers)), block
     return places
@@ -184,5 +180,6 @@ def shuffle_buffers(indices: np.ndarray, blocks: np.ndarray, random: Random) -> 
                 shard = waiting.popleft()
                 reading.appendleft(deque(np.split(shard, np.flatnonzero(np.diff(numbers[shard])) + 1)))
             buffer.append(reading[0].popleft())
-            reading.rotate(-1) if reading[0] else reading.popleft()
+            if blocks_left := reading.popleft():  # the shard goes to the back of the queue
+                reading.append(blocks_left)
         yield indices[np.concatenate(buffer)]

@@ -1,22 +1,26 @@
-"""Rewrite labels in a model's own style, so that fine-tuning teaches it words and not capitals.
+"""Labels before training: rewrite them in a model's own style, and tell the user what they hold.
 
-To Whisper, "HELLO WORLD" is a string of rare tokens and "hello world" an instruction to stop punctuating.
+Fine-tuning should teach words, and not capitals. To Whisper, "HELLO WORLD" is a string of rare tokens and
+"hello world" an instruction to stop punctuating.
 """
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from functools import cache
 from typing import Any
 
-import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from minasr.core.text import MEANINGFUL_PUNCTUATION, basic, is_punctuation
 from minasr.utils import log, plural
 
 _SENTENCE_ENDS = tuple(".?!")
+_COMMON_ENGLISH = """the of and to a in is it you that he was for on are with as i his they be at have this from or had
+by but what we can out were all there when up your how said an she which their if will would then them so these her him
+has more could my not do me our its been who now please yes no stop go left right down off thank hello
+zero one two three four five six seven eight nine ten"""
 
 
 def foreign_style(texts: Sequence[str], letters: str = "") -> str | None:
@@ -78,7 +82,7 @@ def _partners(words: list[str], written: list[str]) -> dict[int, str]:
 
 
 def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
-    """The same for clips that were transcribed as one. Each becomes a sentence, since training shuffles them."""
+    """`restyle` for clips that were transcribed as one. Each becomes a sentence, since training shuffles them."""
     words = " ".join(references).split()
     partners = _partners(words, _words_of(transcript))
     right = {index for index, partner in partners.items() if basic(partner) == basic(words[index])}
@@ -122,56 +126,35 @@ def restyle(reference: str, transcript: str) -> str:
     return " ".join(styled) if basic(" ".join(styled)) == basic(reference) else reference
 
 
-# Count what a corpus's labels hold, and say what the user should know about it before training.
-
-_COMMON_ENGLISH = frozenset(
-    re.findall(
-        r"\w+",
-        """the of and to a in is it you that he was for on are with as i his they be at have this from or had by but
-        what we can out were all there when up your how said an she which their if will would then them so these her him
-        has more could my not do me our its been who now please yes no stop go left right down off thank hello
-        zero one two three four five six seven eight nine ten""",
-    )
-)
-
-
+@cache
 def _is_symbol(character: str) -> bool:
     """Numerals, symbols and tags: text whose sound cannot be told from its spelling."""
     return unicodedata.category(character)[0] in "NS" or character in MEANINGFUL_PUNCTUATION
 
 
-def _character_counts(text: str) -> dict[str, int]:
-    """As `Counter(text)` without the spaces, but fast enough for a million labels."""
-    counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))
-    return {chr(code): int(counts[code]) for code in np.flatnonzero(counts) if chr(code) != " "}
-
-
 def survey_labels(texts: Iterable[str], tokenizer: Any, quietly: bool = False) -> Counter[str]:
-    """How often each character comes in the folded labels. Logs what folding changes, and what to spell out."""
+    """How often each character comes in the labels as a CTC tokenizer spells them. Logs what to spell out."""
     characters, symbol_words = Counter[str](), Counter[str]()
     changed, example = 0, None
-    texts = iter(texts)
-    while chunk := list(islice(texts, 1000)):
-        labels = [tokenizer.fold(text) for text in chunk]
-        differing = [(text[:60], label[:60]) for text, label in zip(chunk, labels, strict=True) if text != label]
-        changed += len(differing)
-        example = example or next(iter(differing), None)
-        counts = _character_counts("".join(labels))
-        characters.update(counts)
-        if symbols := set(filter(_is_symbol, counts)):
-            symbol_words.update(word for word in " ".join(chunk).split() if not symbols.isdisjoint(word))
+    for text in texts:
+        label = tokenizer.fold(text)
+        characters.update(label.replace(" ", ""))
+        if label != text:
+            changed, example = changed + 1, example or (text[:60], label[:60])
+        if symbols := set(filter(_is_symbol, set(label))):
+            symbol_words.update(word for word in text.split() if not symbols.isdisjoint(word))
     if example and not quietly:
-        log.info(
-            "Case and punctuation are folded to the alphabet's in %s: %r -> %r", plural(changed, "label"), *example
-        )
+        log.info("Case and punctuation are fitted to the alphabet in %s: %r -> %r", plural(changed, "label"), *example)
     if symbol_words and not quietly:
         log.warning(
-            "The labels hold numerals, symbols or tags in %s, such as %s. They are kept, but CTC learns sounds: "
-            "spell them out as they are spoken, and remove tags.",
-            plural(symbol_words.total(), "word"),
-            ", ".join(f"{word!r} ({count})" for word, count in symbol_words.most_common(8)),
+            f"The labels hold numerals, symbols or tags in {plural(symbol_words.total(), 'word')}, such as "
+            f"{_commonest(symbol_words)}. They are kept, but CTC learns sounds: spell them out, and remove tags."
         )
-    return characters
+    return Counter(dict(sorted(characters.items())))
+
+
+def _commonest(counts: Counter[str]) -> str:
+    return ", ".join(f"{word!r} ({count})" for word, count in counts.most_common(8))
 
 
 def survey_markup(texts: Iterable[str]) -> None:
@@ -182,18 +165,11 @@ def survey_markup(texts: Iterable[str]) -> None:
         numbered += [text[:60]] if re.match(r"\d\S*\s+(\d+\s+)?[^\d\s]", text) else []
         total += 1
     if tags:
-        commonest = ", ".join(f"{tag!r} ({count})" for tag, count in tags.most_common(8))
         count = plural(tags.total(), "tag")
-        log.warning(
-            "The labels hold %s, such as %s. The model will learn to write them, unless you remove them.",
-            count,
-            commonest,
-        )
+        log.warning("The labels hold %s, such as %s. Remove them, or the model learns them.", count, _commonest(tags))
     if len(numbered) > 0.8 * total:
         count = plural(len(numbered), "label")
-        log.warning(
-            "There are numbers at the start of %s, as in %r. Remove them, unless they are said.", count, numbered[0]
-        )
+        log.warning("There are numbers at the start of %s, as in %r. Remove any that are not said.", count, numbered[0])
 
 
 def survey_folding(texts: Iterable[str], fold: Callable[[str], str]) -> None:
@@ -207,4 +183,5 @@ def survey_folding(texts: Iterable[str], fold: Callable[[str], str]) -> None:
 def looks_english(texts: Iterable[str]) -> bool:
     """These words make up about half of any English text, and under a tenth of one in another language."""
     words = [word for text in texts for word in basic(text).split()]
-    return sum(word in _COMMON_ENGLISH for word in words) >= 0.15 * len(words)
+    common = set(_COMMON_ENGLISH.split())
+    return sum(word in common for word in words) >= 0.15 * len(words)

@@ -64,11 +64,10 @@ def join_texts(texts: Iterable[str]) -> str:
     return "".join(parts)
 
 
-# A language's own spelling, where it differs from what labels and scores assume: `--letters` and `--keep-case`.
-
-
 @dataclass(frozen=True)
 class Orthography:
+    """A language's own spelling, where it differs from what labels and scores assume: --letters and --keep-case."""
+
     letters: str = ""  # marks that are letters here, such as an apostrophe for a glottal stop, or a colon for length
     keep_case: bool = False  # whether a capital is another letter
 

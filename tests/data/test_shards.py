@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr.data import sampler
-from minasr.data.formats.webdataset import expand_braces
+from minasr.data.formats.sources import expand_braces
 from minasr.training import steps
 
 from helpers import read_jsonl, run_training, same_weights

@@ -1,1 +1,1 @@
-"""Readers for the formats that corpora come in. Each gives clips; sources.py picks the reader."""
+"""A reader for each format that corpora come in. Each gives clips; sources.py has the table that picks one."""

@@ -1,56 +1,219 @@
-"""A reader for rows in memory: any sequence of dicts, such as a list or a `datasets.Dataset`."""
+"""From a row to a clip: which column means what, and how a path or a time is read. The reader of rows in memory."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from itertools import chain, islice
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from functools import lru_cache, partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minasr.core.types import UserError
-from minasr.data import audio
 from minasr.data.audio import checked_samples
-from minasr.data.formats.columns import chosen_channels, find_columns, row_to_clip
 from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.utils import log
 
-RATE_KEYS = ("sample_rate", "sampling_rate")
+Row = dict[str, Any]
+
+MAX_CLIP_SECONDS = 48 * 3600
+# A column's role -> the other names that it goes by, as `simplified` spells them.
+SYNONYMS = {
+    "audio": "audiofilepath audiopath audiofile audiofilename filename filepath file path wav wavpath "
+    "wavfilename wavfile recording clip",
+    "text": "sentence transcription transcript utterance label words",
+    "duration": "seconds durations durationsec durationseconds",
+    "start": "offset starttime begin begintime starts startsec startseconds",
+    "end": "endtime stop ends endsec endseconds",
+    "speaker": "speakerid clientid spk spkid speakername",
+    "language": "lang locale",
+}
+_ROLES = {name: role for role, names in SYNONYMS.items() for name in (role, *names.split())}
+ID_NAMES = ("id", "key", "utt", "uttid", "utteranceid")
+CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
+NO_AUDIO = "no audio"  # in place of the path, for a row that is only scored and has no id either
+FORMULA = r"'*[=+\-@]"  # a spreadsheet would run a cell that starts so, unless an apostrophe comes before it
+
+
+@lru_cache(maxsize=1024)
+def simplified(name: str) -> str:
+    """A column's name in lower case, without spaces or underscores."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def role_of(name: str, options: ReadOptions) -> str | None:
+    """What a column holds: a key of SYNONYMS. A column that the user named displaces all others of its role."""
+    chosen = {"audio": options.audio_column, "text": options.text_column}
+    for role, column in chosen.items():
+        if column and simplified(column) == simplified(name):
+            return role
+    found = "text" if simplified(name) in options.text_names else _ROLES.get(simplified(name))
+    if not options.needs_audio and simplified(name) in ID_NAMES:
+        found = "audio"
+    return None if found and chosen.get(found) else found
+
+
+@lru_cache(maxsize=64)
+def find_columns(names: tuple[str, ...], options: ReadOptions) -> dict[str, str]:
+    """Role -> column name. Raises ValueError if the audio or the text is missing or in doubt."""
+    columns = {}
+    for role in SYNONYMS:
+        matches = [name for name in names if role_of(name, options) == role]
+        for preferred in (options.text_names, [role], _ROLES):  # a role's own name outranks its synonyms, and ids
+            matches = [name for name in matches if simplified(name) in preferred] or matches
+        needed = (role == "audio" and options.needs_audio) or (role == "text" and options.needs_text)
+        if needed and not matches:
+            raise ValueError(f"no {role} column among {list(names)}. Add one, or name it with --{role}-column")
+        if needed and len(matches) > 1 and not options.text_names:
+            raise ValueError(f"{matches} could each be the {role}. Rename one, or pick with --{role}-column")
+        if matches:
+            columns[role] = matches[0]
+    return columns
+
+
+def row_to_clip(row: Row, source: str, line: int, folders: Sequence[str], options: ReadOptions) -> Clip:
+    """`folders` are where a relative path may start."""
+    try:
+        columns = find_columns(tuple(row), options)
+        cells = {role: row[name] for role, name in columns.items()}
+        audio = _audio_path(cells["audio"], folders, options) if "audio" in cells else NO_AUDIO
+        text = _transcript(cells["text"]) if options.needs_text else ""
+        seconds, start, end = _times(cells)
+    except ValueError as error:
+        raise UserError(f"{source}, line {line}: {error}.") from None
+    used = [name for role, name in columns.items() if role != "text" or not options.text_names]
+    others = {name: _as_text(value) for name, value in row.items() if name not in used}
+    if "confidence" in others:  # `transcribe --format csv` wrote it, and put an apostrophe before a formula
+        text = re.sub(f"^'(?={FORMULA})", "", text)
+    speaker, language = _as_text(cells.get("speaker")) or None, _as_text(cells.get("language")) or None
+    clip = Clip(audio, text, seconds, start, end, speaker, language, source, line, columns=others or None)
+    if isinstance(place := row.get("embedded"), list):  # a run's pseudo-labelled rows can point into a shard
+        clip = clip._replace(embedded=tuple(place))
+    return clip._replace(channels=chosen_channels(others), track=next(iter(_numbers_in(others, "track")), None))
+
+
+def _as_text(cell: Any) -> str:
+    return "" if cell is None or cell != cell else str(cell).strip()  # only NaN, pandas' empty cell, is not itself
+
+
+def _audio_path(cell: Any, folders: Sequence[str], options: ReadOptions) -> str:
+    name = cell.get("path") if isinstance(cell, dict) else cell
+    if isinstance(name, int | float) and not options.needs_audio:  # an id
+        name = str(name)
+    if not isinstance(name, str) or not name.strip() or "\0" in name:
+        raise ValueError("the audio path is empty or is not text. Fill it in, or remove the row")
+    return resolve_audio(name, folders)
+
+
+def _transcript(cell: Any) -> str:
+    is_json_list = isinstance(cell, str) and re.fullmatch(r'(?s)\s*\[\s*(".*",\s*".*"|{.*})\s*]\s*', cell)
+    if isinstance(cell, list) or is_json_list:
+        raise ValueError("the text is a list. Give each text a row of its own; from Label Studio, export as JSON")
+    if isinstance(cell, bool | dict):
+        raise ValueError(f"the text is {cell!r}. Write it as a string, in quotes")
+    return _as_text(cell).encode().decode()  # JSON can spell half of a character, which raises a ValueError here
+
+
+def _times(cells: Row) -> tuple[float | None, float, float | None]:
+    """-> the clip's length, start and end, in seconds."""
+    seconds, start, end = (parse_seconds(cells.get(role)) for role in ("duration", "start", "end"))
+    if end is None and start is not None and seconds:  # NeMo's offset and duration
+        end = start + seconds
+    if end is None:
+        return seconds or None, start or 0.0, None
+    if start is None and "start" in cells:
+        raise ValueError("the row has an end but no start. Write 0 if it starts with the file")
+    if end <= (start := start or 0.0):
+        raise ValueError(f"the end ({end:g} s) is not after the start. Correct the times")
+    return end - start, start, end
+
+
+def parse_seconds(cell: Any) -> float | None:
+    """Such as 1.5, "1,5", "1 234,5", "0:01.5" or "1.5 s". None for an empty cell."""
+    text = re.sub(r"[\s'’]|(?<=\d)\s*(s|sec|seconds)$", "", unicodedata.normalize("NFKC", _as_text(cell)).lower())
+    if text in ("", "-", "na", "nan", "n/a", "#n/a", "null", "none"):
+        return None
+    if "," in text and "." in text:  # the earlier mark groups thousands
+        text = text.replace(min(",.", key=text.index), "")
+    if text.count(":") > 2:
+        raise ValueError(f"{cell!r} counts frames, whose rate is unknown. Write seconds, such as 1.5")
+    try:
+        seconds = sum(float(part) * 60**place for place, part in enumerate(text.replace(",", ".").split(":")[::-1]))
+    except ValueError:
+        raise ValueError(f"{cell!r} is not a time. Write seconds, such as 1.5") from None
+    if not 0 <= seconds <= MAX_CLIP_SECONDS:
+        raise ValueError(f"{cell!r} is not a time from 0 to {MAX_CLIP_SECONDS} seconds. Write it in seconds")
+    return seconds
+
+
+def audio_folders(manifest: Path) -> list[str]:
+    """Where a manifest's relative paths start: beside it, or in a subfolder as in Common Voice, LJSpeech and FLEURS."""
+    names = ("", "clips", "wavs", "audios", "audio", "wav", f"audio/{manifest.name.partition('.')[0]}")
+    return [str(folder) for name in names if (folder := manifest.absolute().parent / name).is_dir()]
+
+
+def resolve_audio(name: str, folders: Sequence[str]) -> str:
+    """The file that a row means: with either slash, in either Unicode form, and with or without its suffix."""
+    as_written = os.path.join(folders[0], name)
+    if os.path.exists(as_written):
+        return os.path.normpath(as_written) if ".." not in name else os.path.realpath(as_written)
+    name = os.path.expanduser(name.strip().replace("\\", "/"))
+    name = re.sub(r"^/data/(upload/\d+/|local-files/\?d=)", "", name)  # Label Studio's addresses
+    forms = dict.fromkeys([name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)])
+    for suffix, folder, form in product(("", ".wav", ".flac", ".mp3", ".sph"), folders, forms):
+        if os.path.exists(path := os.path.join(folder, form + suffix)):
+            return os.path.realpath(path)
+    return os.path.join(folders[0], name)
+
+
+def chosen_channels(row: Mapping[str, Any]) -> list[int]:
+    return _numbers_in(row, "channel", "channelselector")
+
+
+def _numbers_in(row: Mapping[str, Any], *names: str) -> list[int]:
+    """The indices in the column of one of these names. A word that is no side, such as a broadcaster, gives none."""
+    cell = next((str(value).lower().strip() for name, value in row.items() if simplified(name) in names), "")
+    if cell in CHANNEL_NAMES:
+        return [CHANNEL_NAMES[cell]]
+    numbers = cell.removesuffix(".0").strip("[] ").split(",")
+    return [int(number) for number in numbers] if all(number.strip().isdecimal() for number in numbers) else []
 
 
 def are_rows(data: Any) -> bool:
-    """As opposed to a path, or a list of paths."""
+    """Whether it is rows in memory, as opposed to a path or a list of paths."""
     if data is None or isinstance(data, str | os.PathLike):
         return False
     return not isinstance(data, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in data)
 
 
 def read_rows(rows: Any, name: str, options: ReadOptions) -> Iterator[Clip]:
-    """The audio stays in `rows`, and is fetched from there when it is wanted."""
+    """Any sequence of dicts, such as a `datasets.Dataset`. The audio stays there, and is fetched when it is wanted."""
     if isinstance(rows, Mapping) or not hasattr(rows, "__getitem__"):
         raise UserError(f"{name} must be a sequence of rows, such as a list or one split of a dataset.")
     for column, feature in getattr(rows, "features", {}).items():
         if type(feature).__name__ == "Audio":  # its own decoding needs more packages than minasr's does
             rows = rows.cast_column(column, type(feature)(decode=False))
     for index in range(len(rows)):
-        row = rows[index]
+        row, where = rows[index], f"{name}, row {index}"
         try:
             column = find_columns(tuple(row) if isinstance(row, Mapping) else (), options)["audio"]
-            sound = _sound(row, column)
+            sound = _sound_in(row, column)
         except (ValueError, UserError) as error:
-            raise UserError(f"{name}, row {index}: {str(error).rstrip('.')}.") from None
-        in_file = isinstance(sound, str)
-        cells = {key: cell.item() if isinstance(cell, np.generic) else cell for key, cell in row.items()}
-        cells = {key: cell for key, cell in cells.items() if isinstance(cell, str | int | float | None)}
-        clip = row_to_clip(cells | {column: sound if in_file else "-"}, name, index, [os.getcwd()], options)
-        yield (
-            clip if in_file else clip._replace(audio=f"{name}, row {index}", fetch=partial(_fetch, rows, index, column))
-        )
+            raise UserError(f"{where}: {str(error).rstrip('.')}.") from None
+        is_path = isinstance(sound, str)
+        clip = row_to_clip(scalars(row) | {column: sound if is_path else "-"}, name, index, [os.getcwd()], options)
+        yield clip if is_path else clip._replace(audio=where, fetch=partial(_fetch, rows, index, column))
 
 
-def _sound(row: Mapping[str, Any], column: str) -> Any:
+def scalars(row: Mapping[str, Any]) -> Row:
+    """The row without its bytes, arrays and nested cells."""
+    cells = {name: cell.item() if isinstance(cell, np.generic) else cell for name, cell in row.items()}
+    return {name: cell for name, cell in cells.items() if isinstance(cell, str) or not isinstance(cell, Sized)}
+
+
+def _sound_in(row: Mapping[str, Any], column: str) -> Any:
     """A path, the bytes of a file, or (samples, sample rate)."""
     sound = row[column]
     if isinstance(sound, Mapping):  # as `datasets` gives it
@@ -58,48 +221,10 @@ def _sound(row: Mapping[str, Any], column: str) -> Any:
         sound = next((sound[key] for key in ("array", "bytes", "path") if sound.get(key) is not None), None)
     if isinstance(sound, str | os.PathLike | bytes):
         return os.fspath(sound)
-    rate = next((row[key] for key in RATE_KEYS if row.get(key)), None)
-    if rate is None:
+    if not (rate := row.get("sample_rate") or row.get("sampling_rate")):
         raise ValueError('an array does not say its sample rate. Add it to the row, as in "sample_rate": 16000')
     return checked_samples(sound, rate, has_channels=bool(chosen_channels(row)))
 
 
 def _fetch(rows: Any, index: int, column: str) -> Any:
-    return _sound(rows[index], column)
-
-
-# Tell rows that point into long recordings from clips that are cut already.
-#
-# GigaSpeech, AMI and MLS keep the times at which each clip lay in its source. Cutting by them again would lose words.
-
-ROWS_TO_TRY = 32
-
-
-def with_right_times(clips: Iterator[Clip], source: str, precut: bool | None) -> Iterator[Clip]:
-    first = list(islice(clips, 1000))
-    if precut or (precut is None and _is_precut(first, source)):
-        return (clip._replace(start=0.0, end=None) for clip in chain(first, clips))
-    return chain(first, clips)
-
-
-def _is_precut(clips: list[Clip], source: str) -> bool:
-    """A clip's file is as long as its row, and so too short to hold a row that starts later than 0."""
-    late = [clip for clip in clips if clip.start > 0.1 and clip.end]
-    if len({(clip.audio, clip.embedded) for clip in late}) < 0.9 * len(late):  # rows share their recordings
-        return False
-    exact = roughly = tried = 0
-    for clip in late[:: len(late) // ROWS_TO_TRY + 1]:
-        with suppress(audio.AudioError):  # the checks name it later
-            seconds, span = audio.header_seconds(clip._replace(start=0.0, end=None)), (clip.end or 0) - clip.start
-            exact += abs(seconds - span) < 0.1
-            roughly += abs(seconds - span) < max(1.0, span / 2) and clip.start + span > seconds + 0.5
-            tried += 1
-    if 2 * exact > tried:
-        log.info("The clips of %s are cut already, so their start and end times are not applied.", source)
-        return True
-    if 2 * roughly > tried:
-        raise UserError(
-            f"The rows of {source} end after their audio does. If the clips are cut already, and the times refer to "
-            "longer recordings, use --precut. To cut by these times all the same, use --no-precut."
-        )
-    return False
+    return _sound_in(rows[index], column)

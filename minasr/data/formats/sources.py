@@ -1,45 +1,64 @@
-"""From what the user typed to a corpus: recognise the format, and find the split."""
+"""From what the user typed to a corpus: find the split, the files that list its clips, and the reader of each."""
 
-import gzip
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
-from itertools import chain, islice, starmap
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from minasr.core.text import basic
 from minasr.core.types import UserError
-from minasr.data.audio import AUDIO_SUFFIXES
+from minasr.data.audio import AUDIO_SUFFIXES, AudioError, header_seconds
 from minasr.data.corpus import Corpus
-from minasr.data.formats import annotations, arrow, folders, tables, webdataset
-from minasr.data.formats.folders import transcript_of
-from minasr.data.formats.rows import are_rows, read_rows, with_right_times
-from minasr.data.formats.textfile import NotTextError, format_suffix, numbered_lines
-from minasr.files import is_stream
+from minasr.data.formats import annotations, folders, tables
+from minasr.data.formats.rows import are_rows, read_rows
+from minasr.data.formats.textfile import file_bytes, format_suffix, read_text
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, plural, quiet
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
+Reader = Callable[[Path, ReadOptions], Iterable[Clip]]
 
-FILE_READERS: dict[str, Callable[[Path, ReadOptions], Iterable[Clip]]] = {
+# A file's name, or its ending -> its reader. A folder is read through such files: see `_manifests_in`.
+FILE_READERS: dict[str, Reader] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), tables.read_json_lines),
     **dict.fromkeys((".csv", ".tsv", ".tab"), tables.read_delimited),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), tables.read_workbook),
-    **dict.fromkeys((".parquet", ".arrow"), arrow.read_table_file),
-    **dict.fromkeys(annotations.SUFFIXES, annotations.read_annotated),
+    **dict.fromkeys((".parquet", ".arrow"), tables.read_arrow),
+    **dict.fromkeys((".eaf", ".textgrid"), folders.read_annotated),
     ".stm": annotations.read_stm,
-    ".tar": webdataset.read_tar,
+    ".tar": folders.read_webdataset,
+    ".trans.txt": folders.read_librispeech,
+    "wav.scp": folders.read_kaldi,
+    "state.json": tables.read_saved_dataset,
 }
-READ = "JSON Lines, a JSON array, CSV, TSV, a workbook, Parquet, a WebDataset .tar, ELAN, TextGrid, STM or a folder"
+SHARD_SUFFIXES = (".tar", ".parquet", ".arrow")
+WHOLE_FOLDER = ("wav.scp", "state.json", "metadata.csv", "metadata.jsonl")  # each lists all of its folder's clips
 UNSCORED = "ignore_time_segment_in_scoring"  # NIST's text for a stretch that has no reference
 VALID_SPLITS = ("valid", "validation", "dev", "val")
 # The splits that each use of a corpus takes, in order of preference, when none is named.
 DEFAULT_SPLITS = {"train": ("train", "validated"), "valid": VALID_SPLITS, "test": ("test", *VALID_SPLITS)}
 _SPLIT_NAME = re.compile(r"(train|test|valid|validation|validated|dev|val)([-_.].*)?", re.IGNORECASE)
+
+
+def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpus:
+    """One corpus from one or more sources, or from rows in memory. `use` is "train", "valid" or "test"."""
+    if isinstance(sources, Sized) and not len(sources):
+        raise UserError(f"The {use} data is empty. Give a corpus, or rows.")
+    if isinstance(sources, Corpus):
+        return sources
+    if are_rows(sources):
+        return Corpus(_cleaned(read_rows(sources, f"the {use} data", options), f"the {use} data", options))
+    return Corpus(
+        clip._replace(corpus=number)
+        for number, source in enumerate(as_list(sources))
+        for clip in _cleaned(_read_source(source, use, options), source, options)
+    )
 
 
 def sample_folder() -> Path:
@@ -66,27 +85,167 @@ def parse_source(source: str) -> tuple[str, str | None]:
 
 def absolute_source(source: str) -> str:
     location, split = parse_source(source)
-    is_local = os.path.exists(location) or os.path.exists(webdataset.expand_braces(location)[0])
+    is_local = os.path.exists(location) or os.path.exists(expand_braces(location)[0])
     return (os.path.abspath(location) if is_local else location) + (f":{split}" if split else "")
 
 
-def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpus:
-    """One corpus from one or more sources, or from rows in memory. `use` is "train", "valid" or "test"."""
-    if isinstance(sources, Sized) and not len(sources):
-        raise UserError(f"The {use} data is empty. Give a corpus, or rows.")
-    if isinstance(sources, Corpus):
-        return sources
-    if are_rows(sources):
-        name = f"the {use} data"
-        return Corpus(with_right_times(scored_only(read_rows(sources, name, options), name), name, options.precut))
+def expand_braces(pattern: str) -> list[str]:
+    """ "a-{08..10}.tar" -> a-08.tar, a-09.tar and a-10.tar; and "{a,b}.tar" -> a.tar and b.tar."""
+    if not (found := re.search(r"\{(?:(\d{1,7})\.\.(\d{1,7})|([^{}]*,[^{}]*))}", pattern)):
+        return [pattern]
+    first, last, listed = found.groups()
+    choices = listed.split(",") if listed else [str(at).zfill(len(first)) for at in range(int(first), int(last) + 1)]
+    endings = expand_braces(pattern[found.end() :])
+    return [pattern[: found.start()] + choice + ending for choice in choices for ending in endings]
 
-    def clips(number: int, source: str) -> Iterator[Clip]:
-        rows = with_right_times(scored_only(_read_source(source, use, options), source), source, options.precut)
-        if (first := next(rows, None)) is None:
-            raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
-        return (clip._replace(corpus=number) if number else clip for clip in chain([first], rows))
 
-    return Corpus(chain.from_iterable(starmap(clips, enumerate(as_list(sources)))))
+def _read_source(source: str, use: str, options: ReadOptions) -> Iterator[Clip]:
+    for path in _locate(source, use):
+        yield from _read_folder(path, options) if path.is_dir() else _reader_of(path, options)(path, options)
+
+
+def _locate(source: str, use: str) -> list[Path]:
+    """The files or folders that a path, a brace pattern or a dataset's name on the hub stands for."""
+    if not source:  # as from a shell variable that is not set. It would mean the current folder.
+        raise UserError("A path is empty. Name a corpus.")
+    location, split = parse_source(source)
+    path, choose_split = Path(location), partial(_choose_split, location, split, use)
+    if path.exists():
+        splits = find_splits(path) if path.is_dir() and (split or _is_split_up(path)) else {}
+        return splits[choose_split(sorted(splits))] if splits or split else [path]
+    if (shards := expand_braces(location)) != [location]:
+        return [path for shard in shards for path in _locate(shard, use)]
+    is_local = format_suffix(path) in FILE_READERS or os.path.isdir(location.partition("/")[0])
+    if location.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", location) and not is_local):
+        return tables.download_dataset(*parse_source(location.removeprefix("hf:")), choose_split)
+    raise UserError(f"{location} does not exist (looked from {Path.cwd()}). Check the path.")
+
+
+def _choose_split(location: str, asked: str | None, use: str, names: list[str]) -> str:
+    for name in [asked] if asked else [*DEFAULT_SPLITS[use], *(names if len(names) == 1 else ())]:
+        if name in names:
+            log.info("Using the %r split of %s.", name, location)
+            return name
+    cure = f"It has: {', '.join(names)}. Name one, as in {location}:{names[0]}" if names else f"Leave out ':{asked}'."
+    raise UserError(f"{location} has no split named {asked or use!r}. {cure}")
+
+
+def own_validation_split(source: str) -> str | None:
+    """The validation split that comes with a folder, if it was given whole and has one."""
+    splits = find_splits(Path(source)) if os.path.isdir(source) and _is_split_up(Path(source)) else {}
+    return next((f"{source}:{name}" for name in VALID_SPLITS if name in splits and "train" in splits), None)
+
+
+def find_splits(folder: Path) -> dict[str, list[Path]]:
+    """Split name -> the table, shards or subfolder of that name."""
+    if any((folder / name).exists() for name in WHOLE_FOLDER):
+        return {}
+    splits = defaultdict(list)
+    for table in _tables_in(folder):
+        numbering = r"[-_.]?\d+$" if table.suffix in (".tar", ".parquet") else "$"
+        splits[re.sub(rf"-\d+-of-\d+.*|{numbering}", "", _stem(table))].append(table)
+    for name, paths in splits.items():
+        if len({path.suffix for path in paths}) > 1:
+            raise UserError(f"{folder} has {name} as {' and '.join(path.name for path in paths)}. Name the file.")
+    any_name = (folder / "dataset_dict.json").exists()
+    named = (child for child in folder.iterdir() if any_name or _SPLIT_NAME.fullmatch(child.name))
+    return {child.name: [child] for child in named if child.is_dir()} | splits
+
+
+def _is_split_up(folder: Path) -> bool:
+    """A lone table such as calls.csv is no split, and nor is a subfolder "test" that has other recordings beside it."""
+    splits = find_splits(folder)
+    if table_names := [name for name, paths in splits.items() if paths[0].is_file()]:
+        return len(table_names) > 1 or bool(_SPLIT_NAME.fullmatch(table_names[0]))
+    with quiet():
+        return bool(splits) and not any(file.suffix.lower() in AUDIO_SUFFIXES for file in folders.walk(folder, splits))
+
+
+def _stem(table: Path) -> str:
+    return Path(table.name.removesuffix(".gz")).stem
+
+
+def _has_standard_name(table: Path) -> bool:
+    return bool(_SPLIT_NAME.fullmatch(_stem(table))) or _stem(table) == "metadata"
+
+
+def _lists_clips(path: Path) -> bool:
+    """Folders also hold lists of speakers and settings. A table of clips has a standard name, or names recordings."""
+    if path.name.startswith((".", "~$")) or path.name == "unusable.jsonl" or not path.is_file():
+        return False
+    if FILE_READERS.get(format_suffix(path)) not in (tables.read_json_lines, tables.read_delimited):
+        return format_suffix(path) in SHARD_SUFFIXES
+    if _has_standard_name(path):
+        return True
+    head = file_bytes(path)[: 1 << 16].replace(b"\0", b"")  # without its zeros, a suffix in UTF-16 reads as ASCII
+    return bool(tables.AUDIO_NAME.search(head.decode("latin-1")))
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(filter(_lists_clips, folder.iterdir())) or sorted(folder.glob("data/*.parquet"))
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def _manifests_in(folder: Path, options: ReadOptions) -> list[Path]:
+    """The files that list a folder's clips, of the first kind here that it has."""
+    if found := [folder / name for name in ("wav.scp", "state.json") if (folder / name).exists()]:
+        return found[:1]
+    if not (options.text_suffix or options.tier) and (found := _tables_in(folder)):
+        return [table for table in found if table.stem == "metadata"][:1] or found
+    with quiet():
+        files = folders.walk(folder)
+    for ending in (".trans.txt", ".stm") if options.needs_text else (".trans.txt",):
+        if found := [file for file in files if file.name.lower().endswith(ending)]:
+            return found
+    # A workbook is often someone's copy of the transcripts, so it is used only where there are no others.
+    has_transcripts = any(file.suffix.lower() in (".txt", *annotations.SUFFIXES) for file in files)
+    return sorted(folder.glob("[!~.]*.xlsx"))[:1] if options.needs_text and not has_transcripts else []
+
+
+def _read_folder(folder: Path, options: ReadOptions) -> Iterable[Clip]:
+    if not (manifests := _manifests_in(folder, options)):
+        transcripts = f", and the {options.text_suffix or 'transcript'} files beside them" if options.needs_text else ""
+        log.info("Reading the recordings in %s%s.", folder, transcripts)
+        return folders.read_audio_files(folder, options)
+    first, reader = manifests[0], _reader_of(manifests[0], options)
+    log.info("Reading %s%s.", first, f" and {len(manifests) - 1} more" if len(manifests) > 1 else "")
+    # A table that happens to lie in the folder, such as a saved output of `transcribe`, may not be its corpus.
+    if options.needs_text and _lists_clips(first) and not _has_standard_name(first):
+        for clip in islice(reader(first, options), 200):
+            beside = None if clip.embedded or clip.end else folders.transcript_of(Path(clip.audio), (".txt",))
+            if beside and basic(folders.read_transcript(beside, options)) != basic(clip.text):
+                raise UserError(
+                    f"{first} and {beside} give different transcripts. To use the table, name it in place of the "
+                    "folder. To use the .txt files, move the table out of the folder."
+                )
+    return chain.from_iterable(_reader_of(manifest, options)(manifest, options) for manifest in manifests)
+
+
+def _reader_of(path: Path, options: ReadOptions) -> Reader:
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        return folders.read_recording
+    if path.suffix == ".tgz" or (path.suffix == ".gz" and format_suffix(path) in SHARD_SUFFIXES):
+        raise UserError(f"{path} is compressed whole, so no clip in it can be reached. Run gunzip on it, or unpack it.")
+    for key in (path.name, "".join(path.suffixes[-2:]), format_suffix(path)):
+        if key in FILE_READERS:
+            return FILE_READERS[key]
+    if annotations.has_intervals(path, options.encoding):
+        return folders.read_annotated
+    # A pipe has no suffix to go by, and a list may be called .txt.
+    is_json = re.match(r'\s*(\[\s*)?{\s*"', read_text(path, options.encoding))
+    return tables.read_json_lines if is_json else tables.read_delimited
+
+
+def _cleaned(clips: Iterable[Clip], source: str, options: ReadOptions) -> Iterator[Clip]:
+    """Without the rows that are marked to be ignored, and without times that do not apply."""
+    rest = scored_only(clips, source)
+    if not (first := list(islice(rest, 1000))):
+        raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
+    if options.precut or (options.precut is None and _is_precut(first, source)):
+        return (clip._replace(start=0.0, end=None) for clip in chain(first, rest))
+    return chain(first, rest)
 
 
 def scored_only(clips: Iterable[Clip], source: str) -> Iterator[Clip]:
@@ -100,170 +259,26 @@ def scored_only(clips: Iterable[Clip], source: str) -> Iterator[Clip]:
         log.warning("Leaving out %s of %s whose text is %s.", plural(gaps, "row"), source, UNSCORED)
 
 
-def own_validation_split(source: str) -> str | None:
-    """The validation split that comes with a folder, if it was given whole and has one."""
-    splits = find_splits(Path(source)) if os.path.isdir(source) else {}
-    return next((f"{source}:{name}" for name in VALID_SPLITS if name in splits and "train" in splits), None)
+def _is_precut(clips: list[Clip], source: str) -> bool:
+    """GigaSpeech, AMI and MLS keep the times at which each clip lay in its source. Cutting again would lose words.
 
-
-def _read_source(source: str, use: str, options: ReadOptions) -> Iterable[Clip]:
-    if not source:  # as from a shell variable that is not set. It would mean the current folder.
-        raise UserError("A path is empty. Name a corpus.")
-    location, split = parse_source(source)
-
-    def choose(names: list[str]) -> str:
-        for name in [split] if split else DEFAULT_SPLITS[use]:
-            if name in names:
-                return name
-        if len(names) == 1 and not split:
-            return names[0]
-        problem = f"has no split named {split or use!r}"
-        if not names:
-            raise UserError(f"{location} {problem}, nor any other. Leave out ':{split}'.")
-        raise UserError(f"{location} {problem}. It has: {', '.join(names)}. Name one, as in {location}:{names[0]}")
-
-    path = Path(location)
-    if not path.exists() and (shards := webdataset.expand_braces(location)) != [location]:
-        return chain.from_iterable(_read_source(shard, use, options) for shard in shards)
-    if location.startswith("hf:") or (not path.exists() and _looks_like_hub_name(location)):
-        name, subset = parse_source(location.removeprefix("hf:"))
-        return arrow.read_hub_dataset(name, subset, choose, options)
-    if not path.exists():
-        raise UserError(f"{location} does not exist (looked from {Path.cwd()}). Check the path.")
-    splits = find_splits(path, bool(split)) if path.is_dir() else {}
-    if not splits and not split:
-        return _read_path(path, options)
-    chosen = choose(sorted(splits))
-    if not split:
-        log.info("Using the %r split of %s.", chosen, location)
-    return chain.from_iterable(_read_path(part, options) for part in splits[chosen])
-
-
-def _looks_like_hub_name(location: str) -> bool:
-    shaped = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", location)
-    local = format_suffix(Path(location)) in FILE_READERS or os.path.isdir(location.partition("/")[0])
-    return bool(shaped) and not local
-
-
-def _has_telling_name(table: Path) -> bool:
-    return bool(_SPLIT_NAME.fullmatch(_stem(table))) or _stem(table) == "metadata"
-
-
-def _stem(table: Path) -> str:
-    return Path(table.name.removesuffix(".gz")).stem
-
-
-def _is_manifest(path: Path) -> bool:
-    """Folders also hold lists of speakers and settings. A manifest has a telling name, or names recordings."""
-    reader = FILE_READERS.get(format_suffix(path))
-    if not reader or path.name.startswith((".", "~$")) or path.name == "unusable.jsonl" or not path.is_file():
+    Such a clip's file is as long as its row, and so too short to hold a row that starts later than 0.
+    """
+    late = [clip for clip in clips if clip.start > 0.1 and clip.end]
+    if len({(clip.audio, clip.embedded) for clip in late}) < 0.9 * len(late):  # rows share their recordings
         return False
-    if reader in (tables.read_workbook, annotations.read_annotated, annotations.read_stm):  # often a copy; one of many
-        return False
-    if reader in (arrow.read_table_file, webdataset.read_tar) or _has_telling_name(path):
-        return True
-    with suppress(EOFError, gzip.BadGzipFile), (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-        return bool(tables.AUDIO_NAME.search(file.read(1 << 16).replace(b"\0", b"").decode("latin-1")))
-    return True  # so that reading it says what is wrong
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    try:
-        return sorted(filter(_is_manifest, folder.iterdir())) or sorted(folder.glob("data/*.parquet"))
-    except OSError as error:
-        raise UserError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
-
-
-def find_splits(folder: Path, asked: bool = False) -> dict[str, list[Path]]:
-    """Split name -> its files or folder. Empty if the folder is one corpus, unless a split was `asked` for."""
-    if any((folder / name).exists() for name in ("wav.scp", "state.json", "metadata.csv", "metadata.jsonl")):
-        return {}
-    splits = defaultdict(list)
-    for table in _tables_in(folder):
-        numbering = r"[-_.]?\d+$" if table.suffix in (".tar", ".parquet") else "$"
-        splits[re.sub(rf"-\d+-of-\d+.*|{numbering}", "", _stem(table))].append(table)
-    for name, paths in splits.items():
-        if len({path.suffix for path in paths}) > 1:
-            raise UserError(f"{folder} has {name} as {' and '.join(path.name for path in paths)}. Name the file.")
-    if len(splits) == 1 and not any(map(_SPLIT_NAME.fullmatch, splits)) and not asked:
-        return {}
-    every_folder = (folder / "dataset_dict.json").exists()
-    children = {
-        child.name: [child]
-        for child in folder.iterdir()
-        if child.is_dir() and (every_folder or _SPLIT_NAME.fullmatch(child.name))
-    }
-    if children and not splits and not asked:
-        # A folder named "test" beside other recordings is only a part of the corpus.
-        with quiet():
-            if any(file.suffix.lower() in AUDIO_SUFFIXES for file in folders.walk(folder, skip=children)):
-                return {}
-    return children | splits
-
-
-def _read_path(path: Path, options: ReadOptions) -> Iterable[Clip]:
-    if path.is_file() or is_stream(path):
-        if path.suffix.lower() in AUDIO_SUFFIXES:
-            if options.needs_text:
-                raise UserError(
-                    f"{path} is a recording, not a corpus. List it in a table, or run `minasr prepare` on it."
-                )
-            return [Clip(str(path.absolute()))]
-        return _read_file(path, options)
-    if (path / "wav.scp").exists():
-        log.info("Reading %s as a Kaldi data folder.", path)
-        return folders.read_kaldi(path, options)
-    if (path / "state.json").exists():
-        return arrow.read_saved_dataset(path, options)
-    found = [] if options.text_suffix or options.tier else _tables_in(path)
-    found = [table for table in found if table.stem == "metadata"][:1] or found
-    if not found:
-        with quiet():
-            names = [file.name.lower() for file in folders.walk(path)]
-        if any(name.endswith(".trans.txt") for name in names):
-            log.info("Reading %s as LibriSpeech's layout.", path)
-            return folders.read_librispeech(path, options)
-        if options.needs_text and any(name.endswith(".stm") for name in names):
-            log.info("Reading the STM files in %s.", path)
-            listings = (file for file in folders.walk(path) if file.suffix.lower() == ".stm")
-            return chain.from_iterable(annotations.read_stm(listing, options) for listing in listings)
-        if options.needs_text and not any(name.endswith((".txt", *annotations.SUFFIXES)) for name in names):
-            found = sorted(path.glob("[!~.]*.xlsx"))[:1]
-    if not found:
-        transcripts = f", and the {options.text_suffix or 'transcript'} files beside them" if options.needs_text else ""
-        log.info("Reading the recordings in %s%s.", path, transcripts)
-        return folders.read_audio_files(path, options)
-    log.info("Reading %s%s.", found[0], f" and {len(found) - 1} more" if len(found) > 1 else "")
-    if options.needs_text and not _has_telling_name(found[0]):
-        _refuse_rival_transcripts(found[0], options)
-    return chain.from_iterable(_read_path(table, options) for table in found)
-
-
-def _read_file(path: Path, options: ReadOptions) -> Iterator[Clip]:
-    """Its ending says what it is. With an unknown one, it is JSON if it begins so, and else a delimited table."""
-    try:
-        reader = FILE_READERS.get(format_suffix(path))
-        if reader is webdataset.read_tar and path.suffix == ".gz" or path.suffix == ".tgz":
-            raise UserError(
-                f"{path} is a compressed archive, in which no clip can be reached. Run gunzip on it, or unpack it."
-            )
-        if reader is None:
-            first = next((line for _, line in numbered_lines(path, options.encoding) if line.strip()), "")
-            reader = (
-                tables.read_json_lines if re.match(r'\s*(\[\s*)?({\s*"|$)', first or "-") else tables.read_delimited
-            )
-            reader = annotations.read_annotated if annotations.has_intervals(path, options.encoding) else reader
-        yield from reader(path, options)
-    except NotTextError as error:
-        raise UserError(f"{error} A corpus is {READ}: see docs/data.md.") from None
-
-
-def _refuse_rival_transcripts(table: Path, options: ReadOptions) -> None:
-    """A table that happens to lie in a folder, such as a saved output of `transcribe`, may not be its corpus."""
-    for clip in islice(_read_path(table, options), 200):
-        rival = None if clip.embedded or clip.end else transcript_of(Path(clip.audio), (".txt",))
-        if rival and basic(folders.read_transcript(rival, options)) != basic(clip.text):
-            raise UserError(
-                f"{table} and {rival} give different transcripts. To use the table, name it in place of the folder. "
-                "To use the .txt files, move the table out of the folder."
-            )
+    exact = roughly = tried = 0
+    for clip in late[:: len(late) // 32 + 1]:
+        with suppress(AudioError):  # the checks name it later
+            seconds, span = header_seconds(clip._replace(start=0.0, end=None)), (clip.end or 0) - clip.start
+            exact += abs(seconds - span) < 0.1
+            roughly += abs(seconds - span) < max(1.0, span / 2) and clip.start + span > seconds + 0.5
+            tried += 1
+    if 2 * exact > tried:
+        log.info("The clips of %s are cut already, so their start and end times are not applied.", source)
+    elif 2 * roughly > tried:
+        raise UserError(
+            f"The rows of {source} end after their audio does. If the clips are cut already, and the times refer to "
+            "longer recordings, use --precut. To cut by these times all the same, use --no-precut."
+        )
+    return 2 * exact > tried

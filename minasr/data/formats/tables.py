@@ -1,4 +1,4 @@
-"""Readers for manifests: JSON Lines, CSV or TSV (Common Voice's and Hugging Face's among them), and workbooks."""
+"""Readers for tables: JSON Lines, CSV and TSV, workbooks, and Parquet and Arrow files."""
 
 import csv
 import io
@@ -6,255 +6,73 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice, zip_longest
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from minasr.core.types import UserError
-from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import audio_folders, find_columns, resolve_audio, role_of, rows_to_clips
+from minasr.core.types import UserError, cause_of
+from minasr.data.audio import AUDIO_SUFFIXES, open_arrow, open_parquet
+from minasr.data.formats.rows import Row, audio_folders, find_columns, resolve_audio, role_of, row_to_clip, scalars
 from minasr.data.formats.textfile import MAX_LINE, file_bytes, numbered_lines
+from minasr.files import read_json
 from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.utils import log, plural
-
-Rows = Iterator[tuple[int, dict[str, Any]]]
+from minasr.utils import log, plural, require
 
 DELIMITERS = "\t,;|"
-MAX_TITLE_LINES = 50
+MAX_TITLE_LINES = 50  # the header is among this many lines
 AUDIO_NAME = re.compile("|".join(re.escape(suffix) + r"\b" for suffix in AUDIO_SUFFIXES), re.IGNORECASE)
 
 
-def read_json_lines(path: Path, options: ReadOptions) -> Iterable[Clip]:
-    return rows_to_clips(_json_rows(path, options), path, options)
-
-
-def read_delimited(path: Path, options: ReadOptions) -> Iterable[Clip]:
-    return rows_to_clips(_delimited_rows(path, options), path, options)
-
-
-def read_workbook(path: Path, options: ReadOptions) -> Iterable[Clip]:
-    """Its first sheet that has audio and text columns."""
-    return rows_to_clips(_workbook_rows(path, options), path, options)
-
-
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(row := dict(pairs)) < len(pairs):
-        raise ValueError("a key appears twice")
-    return row
-
-
-def _json_rows(path: Path, options: ReadOptions) -> Rows:
+def read_json_lines(path: Path, options: ReadOptions) -> Iterator[Clip]:
     """JSON Lines; or one JSON array, whose rows are then counted in place of lines."""
     # Numbers are kept as written, so that a transcript of 1.50 does not become 1.5.
-    decode = json.JSONDecoder(object_pairs_hook=_no_repeats, parse_float=str, strict=False).decode
-    lines = ((number, line) for number, line in numbered_lines(path, options.encoding) if line.strip())
-    number, first = next(lines, (0, ""))
+    decode = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str, strict=False).decode
+    lines = [(number, line) for number, line in numbered_lines(path, options.encoding) if line.strip()]
+    is_array = bool(lines) and lines[0][1].lstrip().startswith("[")
+    folders, number = audio_folders(path), 1
     try:
-        if first.lstrip().startswith("["):
-            rows = enumerate(decode("\n".join([first, *(line for _, line in lines)])), 1)
-        else:
-            rows = (((number := at), decode(line)) for at, line in chain([(number, first)] if first else [], lines))  # type: ignore[assignment]
-        for number, row in rows:
-            if not isinstance(row, dict):
-                raise ValueError("not an object")
-            _refuse_half_characters(row, options)
-            try:
-                yield from ((number, flat) for flat in flattened(row))
-            except ValueError as error:
-                raise UserError(f"{path}, line {number}: {error}.") from None
-    except (ValueError, RecursionError) as error:
+        entries = enumerate(decode("\n".join(line for _, line in lines)), 1) if is_array else lines
+        for number, entry in entries:
+            for row in _flat_rows(entry if is_array else decode(entry)):
+                yield row_to_clip(row, str(path), number, folders, options)
+    except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(
             f"{path}, line {number}: not valid JSON Lines ({getattr(error, 'msg', error)}). "
             'Each line should look like {"audio": "a.wav", "text": "hello"}'
         ) from None
-
-
-def _refuse_half_characters(row: dict[str, Any], options: ReadOptions) -> None:
-    """JSON can spell half of a surrogate pair. In a path, some of those stand for bytes that are not UTF-8."""
-    for name, cell in row.items():
-        if isinstance(cell, str) and not cell.isascii():
-            cell.encode(errors="surrogateescape" if role_of(name, options) == "audio" else "strict")
-
-
-def _delimited_rows(path: Path, options: ReadOptions) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = numbered_lines(path, options.encoding)
-    top = list(islice(lines, MAX_TITLE_LINES))
-    if not any(line.strip() for _, line in top):
-        return
-    splits = [
-        (number, delimiter, line.split("|") if delimiter == "|" else next(csv.reader([line], delimiter=delimiter), []))
-        for number, line in top
-        for delimiter in DELIMITERS
-    ]
-    header_line, delimiter, header = _find_header(splits, path, options)
-    roles = [role_of(name, options) for name in header]
-    last_needed = max(at for at, role in enumerate(roles) if role in ("audio", "text"))
-
-    body = (line for _, line in chain(top[header_line:], lines))
-    is_ljspeech = delimiter == "|" and not header_line and not top[0][1].startswith('"')
-    if is_ljspeech:  # which has no quoting
-        body = (_quoted(line, "|") for line in body)
-    elif delimiter == "\t" and not top[max(header_line - 1, 0)][1].lstrip().startswith('"'):
-        common_voice = {"path", "sentence"} <= {name.lower() for name in header}
-        body = (_quoted(line) if _quotes_are_text(line, len(header), common_voice) else line for line in body)
-    body = (line.rstrip(" ") + "\n" for line in body)
-    reader = csv.reader(body, delimiter=delimiter, strict=True, skipinitialspace=True)
-    number = header_line + 1  # of the line on which the next row begins
-    try:
-        for cells in reader:
-            if any("\n" in cell for cell in cells) and len(AUDIO_NAME.findall(" ".join(cells))) > 1:
-                raise csv.Error("a quotation mark is opened and not closed")  # it has swallowed the next row
-            if not _is_filler(cells, header):
-                if any(cell.strip() for cell in cells[len(header) :]) or len(cells) <= last_needed:
-                    raise csv.Error(f"{plural(len(cells), 'cell')} where the header has {len(header)}")
-                if delimiter == ",":
-                    _refuse_doubtful_times(cells, roles)
-                yield number, _named(cells, header)
-            number = header_line + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{path}, line {number}: {error}. Put double quotes around a cell that holds {delimiter!r} "
-            "or a quotation mark, and double each mark inside it."
-        ) from None
-
-
-def _workbook_rows(path: Path, options: ReadOptions) -> Rows:
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        workbook = CalamineWorkbook.from_filelike(io.BytesIO(file_bytes(path)))
-        sheets = [workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names]
-    except (OSError, CalamineError) as error:
-        raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV UTF-8.") from None
-    roles = [{role_of(str(cell), options) for row in each[:MAX_TITLE_LINES] for cell in row} for each in sheets]
-    sheet = max(zip(sheets, roles, strict=True), key=lambda pair: len(pair[1] & {"audio", "text"}))[0]
-    # A sheet keeps every number as a float, and a transcript of 7 must not become 7.0.
-    rows = [[str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in row] for row in sheet]
-    if rows:
-        top = [(number, "", cells) for number, cells in enumerate(rows[:MAX_TITLE_LINES], 1)]
-        header_line, _, header = _find_header(top, path, options)
-        for number, cells in enumerate(rows[header_line:], header_line + 1):
-            if not _is_filler(cells, header):
-                yield number, _named(cells, header)
-
-
-def _find_header(top: list[tuple[int, str, list[str]]], path: Path, options: ReadOptions) -> tuple[int, str, list[str]]:
-    """Of these (line number, delimiter, cells), the one with the most known column names. Above it is a title."""
-    best_rank, best = (-1, 0, 0, 0), top[0]
-    for number, delimiter, cells in top:
-        names = [cell.strip().strip('"') for cell in cells]
-        roles = {role_of(name, options) for name in names} - {None}
-        rank = len(roles & {"audio", "text"}), len(roles), -number, len(names)
-        if best_rank[0] > 0 and number > best[0] and AUDIO_NAME.search(" ".join(cells)):
-            break  # the data has begun
-        if rank > best_rank:
-            best_rank, best = rank, (number, delimiter, names)
-    try:
-        find_columns(tuple(best[2]), options)
     except ValueError as error:
-        if made_up := _made_up_header(top, path):
-            return 0, *made_up
-        raise UserError(f"{path}, line {best[0]}: {error}. The table needs a header row.") from None
-    return best
-
-
-def _made_up_header(top: list[tuple[int, str, list[str]]], path: Path) -> tuple[str, list[str]] | None:
-    """The delimiter and column names, if a cell of the first row is a recording. The text is the last with words."""
-    folders = audio_folders(path)
-    for _, delimiter, first in (split for split in top if split[0] == 1 and len(split[2]) > 1):
-        names = [cell.strip('"') for cell in first[:-1]]
-        found = (
-            at for at, name in enumerate(names) if 0 < len(name) < 256 and os.path.isfile(resolve_audio(name, folders))
-        )
-        if (audio := next(found, None)) is None:
-            continue
-        rows = [cells for _, own, cells in top if own == delimiter and len(cells) == len(first)]
-        columns = [" ".join(column) for column in zip(*rows, strict=True)]
-        # FLEURS has a column in which the words are spelt out, l i k e | t h i s.
-        letters = {
-            at: sum(map(str.isalpha, column)) * (" | " not in column) for at, column in enumerate(columns) if at > audio
-        }
-        text = max(at for at, count in letters.items() if count >= 0.8 * max(letters.values()))
-        log.info(
-            "%s has no header, so column %d is taken as the audio, and column %d as the text.",
-            path,
-            audio + 1,
-            text + 1,
-        )
-        return delimiter, [{audio: "audio", text: "text"}.get(at, f"column {at + 1}") for at in range(len(first))]
-    return None
-
-
-def _is_filler(cells: list[str], header: list[str]) -> bool:
-    """An empty row, or the header again where two files were joined."""
-    stripped = [cell.strip() for cell in cells]
-    return not any(stripped) or stripped == header
-
-
-def _named(cells: list[str], header: list[str]) -> dict[str, str]:
-    return {name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name}
-
-
-def _quotes_are_text(line: str, width: int, common_voice: bool) -> bool:
-    """Spreadsheets quote awkward cells, but in Common Voice's files and many others a quotation mark is only text."""
-    cells = line.split("\t")
-    quoted = [cell for cell in cells if cell.startswith('"')]
-    if not quoted:
-        return False
-    if len(cells) != width:  # a tab or a line break inside quotes
-        return common_voice and len(cells) < width and cells[-1] not in quoted
-    well_formed = all(re.fullmatch(r'"([^"]|"")*"', cell) for cell in quoted)
-    return not well_formed or (common_voice and not any('""' in cell for cell in quoted))
-
-
-def _quoted(line: str, delimiter: str = "\t") -> str:
-    """A line as a spreadsheet would have written it."""
-    return delimiter.join('"' + cell.replace('"', '""') + '"' for cell in line.split(delimiter))
-
-
-def _refuse_doubtful_times(cells: list[str], roles: list[str | None]) -> None:
-    for cell, role in zip(cells, roles, strict=False):
-        if role in ("start", "end") and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell.strip()):
-            raise csv.Error(f"{cell} could be thousands or a decimal; write the time with a point")
-
-
-# Rows that other tools nest inside each other, as flat rows: Lhotse's cuts, and Label Studio's tasks.
-
-Row = dict[str, Any]
-
-
-def flattened(row: Row) -> list[Row]:
-    """Any other row comes back as it is. Raises ValueError, with the cure, for an export that cannot be used."""
-    try:
-        if isinstance(row.get("supervisions"), list):
-            return list(_from_cut(row))
-        if isinstance(row.get("annotations"), list) and isinstance(row.get("data"), dict):
-            return list(_from_task(row))
+        raise UserError(f"{path}, line {number}: {error}.") from None
     except (LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"this export lacks a part ({error!r}). Export it again") from None
-    is_part_of_lhotse = {"sources", "sampling_rate"} <= row.keys() or {"recording_id", "start", "channel"} <= row.keys()
-    if "tracks" in row and row.get("type") == "MixedCut":
-        raise ValueError("a mixed Lhotse cut has no file of its own. Save the cuts' audio with `save_audios`")
-    if is_part_of_lhotse and not any(_is_path(cell) for cell in row.values()):
-        raise ValueError("this is one of Lhotse's manifests, but not its cuts. Make those with `lhotse cut simple`")
+        raise UserError(f"{path}, line {number}: the row lacks a part ({error!r}). Export it again.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Row:
+    if len(row := dict(pairs)) < len(pairs):
+        raise ValueError("a key appears twice. Remove one")
+    return row
+
+
+def _flat_rows(row: Any) -> list[Row]:
+    """Lhotse and Label Studio nest several rows in one."""
+    if not isinstance(row, dict):
+        raise ValueError('not a JSON object. A row should look like {"audio": "a.wav", "text": "hello"}')
+    if isinstance(row.get("supervisions"), list):
+        return list(_from_lhotse_cut(row))
+    if isinstance(row.get("annotations"), list) and isinstance(row.get("data"), dict):
+        return list(_from_label_studio_task(row))
     return [row]
 
 
-def _is_path(cell: Any) -> bool:
-    return isinstance(cell, str) and os.path.splitext(cell)[1].lower() in AUDIO_SUFFIXES
-
-
-def _from_cut(cut: Row) -> Iterator[Row]:
-    """A supervision's times count from its cut's start."""
+def _from_lhotse_cut(cut: Row) -> Iterator[Row]:
+    """A row for each supervision, whose times count from its cut's start."""
     if cut["recording"].get("transforms"):
         raise ValueError("this cut's audio is made by a transform. Save the cuts' audio with `save_audios`")
     for said in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
         channels = said.get("channel", cut.get("channel", 0))
         channels = channels if isinstance(channels, list) else [channels]
-        source = next(each for each in cut["recording"]["sources"] if channels[0] in each["channels"])
+        source = [each for each in cut["recording"]["sources"] if channels[0] in each["channels"]][0]
         if source["type"] != "file":
             raise ValueError(f"its audio comes from a {source['type']}, which minasr never runs or fetches. Use files")
         start = max(round(float(cut["start"]) + float(said["start"]), 6), 0.0)
@@ -265,11 +83,188 @@ def _from_cut(cut: Row) -> Iterator[Row]:
         yield row | {name: said.get(name) for name in ("id", "speaker", "language")}
 
 
-def _from_task(task: Row) -> Iterator[Row]:
+def _from_label_studio_task(task: Row) -> Iterator[Row]:
     """Its newest annotation: one text for the recording, or one for each region."""
-    audio = next(filter(_is_path, task["data"].values()), None) or task["data"]["audio"]
+    paths = [cell for cell in task["data"].values() if os.path.splitext(str(cell))[1].lower() in AUDIO_SUFFIXES]
+    audio = paths[0] if paths else task["data"]["audio"]
     done = [each for each in task["annotations"] if not each.get("was_cancelled")]
     values = [each["value"] for each in (done[-1]["result"] if done else ()) if each["type"] == "textarea"]
     for value in values or [{"text": []}]:
         times = {name: value[name] for name in ("start", "end") if name in value}
         yield {"audio": audio, "text": " ".join(value["text"]), "id": task.get("id"), **times}
+
+
+class _Line(NamedTuple):
+    """A line near the top of a table, split at one of the delimiters."""
+
+    number: int  # 0 for a header that the file itself lacks
+    cells: list[str]
+    delimiter: str = ""
+
+
+def read_delimited(path: Path, options: ReadOptions) -> Iterator[Clip]:
+    """CSV, or the like with tabs, semicolons or bars. The delimiter is the one that splits the header into names."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    lines = [line for _, line in numbered_lines(path, options.encoding)]
+    if not any(map(str.strip, lines)):
+        return
+    top = [
+        _Line(number, line.split("|") if delimiter == "|" else next(csv.reader([line], delimiter=delimiter)), delimiter)
+        for number, line in enumerate(lines[:MAX_TITLE_LINES], 1)
+        for delimiter in DELIMITERS
+    ]
+    header = _find_header(top, path, options)
+    roles, folders = [role_of(name, options) for name in header.cells], audio_folders(path)
+    last_needed = max((at for at, role in enumerate(roles) if role in ("audio", "text")), default=0)
+    body = lines[header.number :]
+    if not lines[max(header.number - 1, 0)].lstrip().startswith('"'):  # or else every cell is in quotes
+        body = [_quoted(line, header.delimiter) if _quotes_are_text(line, header) else line for line in body]
+    body = [line.rstrip(" ") + "\n" for line in body]
+    reader = csv.reader(body, delimiter=header.delimiter, strict=True, skipinitialspace=True)
+    number = header.number + 1  # of the line on which the next row begins
+    try:
+        for cells in reader:
+            if row := _named(cells, header):
+                if any(cell.strip() for cell in cells[len(roles) :]) or len(cells) <= last_needed:
+                    raise csv.Error(f"{plural(len(cells), 'cell')} where the header has {len(roles)}")
+                _refuse_doubtful_cells(cells, roles, header.delimiter)
+                yield row_to_clip(row, str(path), number, folders, options)
+            number = header.number + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number}: {error}. Put double quotes around a cell that holds {header.delimiter!r} "
+            "or a quotation mark, and double each mark inside it."
+        ) from None
+
+
+def _quotes_are_text(line: str, header: _Line) -> bool:
+    """CSV quotes awkward cells. LJSpeech and Common Voice never do, and other TSV files may or may not."""
+    if header.delimiter != "\t":
+        return header.delimiter == "|" and not header.number
+    cells = line.split("\t")
+    quoted = [cell for cell in cells if cell.startswith('"')]
+    is_common_voice = {"path", "sentence"} <= set(map(str.lower, header.cells))
+    if len(cells) != len(header.cells):  # a tab or a line break inside quotes, or empty cells left off the end
+        return is_common_voice and len(cells) < len(header.cells) and cells[-1] not in quoted
+    are_valid_csv = all(re.fullmatch(r'"([^"]|"")*"', cell) for cell in quoted)
+    return bool(quoted) and (not are_valid_csv or (is_common_voice and not any('""' in cell for cell in quoted)))
+
+
+def _quoted(line: str, delimiter: str) -> str:
+    """A line as a spreadsheet would have written it."""
+    return delimiter.join('"' + cell.replace('"', '""') + '"' for cell in line.split(delimiter))
+
+
+def _refuse_doubtful_cells(cells: list[str], roles: list[str | None], delimiter: str) -> None:
+    for cell, role in zip(cells, roles, strict=False):
+        if "\n" in cell and len(AUDIO_NAME.findall(" ".join(cells))) > 1:  # it has swallowed the next row
+            raise csv.Error("a quotation mark is opened and not closed")
+        if delimiter == "," and role in ("start", "end") and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell.strip()):
+            raise csv.Error(f"{cell} could be thousands or a decimal; write the time with a point")
+
+
+def read_workbook(path: Path, options: ReadOptions) -> Iterator[Clip]:
+    """Its first sheet that has audio and text columns."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(file_bytes(path)))
+        sheets = [workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names]
+    except (OSError, CalamineError) as error:
+        raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV UTF-8.") from None
+    sheet = max(sheets, key=lambda rows: _known_names(sum(rows[:MAX_TITLE_LINES], []), options)[0])
+    # A sheet keeps every number as a float, and a transcript of 7 must not become 7.0.
+    rows = [[str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in row] for row in sheet]
+    if lines := [_Line(number, cells) for number, cells in enumerate(rows, 1)]:
+        header, folders = _find_header(lines[:MAX_TITLE_LINES], path, options), audio_folders(path)
+        for line in lines[header.number :]:
+            if row := _named(line.cells, header):
+                yield row_to_clip(row, str(path), line.number, folders, options)
+
+
+def _known_names(cells: list[Any], options: ReadOptions) -> tuple[int, int]:
+    """How much the cells look like a header: how many of audio and text they name, and how many roles in all."""
+    roles = {role_of(str(cell), options) for cell in cells} - {None}
+    return len(roles & {"audio", "text"}), len(roles)
+
+
+def _find_header(top: list[_Line], path: Path, options: ReadOptions) -> _Line:
+    """The first line with the most known column names. What stands above it is a title."""
+    best = max(top, key=lambda line: (_known_names(line.cells, options), -line.number, len(line.cells)))
+    names = [cell.strip().strip('"') for cell in best.cells]
+    try:
+        find_columns(tuple(names), options)
+    except ValueError as error:
+        if header := _header_by_position(top, path):
+            return header
+        raise UserError(f"{path}, line {best.number}: {error}. The table needs a header row.") from None
+    return best._replace(cells=names)
+
+
+def _header_by_position(top: list[_Line], path: Path) -> _Line | None:
+    """As in LJSpeech and FLEURS: the audio is the first cell that names a file, and the text the last long one."""
+    folders = audio_folders(path)
+    for _, first, delimiter in (line for line in top if line.number == 1):
+        is_file = [os.path.isfile(resolve_audio(cell.strip('"'), folders)) for cell in first[:-1]]
+        if not any(is_file):
+            continue
+        audio = is_file.index(True)
+        rows = [line.cells for line in top if line.delimiter == delimiter and len(line.cells) == len(first)]
+        columns = {at: " ".join(row[at] for row in rows) for at in range(audio + 1, len(first))}
+        # FLEURS has a column in which the words are spelt out, l i k e | t h i s.
+        letters = {at: 0 if " | " in column else sum(map(str.isalpha, column)) for at, column in columns.items()}
+        text = max(at for at, count in letters.items() if count >= 0.8 * max(letters.values()))
+        log.info("%s has no header, so column %d is taken as the audio, and %d as the text.", path, audio + 1, text + 1)
+        names = [{audio: "audio", text: "text"}.get(at, f"column {at + 1}") for at in range(len(first))]
+        return _Line(0, names, delimiter)
+    return None
+
+
+def _named(cells: list[str], header: _Line) -> Row:
+    """Empty for an empty row, and for the header again where two files were joined."""
+    stripped = [cell.strip() for cell in cells]
+    if not any(stripped) or stripped == header.cells:
+        return {}
+    return {name: cell for name, cell in zip_longest(header.cells, cells, fillvalue="") if name}
+
+
+def read_arrow(path: Path, options: ReadOptions) -> Iterator[Clip]:
+    """A Parquet or Arrow file. Audio that is stored inside it stays there, and is fetched when it is wanted."""
+    folders, location = audio_folders(path), str(path.absolute())
+    try:
+        is_parquet = path.suffix.lower() == ".parquet"
+        batches = open_parquet(location).iter_batches(64) if is_parquet else open_arrow(location).to_batches(64)
+        for index, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            column = find_columns(tuple(row), options)["audio"]
+            sound = row[column]
+            inside = isinstance(sound, bytes) or isinstance(sound, dict) and (sound.get("bytes") or sound.get("array"))
+            cells = scalars(row) | {column: location if inside else sound}
+            clip = row_to_clip(cells, str(path), index + 1, folders, options)
+            yield clip._replace(embedded=(column, index)) if inside else clip
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as a table: {error}. If it is cut off, copy it again.") from None
+
+
+def read_saved_dataset(state: Path, options: ReadOptions) -> Iterator[Clip]:
+    """A folder from `datasets`' `save_to_disk`, whose state.json lists its Arrow files."""
+    for entry in read_json(state).get("_data_files", []):
+        yield from read_arrow(state.parent / entry["filename"], options)
+
+
+def download_dataset(name: str, subset: str | None, choose_split: Callable[[list[str]], str]) -> list[Path]:
+    """The Arrow files of one split of a dataset on the hub."""
+    datasets = require("datasets", "datasets")
+    try:
+        files = datasets.load_dataset_builder(name, subset).config.data_files
+        split = choose_split(list(map(str, files)))
+        # Given only `split`, the library would download and prepare all the others too.
+        only = {split: list(files[split])}
+        dataset = datasets.load_dataset(name, subset, data_files=only, split=split, verification_mode="no_checks")
+    except UserError:
+        raise
+    except Exception as error:  # the library has no common base for its errors
+        raise UserError(
+            f"{name} is neither a path here nor a dataset that the hub gave ({cause_of(error)}). If it is a folder of "
+            f"recordings on the hub, fetch it with `hf download {name} --repo-type dataset --local-dir FOLDER`."
+        ) from None
+    return [Path(entry["filename"]) for entry in dataset.cache_files]

@@ -17,6 +17,13 @@ USUAL_ENCODINGS = (
     "The usual values of --encoding are cp1252 (Western European), cp1250 (Central European), cp1251 (Cyrillic), "
     "cp1254 (Turkish), cp1256 (Arabic), gbk or big5 (Chinese), shift_jis (Japanese) and cp949 (Korean)."
 )
+# The timestamps in a transcript that was copied from a player, a meeting tool or subtitles.
+_TIME = r"(?:\d\d?:)?\d\d?:\d\d(?:[.,]\d+)?"
+_STAMP = rf"[\[(]?{_TIME}(?:\s*-+>\s*{_TIME})?[\])]?"
+_ALONE = re.compile(rf"\s*{_STAMP}\s*$")
+_FIRST = re.compile(rf"\s*{_STAMP}(?=\s)")  # as in "0:06 text"
+_NAME = r"[^\W_a-z][\w.'’-]*"  # which does not start with a small letter
+_HEADING = re.compile(rf"\s*{_NAME}(?:,? {_NAME}){{0,2}}\s+{_STAMP}\s*$")  # as in "Anna Lee  0:03"
 
 
 def format_suffix(path: Path) -> str:
@@ -79,18 +86,8 @@ def numbered_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[in
         yield number, line
 
 
-# The times that a transcript has when it was copied from a player, a meeting tool or subtitles. Nobody says them.
-
-_TIME = r"(?:\d\d?:)?\d\d?:\d\d(?:[.,]\d+)?"
-_STAMP = rf"[\[(]?{_TIME}(?:\s*-+>\s*{_TIME})?[\])]?"
-_ALONE = re.compile(rf"\s*{_STAMP}\s*$")
-_FIRST = re.compile(rf"\s*{_STAMP}(?=\s)")  # as in "0:06 text"
-_NAME = r"[^\W_a-z][\w.'’-]*"  # which does not start with a small letter
-_HEADING = re.compile(rf"\s*{_NAME}(?:,? {_NAME}){{0,2}}\s+{_STAMP}\s*$")  # as in "Anna Lee  0:03"
-
-
 def without_timestamps(lines: list[str]) -> tuple[list[str], list[str]]:
-    """As many lines, some now empty; and what was taken out. A time that may be speech goes only if it is a habit."""
+    """-> the lines, and what was taken out of them. A time beside words may be said, unless many lines have one."""
     patterns = [_ALONE]
     openings = [found[0] for line in lines if (found := _FIRST.match(line))]
     are_usual = len(openings) > len(list(filter(str.strip, lines))) / 2
