@@ -150,7 +150,7 @@ def survey_labels(texts: Iterable[str], tokenizer: Any, quietly: bool = False) -
             f"The labels hold numerals, symbols or tags in {plural(symbol_words.total(), 'word')}, such as "
             f"{_commonest(symbol_words)}. They are kept, but CTC learns sounds: spell them out, and remove tags."
         )
-    return Counter(dict(sorted(characters.items())))
+    return characters
 
 
 def _commonest(counts: Counter[str]) -> str:

@@ -42,6 +42,10 @@ def ffmpeg(line):
     subprocess.run(["ffmpeg", "-nostdin", "-v", "error", "-y", *line.split()], check=True)
 
 
+def cut_in_half(name):
+    Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size // 2])
+
+
 VIDEO = "-f lavfi -i color=s=32x32:r=2:d=9"
 
 
@@ -135,18 +139,28 @@ def test_a_chained_ogg_is_read_whole(subtype, second_rate):
 
 
 @pytest.mark.parametrize("name", ["x.mp3", "x.wav", "x.flac", "x.ogg", "x.aiff", "x.m4a", "x.mka"])
-def test_half_a_file_is_unusable_but_can_be_transcribed(name, folders, tmp_path, cli):
+def test_half_a_file_is_cut_short(name):
     soundfile.write("noise.wav", noise(16000 * 8), 16000)
     ffmpeg(f"-i noise.wav {'-movflags faststart' * (name == 'x.m4a')} {name}")
     assert len(read(name)) >= 16000 * 8
-    Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size // 2])
+    cut_in_half(name)
+    seconds = 0
+    with pytest.raises(audio.CutShortError, match="cut short"):
+        for block in audio.stream(Clip(name)):
+            seconds += len(block) / 16000
+    assert 2 < seconds < 5  # what there is comes before the error
+    assert len(read(name, start=0.5, end=1.5)) == 16000  # a row that it still holds
+
+
+def test_half_a_file_is_unusable_but_can_be_transcribed(folders, tmp_path, cli):
+    soundfile.write(name := "x.flac", noise(16000 * 8), 16000)
+    cut_in_half(name)
     rows = write_jsonl(tmp_path / "t.jsonl", [{"audio": name, "text": "do"}])
     for command in (("check", rows, "--init"), ("eval", "--data", rows, "--checkpoint")):
         status, _, err = cli(*command, folders["group"])
         assert status == 2 and "cut short" in err
     status, out, err = cli("transcribe", name, "--checkpoint", folders["group"], "--format", "json")
     assert status == 0 and "cut short" in err and json.loads(out)["text"]
-    assert len(read(name, start=0.5, end=1.5)) == 16000  # a row that it still holds
 
 
 @pytest.mark.parametrize("scale", [2**15, 2**31])

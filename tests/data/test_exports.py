@@ -70,6 +70,8 @@ def test_a_list_never_becomes_a_label():
     Path("regions.csv").write_text('audio,transcription\ntalk.wav,"[""do"", ""re""]"\n')
     with pytest.raises(UserError, match="list"):
         read("regions.csv")
+    Path("regions.csv").write_text('audio,transcription\ntalk.wav,"[""do""]"\n')
+    assert read("regions.csv")[0][3] == '["do"]'
 
 
 def test_kaldi_segments_with_a_channel_and_an_open_end():

@@ -129,6 +129,7 @@ def test_awkward_transcripts_stay_text():
         "c/validated.tsv", "client_id\tpath\tsentence\tup_votes\n" + "".join(f"x\ta.wav\t{text}\t2\n" for text in texts)
     )
     assert [text for _, text in read("c/validated.tsv")] == texts
+    assert read(write("c/t.tsv", 'path\tsentence\tvotes\na.wav\t"one\ntwo"\t2\n')) == [("a.wav", "one\ntwo")]
     assert read(write("c/n.jsonl", '{"audio": "a.wav", "text": 1.50}\n')) == [("a.wav", "1.50")]
 
 
@@ -208,7 +209,11 @@ def test_an_encoding_other_than_unicode_is_asked_for(encoding, text):
         ("t.jsonl", '{"audio": "a.wav", "text": "a"}\n{"audio": "b.wav", \n', "t.jsonl, line 2: not valid JSON"),
         ("t.jsonl", '{"audio": "a.wav"}\n', "line 1: no text column"),
         ("t.jsonl", '{"audio": "a.wav", "text": "a", "duration": -1}\n', "line 1: -1 is not a time"),
+        ("t.jsonl", '{"audio": "a.wav", "text": "a", "text": "b"}\n', "line 1: a key appears twice"),
+        ("t.jsonl", '{"audio": "a.wav", "text": "\\ud83d"}\n', "line 1: .*surrogates"),
+        ("t.jsonl", '{"start": 0, "supervisions": []}\n', "line 1: the row lacks a part"),
         ("t.jsonl", "\n", "has no clips"),
+        ("t.csv", "audio,text\na.wav,a\0\n", "t.csv holds a NUL"),
         ("t.jsonl", "x" * 2_000_001, "line 1: over 2,000,000 characters"),
         ("t.csv", "audio,text\na.wav,yes, please\n", "line 2: 3 cells"),
         ("t.csv", 'audio,text\na.wav,"open\nb.wav,closed"\n', "line 2: a quotation mark is opened"),

@@ -5,6 +5,9 @@ import pytest
 import soundfile
 
 import minasr
+from minasr.data import audio
+from minasr.data.formats.sources import open_corpus
+from minasr.options import ReadOptions
 
 from helpers import read_jsonl, run_training, same_weights
 
@@ -28,8 +31,17 @@ def in_memory(manifest, form):
 
 
 @pytest.mark.parametrize("form", ["paths", "arrays", "dataset of lists", "dataset with an Audio column"])
-def test_rows_in_memory_train_resume_and_score_as_their_files_do(quick, tone_model, form):
-    rows = {use: in_memory(quick[use], form) for use in ("train", "valid")}
+def test_rows_in_memory_give_the_samples_and_texts_that_their_files_do(tones, form):
+    files, rows = (
+        open_corpus(each, "test", ReadOptions()) for each in (tones["valid"], in_memory(tones["valid"], form))
+    )
+    for file, row in zip(files, rows, strict=True):
+        assert row.text == file.text
+        np.testing.assert_array_equal(audio.read(row), audio.read(file))
+
+
+def test_rows_in_memory_train_resume_and_score_as_their_files_do(quick, tone_model):
+    rows = {use: in_memory(quick[use], "arrays") for use in ("train", "valid")}
     asr = minasr.load(tone_model)
     assert minasr.evaluate(asr, rows["valid"]).hypotheses == minasr.evaluate(asr, quick["valid"]).hypotheses
     run_training(**quick | {"out": "files"})
@@ -49,6 +61,6 @@ def test_rows_in_memory_train_resume_and_score_as_their_files_do(quick, tone_mod
         ({"audio": [], "text": []}, "must be a sequence of rows"),
     ],
 )
-def test_bad_rows_in_memory_are_named(tone_model, rows, message):
+def test_bad_rows_in_memory_are_named(rows, message):
     with pytest.raises(minasr.UserError, match=message):
-        minasr.evaluate(minasr.load(tone_model), rows)
+        open_corpus(rows, "test", ReadOptions())

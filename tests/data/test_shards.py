@@ -11,9 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
+from minasr.core.types import UserError
 from minasr.data import sampler
-from minasr.data.formats.sources import expand_braces
-from minasr.training import steps
+from minasr.data.formats.sources import expand_braces, open_corpus
+from minasr.options import ReadOptions
+from minasr.training.trainer import Trainer
 
 from helpers import read_jsonl, run_training, same_weights
 
@@ -57,8 +59,8 @@ def test_eval_and_check_read_a_folder_or_a_pattern(tone_model, tones, cli, kind)
 def test_each_clip_is_seen_once_an_epoch_and_resuming_is_exact(quick, monkeypatch, kind):
     write_shards(quick["train"], kind)
     settings = quick | {"train": "shards", "max_steps": None, "epochs": 2, "device": "cpu"}
-    seen, record = [], steps._record_step
-    monkeypatch.setattr(steps, "_record_step", lambda *given: seen.extend(given[1].clips) or record(*given))
+    seen, record = [], Trainer.record_step
+    monkeypatch.setattr(Trainer, "record_step", lambda *given: seen.extend(given[1].clips) or record(*given))
     assert run_training(**settings | {"out": "whole"})[0].metrics["settings"]["in_order"]
     first, second = ([clip.where for clip in epoch] for epoch in (seen[:24], seen[24:]))
     assert len(set(first)) == 24 and sorted(first) == sorted(second) and first != second
@@ -69,18 +71,17 @@ def test_each_clip_is_seen_once_an_epoch_and_resuming_is_exact(quick, monkeypatc
     assert len(list(Path("shards").iterdir())) == 4
 
 
-@pytest.mark.parametrize("kind", ["tar", "parquet"])
-@pytest.mark.parametrize("kept", [0.5, "whole members"])
-def test_a_cut_off_shard_is_named(tone_model, tones, cli, kind, kept):
+@pytest.mark.parametrize(("kind", "kept"), [("tar", "half"), ("tar", "whole members"), ("parquet", "half")])
+def test_a_cut_off_shard_is_named(tones, kind, kept):
     write_shards(tones["train"], kind)
     shard = Path(f"shards/part-002.{kind}")
     length = shard.stat().st_size // 2
-    if kind == "tar" and kept == "whole members":
+    if kept == "whole members":
         with tarfile.open(shard) as tar:
             length = tar.getmembers()[4].offset
     shard.write_bytes(shard.read_bytes()[:length])
-    status, _, err = cli("eval", "--checkpoint", tone_model, "--data", "shards")
-    assert status == 2 and shard.name in err
+    with pytest.raises(UserError, match=shard.name):
+        open_corpus("shards", "test", ReadOptions())
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.integers(0, 99))

@@ -165,7 +165,6 @@ def test_turkish_keeps_its_two_letters_apart(folders, init):
     table = write_jsonl(recordings("c") / "t.jsonl", [{"audio": "a.wav", "text": "Ilık İlik ılık ilik do re mi"}])
     corpus = open_corpus(table, "train", ReadOptions())
     corpus.seconds[:] = 3
-    tokenizer = starting_checkpoint(
-        minasr.TrainConfig(init=init if init == "scratch" else folders[init]), corpus
-    ).tokenizer
+    config = minasr.TrainConfig(model="ctc", init=init if init == "scratch" else folders[init])
+    tokenizer = starting_checkpoint(config, corpus).tokenizer
     assert tokenizer.encode("Ilık") == tokenizer.encode("ılık") != tokenizer.encode("ilik") == tokenizer.encode("İlik")

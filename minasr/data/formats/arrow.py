@@ -1,7 +1,3 @@
 """To be deleted once nothing imports it: see minasr.data.audio."""
 
 from minasr.data.audio import CHUNK_ROWS as BLOCK_ROWS  # noqa: F401
-
-
-def keep_blocks(count: int) -> None:
-    """The cache has a fixed size."""

@@ -143,9 +143,9 @@ def read_audio_files(folder: Path, options: ReadOptions) -> list[Clip]:
             clips += read_annotated(path, options)
     suffixes = (with_point(options.text_suffix),) if options.text_suffix else (".eaf", ".TextGrid", ".txt")
     transcripts = {audio: transcript_of(audio, suffixes) for audio in recordings}
-    used = {clip.audio for clip in clips}
+    used = {*annotated, *(clip.audio for clip in clips)}
     for audio, transcript in transcripts.items():
-        if transcript in annotated or os.path.abspath(audio) in used:
+        if transcript in used or os.path.abspath(audio) in used:
             continue
         if transcript and annotations.has_intervals(transcript, options.encoding):
             clips += read_annotated(transcript, options, audio)

@@ -34,6 +34,8 @@ _ROLES = {name: role for role, names in SYNONYMS.items() for name in (role, *nam
 ID_NAMES = ("id", "key", "utt", "uttid", "utteranceid")
 CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 NO_AUDIO = "no audio"  # in place of the path, for a row that is only scored and has no id either
+_JSON_LIST = re.compile(r'(?s)\s*\[\s*(".*",\s*".*"|{.*})\s*]\s*')  # in a cell of Label Studio's CSV export
+_SPACES_AND_UNIT = re.compile(r"[\s'’]|(?<=\d)\s*(s|sec|seconds)$")
 FORMULA = r"'*[=+\-@]"  # a spreadsheet would run a cell that starts so, unless an apostrophe comes before it
 
 
@@ -89,6 +91,8 @@ def row_to_clip(row: Row, source: str, line: int, folders: Sequence[str], option
         text = re.sub(f"^'(?={FORMULA})", "", text)
     speaker, language = _as_text(cells.get("speaker")) or None, _as_text(cells.get("language")) or None
     clip = Clip(audio, text, seconds, start, end, speaker, language, source, line, columns=others or None)
+    if not others:
+        return clip
     if isinstance(place := row.get("embedded"), list):  # a run's pseudo-labelled rows can point into a shard
         clip = clip._replace(embedded=tuple(place))
     return clip._replace(channels=chosen_channels(others), track=next(iter(_numbers_in(others, "track")), None))
@@ -108,12 +112,11 @@ def _audio_path(cell: Any, folders: Sequence[str], options: ReadOptions) -> str:
 
 
 def _transcript(cell: Any) -> str:
-    is_json_list = isinstance(cell, str) and re.fullmatch(r'(?s)\s*\[\s*(".*",\s*".*"|{.*})\s*]\s*', cell)
-    if isinstance(cell, list) or is_json_list:
+    if isinstance(cell, list) or (isinstance(cell, str) and _JSON_LIST.fullmatch(cell)):
         raise ValueError("the text is a list. Give each text a row of its own; from Label Studio, export as JSON")
     if isinstance(cell, bool | dict):
         raise ValueError(f"the text is {cell!r}. Write it as a string, in quotes")
-    return _as_text(cell).encode().decode()  # JSON can spell half of a character, which raises a ValueError here
+    return _as_text(cell).encode().decode()  # encoding raises a ValueError at half a character, which JSON can spell
 
 
 def _times(cells: Row) -> tuple[float | None, float, float | None]:
@@ -132,7 +135,9 @@ def _times(cells: Row) -> tuple[float | None, float, float | None]:
 
 def parse_seconds(cell: Any) -> float | None:
     """Such as 1.5, "1,5", "1 234,5", "0:01.5" or "1.5 s". None for an empty cell."""
-    text = re.sub(r"[\s'’]|(?<=\d)\s*(s|sec|seconds)$", "", unicodedata.normalize("NFKC", _as_text(cell)).lower())
+    if cell is None:
+        return None
+    text = _SPACES_AND_UNIT.sub("", unicodedata.normalize("NFKC", _as_text(cell)).lower())
     if text in ("", "-", "na", "nan", "n/a", "#n/a", "null", "none"):
         return None
     if "," in text and "." in text:  # the earlier mark groups thousands

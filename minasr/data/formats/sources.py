@@ -55,7 +55,7 @@ def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpu
     if are_rows(sources):
         return Corpus(_cleaned(read_rows(sources, f"the {use} data", options), f"the {use} data", options))
     return Corpus(
-        clip._replace(corpus=number)
+        clip._replace(corpus=number) if number else clip
         for number, source in enumerate(as_list(sources))
         for clip in _cleaned(_read_source(source, use, options), source, options)
     )

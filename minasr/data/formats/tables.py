@@ -145,7 +145,7 @@ def _quotes_are_text(line: str, header: _Line) -> bool:
     quoted = [cell for cell in cells if cell.startswith('"')]
     is_common_voice = {"path", "sentence"} <= set(map(str.lower, header.cells))
     if len(cells) != len(header.cells):  # a tab or a line break inside quotes, or empty cells left off the end
-        return is_common_voice and len(cells) < len(header.cells) and cells[-1] not in quoted
+        return bool(quoted) and is_common_voice and len(cells) < len(header.cells) and cells[-1] not in quoted
     are_valid_csv = all(re.fullmatch(r'"([^"]|"")*"', cell) for cell in quoted)
     return bool(quoted) and (not are_valid_csv or (is_common_voice and not any('""' in cell for cell in quoted)))
 

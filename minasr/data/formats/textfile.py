@@ -47,20 +47,9 @@ def _from_pipe(path: Path) -> bytes:
     return path.read_bytes()
 
 
-class NotTextError(UserError):
-    def __init__(self, path: Path, kind: str) -> None:
-        super().__init__(
-            f"{path} is not {kind} text. Save it as plain text in UTF-8, or name its encoding. {USUAL_ENCODINGS}"
-        )
-
-
-def kind_of_file(data: bytes) -> str | None:
-    return None
-
-
 def encoding_of(data: bytes, encoding: str | None = None) -> str:
     """The name of the codec: the one given, or else UTF-8, UTF-16 or UTF-32, which the first bytes tell apart."""
-    return encoding if isinstance(encoding, str) else json.detect_encoding(data)
+    return encoding or json.detect_encoding(data)
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
@@ -71,9 +60,10 @@ def read_text(path: Path, encoding: str | None = None) -> str:
     except LookupError:
         raise UserError(f"There is no encoding {encoding!r}. {USUAL_ENCODINGS}") from None
     except UnicodeError:
-        text = None
-    if text is None or "\0" in text:  # no text has a NUL, but most other files do
-        raise NotTextError(path, encoding or "Unicode")
+        problem = f"{path} is not {encoding or 'Unicode'} text"
+        raise UserError(f"{problem}. Save it as plain UTF-8 text, or name its encoding. {USUAL_ENCODINGS}") from None
+    if "\0" in text:
+        raise UserError(f"{path} holds a NUL byte, which text never does. Save it as plain UTF-8 text.")
     return text
 
 
