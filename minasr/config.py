@@ -9,19 +9,11 @@ from dataclasses import Field, asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from minasr import options
 from minasr.core.types import UserError
 from minasr.data.formats.sources import absolute_source, as_list, parse_source, sample_folder
 from minasr.data.formats.textfile import numbered_lines
-from minasr.options import (
-    CorpusOptions,
-    HardwareOptions,
-    LanguageOptions,
-    ReadOptions,
-    flag,
-    setting,
-    takes_list,
-    value_type,
-)  # fmt: skip
+from minasr.options import CorpusOptions, HardwareOptions, LanguageOptions, ReadOptions, flag, setting
 from minasr.text.normalizers import NORMALIZERS, Orthography
 
 CORPORA = ("train", "valid", "test")
@@ -96,7 +88,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     eval_every: int | None = setting(
         "Validate after this many steps", auto="2 to 10 times in a run", may_change=True, least=1
     )
-    seed: int = setting("Seeds new weights, the order of the data and dropout", 0, least=0, below=2**32)
+    seed: int = setting("Seed new weights, dropout and the order of the data", 0, least=0, below=2**32)
 
     freeze: str | None = setting(
         "Leave this part unchanged; embeddings are a decoder's tokens, decoder is for a transducer, and "
@@ -123,7 +115,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
         "Use SpecAugment: mask spans of time and of features", auto="on for s2t, and for large corpora"
     )
     mask_frozen: bool | None = setting(
-        "Use SpecAugment on the output of the layers that --train-layers freezes", auto="when a model teaches itself"
+        "Use SpecAugment on the output of the layers that --train-layers freezes", auto="on in self-training"
     )
     speed_perturb: bool = setting("Play the audio at 0.9, 1 or 1.1 times its speed, at random", False)
     noise: str | list[str] | None = setting("Mix in these recordings, 0 to 20 dB below the speech", metavar="FOLDER")
@@ -233,21 +225,21 @@ FIELDS = {each.name: each for each in fields(TrainConfig)}
 
 def kind_of(name: str) -> type:
     """bool, int, float or str."""
-    return value_type(FIELDS[name])
+    return options.value_type(FIELDS[name])
 
 
 def _converted(declared: Field, value: Any) -> Any:
     """A value from a program or a TOML file, in the type that its setting declares."""
     if value is None and declared.default is None:
         return None
-    if takes_list(declared) and isinstance(value, list | tuple):
+    if options.takes_list(declared) and isinstance(value, list | tuple):
         return [_one_value(declared, each) for each in value]
     value = _one_value(declared, value)
     return [value] if declared.name == "weights" else value
 
 
 def _one_value(declared: Field, value: Any) -> Any:
-    kind = value_type(declared)
+    kind = options.value_type(declared)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if (kind is float and type(value) is int) or (kind is int and type(value) is float and value.is_integer()):
@@ -284,7 +276,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         number = next((at for at, line in enumerate(lines, 1) if line.strip(" \t[\"'").startswith(key)), 1)
         try:
             if name == "space" and isinstance(value, dict):
-                settings[name] = {inner.replace("-", "_"): options for inner, options in value.items()}
+                settings[name] = {inner.replace("-", "_"): values for inner, values in value.items()}
             else:
                 checked = TrainConfig(**{known_setting(name): value})
                 settings[name] = _beside(path, name, getattr(checked, name))

@@ -1,1 +1,1 @@
-"""Match a loose transcript to a long recording: for `minasr prepare`, and for `--align`."""
+"""Known text to times: match a loose transcript to a long recording, and write it as rows or as subtitles."""

@@ -4,6 +4,7 @@ import html
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +58,7 @@ class WrittenWord(NamedTuple):
         return self.ends_line or is_punctuation(self.text[-1])
 
 
+@lru_cache(maxsize=2**16)
 def key_of(word: str) -> str:
     """Without case, punctuation or Latin accents, which CTC alphabets often lack. A small number is spelled out."""
     decomposed = unicodedata.normalize("NFD", basic(word).replace(" ", ""))

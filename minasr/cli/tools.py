@@ -26,7 +26,7 @@ from minasr.models.loading import load_trained, starting_checkpoint
 from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.records import Clip
 from minasr.training.corpora import Checker, validation_sources
-from minasr.training.settings import check_options, with_model
+from minasr.training.request import check_options, with_model
 from minasr.utils import human_time, plural
 
 MOST_LISTED = 120  # characters of an alphabet

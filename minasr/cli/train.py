@@ -14,8 +14,7 @@ from minasr.config import TrainConfig
 from minasr.core.types import UserError
 from minasr.files import claimed, read_json
 from minasr.records import TrainingError
-from minasr.training.costs import is_finished
-from minasr.training.settings import completed
+from minasr.training.request import completed
 from minasr.training.state import Report
 from minasr.training.stopping import caller_always_continues
 from minasr.tuning import with_optuna, with_ray
@@ -71,7 +70,7 @@ def printer(config: TrainConfig) -> Iterator[Callable[[Report], None]]:
 
 def announce(report: Report) -> None:
     facts, settings = report.metrics, report.metrics["settings"]
-    if is_finished(report):
+    if report.finished:
         log.info("This run is finished. To train it further, raise --epochs or --max-steps.")
         return
     weights = f"{facts['parameters'] / 1e6:.1f} M weights, {facts['trained_parameters'] / 1e6:.1f} M of them trained"

@@ -8,12 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from minasr import devices
-from minasr.config import TrainConfig
 from minasr.core.types import UserError
-from minasr.data.checks import measure
 from minasr.data.corpus import Corpus
 from minasr.decoding.language_models import UNKNOWN, is_by_characters, token_name
 from minasr.decoding.recognizer import Recognizer
@@ -24,8 +20,8 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.options import HardwareOptions
 from minasr.scoring.evaluation import score_corpus
 from minasr.scoring.result import Evaluation
-from minasr.training.frozen_layers import frozen_layers
-from minasr.utils import log, quiet
+from minasr.training.activation_cache import with_cached_layers
+from minasr.utils import log
 
 CHARACTER_ORDER, SUBWORD_ORDER = 7, 4
 SMALLEST_STEP, MOST_TRIALS = 0.1, 14
@@ -83,14 +79,10 @@ def tune(
     model: LanguageModel, checkpoint: Checkpoint, valid: Corpus, hardware: HardwareOptions, **decoding: Any
 ) -> tuple[Evaluation, Evaluation]:
     """Give `model` its best weight and bonus. Returns the scores without it and with it."""
-    # Every trial decodes the same clips, so the encoder's output is cached.
     device = devices.choose_device(hardware.device)
     checkpoint.model.to(device)
-    measure(valid, "none")
-    config = TrainConfig(device=hardware.device, fast=hardware.fast, precision="fp32", train_layers=0)
-    with quiet():
-        frozen = frozen_layers(checkpoint, config, float(np.nansum(valid.seconds)), device)
-    asr = Recognizer(frozen.within(checkpoint) if frozen else checkpoint, device, fast=hardware.fast)
+    # Every trial decodes the same clips, so the encoder's output is cached.
+    asr = Recognizer(with_cached_layers(checkpoint, 0, device, hardware.fast), device, fast=hardware.fast)
     before = score_corpus(asr, valid, asr.options(language=decoding.get("language")), None)
     log.info("No language model: WER %.2f%%, CER %.2f%%", 100 * before.wer, 100 * before.cer)
 

@@ -1,5 +1,6 @@
 """Long recordings with loose transcripts: `minasr prepare`, and the alignment under it."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from minasr.align.passages import (
 from minasr.align.transcripts import joined, read_lines, transcript_beside, written_words
 from minasr.core.types import UserError
 from minasr.records import Word
+from minasr.utils import digest
 
 from helpers import WORDS, noise, read_jsonl, sung
 
@@ -124,8 +126,8 @@ def test_every_written_word_is_timed_once_and_in_order(speech, text):
 
 
 def test_hours_of_words_align_and_rows_stay_under_30_seconds():
-    random = np.random.default_rng(0)
-    sentences = [" ".join("".join(random.choice(list("abcdefgh"), 5)) for _ in range(12)) for _ in range(2000)]
+    letters = np.random.default_rng(0).choice(list("abcdefgh"), (2000, 12, 5)).tolist()
+    sentences = [" ".join(map("".join, words)) for words in letters]
     passages = aligned(
         " | ".join(sentences), " ".join(f"{sentence}." for at, sentence in enumerate(sentences) if at % 7 != 3)
     )
@@ -285,3 +287,13 @@ def test_ids_at_the_start_of_most_lines_are_not_words():
     words, tags = written_words(["f001|From fairest", "f002|creatures", "LJ01-3\twe"])
     assert [word.text for word in words] == ["From", "fairest", "creatures", "we"] and tags[0] == "f001|"
     assert written_words(["a1|b", "plain", "lines"])[1] == []
+
+
+def test_a_manifest_is_recognised_though_its_journal_has_other_keys(tone_model, cli):
+    soundfile.write("a.wav", np.pad(sung("do re mi fa"), 8000), 16000)
+    command = "prepare", "a.wav", "--checkpoint", tone_model, "--out", "p.jsonl", "--min-confidence", 0
+    assert cli(*command)[0] == 0 and (manifest := Path("p.jsonl").read_text())
+    hashes = [digest(Path(name).read_bytes()) for name in ("p.jsonl", "p.left-out.txt")]
+    other = {"key": "other", "audio": "a.wav", "seconds": 1, "rows": [], "left_out": []}
+    Path("p.progress").write_text(f'\n{{"ke\n{json.dumps(other)}\n{json.dumps({"wrote": hashes})}')
+    assert cli(*command)[0] == 0 and Path("p.jsonl").read_text() == manifest

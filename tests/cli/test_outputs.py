@@ -81,6 +81,23 @@ def test_a_rename_that_a_scanner_blocks_is_tried_again(monkeypatch):
     assert Path("a").read_text() == "text"
 
 
+def test_a_journal_passes_over_a_line_that_was_cut_short():
+    journal = Path("journal")
+    assert files.read_json_lines(journal) == []
+    files.append_json_line(journal, {"a": 1}), files.append_json_line(journal, {"b": 2})
+    journal.write_bytes(journal.read_bytes()[:-2])
+    files.append_json_line(journal, ["c"])
+    assert files.read_json_lines(journal) == [{"a": 1}, ["c"]]
+
+
+def test_printed_transcripts_keep_their_order_and_make_one_table(tone_model, cli):
+    soundfile.write("short.wav", sung("do", 0.1), 16000), soundfile.write("long.wav", sung("re mi fa", 0.1), 16000)
+    command = "transcribe", "--checkpoint", tone_model, "gone.wav", "short.wav", "long.wav"
+    assert cli(*command)[:2] == (2, "short.wav\tdo\nlong.wav\tre mi fa\n")
+    rows = cli(*command, "--format", "csv")[1].splitlines()
+    assert [row.split(",")[3] for row in rows] == ["text", "do", "re mi fa"]
+
+
 def test_transcribe_writes_a_file_for_each_recording_and_goes_on(tone_model, cli):
     for name, text in {"talk.wav": "do", "talk.flac": "re", "talk.wav.mp3": "mi"}.items():
         soundfile.write(name, sung(text, 0.1), 16000)
