@@ -194,7 +194,7 @@ def _opened(clip: Clip) -> Iterator[Sound]:
     try:
         if clip.fetch or clip.embedded:
             held = clip.fetch() if clip.fetch else _embedded_sound(clip.audio, clip.embedded)
-            yield open_sound(io.BytesIO(held), clip) if isinstance(held, bytes) else _array_sound(*held, clip.start)
+            yield open_sound(io.BytesIO(held), clip) if isinstance(held, bytes) else _array_sound(held, clip.start)
         elif not os.path.isfile(clip.audio):
             raise AudioError(clip, MISSING)
         else:
@@ -207,7 +207,8 @@ def _opened(clip: Clip) -> Iterator[Sound]:
         raise AudioError(clip, f"cannot be decoded ({cause}); export the recording again") from None
 
 
-def _array_sound(samples: np.ndarray, rate: int, start: float) -> Sound:
+def _array_sound(held: tuple[np.ndarray, int], start: float) -> Sound:
+    samples, rate = held
     step = rate * BLOCK_SECONDS
     starts = range(round(start * rate), len(samples), step)
     blocks = ((rate, samples[at : at + step].astype(np.float32)) for at in starts)
