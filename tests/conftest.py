@@ -100,9 +100,12 @@ def folders(tmp_path_factory):
         "s2t-untied": lambda folder: helpers.save_s2t(folder, tie_word_embeddings=False, scale_embedding=False),
         "whisper": lambda folder: helpers.save_whisper(folder, **THIN_ENCODER),
         "whisper-deep": helpers.save_whisper,
-        "whisper-448": lambda folder: helpers.save_whisper(folder, max_target_positions=448),
-        "whisper-en": lambda folder: helpers.save_whisper(folder, multilingual=False),
-        "whisper-turbo": lambda folder: helpers.save_whisper(folder, num_mel_bins=128, decoder_layers=1),
+        "whisper-448": lambda folder: helpers.save_whisper(folder, max_target_positions=448, **THIN_ENCODER),
+        "whisper-448-deep": lambda folder: helpers.save_whisper(folder, max_target_positions=448),
+        "whisper-en": lambda folder: helpers.save_whisper(folder, multilingual=False, **THIN_ENCODER),
+        "whisper-turbo": lambda folder: helpers.save_whisper(
+            folder, num_mel_bins=128, decoder_layers=1, **THIN_ENCODER
+        ),
     }
 
     class Folders(dict):

@@ -87,11 +87,15 @@ def test_decoding_in_every_precision(tone_model, folders, tones, options):
 
 
 def test_the_heaviest_batch_is_tried_and_split(quick, monkeypatch, caplog):
-    def small_gpu(job, examples, rows, *rest, **more):
+    tried = []
+
+    def small_gpu(trainer, rows):
+        tried.append(len(rows))
         torch.empty(2**50 if len(rows) > 3 else 1, device="cuda")
 
     monkeypatch.setattr(memory, "try_batch", small_gpu)
     assert run_training(**quick | {"batch_seconds": 10}, device="cuda")[-1].step == 6 and "in parts" in caplog.text
+    assert max(tried) > 3
 
 
 @pytest.mark.parametrize("extra", ["lora", "retain", "teacher", "valid_precision"])

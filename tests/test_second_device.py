@@ -131,13 +131,16 @@ def test_decoding(folders, name, monkeypatch):
         return Recognizer(minasr.load_checkpoint(folders[name]), device, fast=False)
 
     def texts(asr):
-        return [result.text for result in asr.transcribe(WAVES, 16000, beam=2, guards=False, words=True)]
+        waves = [noise(24_000), noise(12_000)] if name == "rnnt" else WAVES  # it writes few tokens a second
+        return [result.text for result in asr.transcribe(waves, 16000, beam=2, guards=False, words=True)]
 
     monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", (0.2,))  # one retry meets all the code that five do
     wanted = texts(recognizer(torch.device("cpu")))
     with SecondDevice():
         asr = recognizer(DEVICE)
         assert texts(asr) == wanted and all(wanted)
+        if name in ("tdt", "rnnt", "s2t"):  # the stand-in is slow, and these models take a window of any length
+            asr.decoder.window_seconds = 2.0
         long = np.resize(WAVES[0], round((asr.decoder.one_pass_seconds(asr.options()) + 1) * 16000))
         assert asr.transcribe(long, 16000).text
         if name == "whisper-deep":

@@ -24,7 +24,6 @@ from minasr.data.loader import Loader
 from minasr.data.sampler import EpochPlan
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.frozen import EncoderParts
-from minasr.models.old_methods import OldMethods
 from minasr.options import DecodeOptions
 from minasr.records import Clip, Decoded, Progress, Recording, Results
 from minasr.text.labels import survey_markup
@@ -113,7 +112,7 @@ class Examples:
         return clips
 
 
-class Family(OldMethods):
+class Family:
     name: str  # its value of --model
     model_types: tuple[str, ...]  # the architectures that it takes, as config.json names them
     default_init = "scratch"
@@ -122,7 +121,7 @@ class Family(OldMethods):
     options: tuple[str, ...] = ()  # the settings that only some families have
     freezable: dict[str, str] = {}  # each value of --freeze -> a pattern for the start of its parameters' names
     heads: tuple[str, ...] = ()  # the names of small output layers, which --lora trains in full
-    outside_layers: tuple[str, ...] = ()  # for --shard: how the names end of layers' parts that other code calls
+    outside_layers: tuple[str, ...] = ()  # for --shard: name endings of modules that run outside their layer
     space: dict[str, Any] = {}  # what `minasr tune` varies besides the learning rate
 
     # Model folders
@@ -136,6 +135,7 @@ class Family(OldMethods):
         raise NotImplementedError
 
     def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
+        """The checkpoint around what `load` gives. An override sets its facts, such as `takes_language`."""
         model, tokenizer = self.load(files, weights)
         random_weights = "all" if weights is None else "none"
         return Checkpoint(model, tokenizer, files, files.record(Meta, META), self, random_weights)

@@ -39,14 +39,9 @@ def encoder_stack(model: nn.Module) -> tuple[str, LayerStack]:
     raise UserError("--train-layers needs a model whose layers are in a LayerStack. Leave it out.")
 
 
-def freeze_below(checkpoint: Checkpoint, trained_layers: int, *old: Any) -> None:
+def freeze_below(checkpoint: Checkpoint, trained_layers: int) -> None:
     """Freeze all that comes before the encoder's top layers. Modules are registered in the order that they run."""
-    if old:  # training/ still passes (model, parts, trained_layers)
-        return _freeze_below(checkpoint, trained_layers, *old)
-    return _freeze_below(checkpoint.model, checkpoint.family.encoder_parts(checkpoint.model), trained_layers)
-
-
-def _freeze_below(model: Any, parts: Any, trained_layers: int) -> None:
+    model, parts = checkpoint.model, checkpoint.family.encoder_parts(checkpoint.model)
     name, stack = encoder_stack(model)
     if trained_layers > len(stack):
         raise UserError(f"--train-layers is {trained_layers}, and the encoder has only {len(stack)} layers.")
@@ -57,7 +52,7 @@ def _freeze_below(model: Any, parts: Any, trained_layers: int) -> None:
             parameter.requires_grad_(False)
     for layer in list(stack)[: len(stack) - trained_layers]:
         layer.requires_grad_(False)
-    if parts and parts.final_norm:
+    if parts and parts.final_norm:  # which follows the layers, wherever it is registered
         model.get_submodule(f"{parts.encoder}.{parts.final_norm}").requires_grad_(trained_layers > 0)
 
 
@@ -112,7 +107,7 @@ def split(checkpoint: Checkpoint, trained_layers: int) -> tuple[Any, SplitEncode
 
 
 def mask_frozen_output(model: nn.Module, frame_seconds: float) -> None:
-    """SpecAugment between the two parts of a split model, where it leaves the lower part's output fit to be kept."""
+    """SpecAugment between the two parts of a split model, so that the lower part's output can still be cached."""
     for encoder in model.modules():
         if isinstance(encoder, SplitEncoder):
             encoder.masks = SpecAugmentConfig(
@@ -178,6 +173,3 @@ class CachedEncoder(nn.Module):
             self.cache.room -= found[0].nbytes
             self.cache.outputs[key] = found
         return found
-
-
-OutputCache, Remembering = ActivationCache, CachedEncoder  # the names that training/ still imports

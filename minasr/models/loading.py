@@ -1,4 +1,4 @@
-"""The two ways to get a checkpoint: as it is stored, or ready to train on a corpus."""
+"""Load a checkpoint as it is stored, or ready to train on a corpus. locating.py finds its folder."""
 
 import os
 import re
@@ -38,7 +38,7 @@ def load_checkpoint(
 
 
 def load_trained(checkpoint: str | os.PathLike, language: str | None = None, model: str | None = None) -> Checkpoint:
-    """The same where random weights would be of no use, so that a folder with no weights is an error."""
+    """As `load_checkpoint`, but a folder with no weights is an error."""
     family, files, weights = _open(checkpoint, model, may_be_random=False)
     return family.build(files, weights, language)
 
@@ -62,7 +62,7 @@ def adapted(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, device:
     """The same checkpoint on the run's device, with all that follows from the corpus settled."""
     if config.letters is not None or config.keep_case is not None:
         checkpoint.meta.letters, checkpoint.meta.keep_case = config.orthography.letters or None, config.keep_case
-    checkpoint.model.to(getattr(device, "device", device))
+    checkpoint.model.to(device)
     checkpoint.family.adapt(checkpoint, corpus, config)
     return checkpoint
 

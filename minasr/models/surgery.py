@@ -1,4 +1,4 @@
-"""Change a model's structure in a copy, and leave the model itself as it is. LoRA and the fast path use this."""
+"""Copy a model and replace modules in the copy, leaving the model itself alone. For LoRA and the fast path."""
 
 import copy
 from collections.abc import Callable

@@ -16,17 +16,17 @@ from minasr.core.wer import word_error_rate
 from minasr.data.sampler import Position, StepPlan
 from minasr.models.wav2vec2.family import PRESETS
 
-from helpers import CPU, MODELS, NO_RANDOMNESS, WORDS, opened_job, run_training, sung, weights_of
+from helpers import CPU, MODELS, NO_RANDOMNESS, WORDS, run_training, set_up_trainer, sung, weights_of
 
 
 def gradient_of(settings, grouping):
     """The gradient that the optimiser is given for the first 8 clips, in micro-batches of these sizes."""
-    with opened_job(**settings) as job:
+    with set_up_trainer(**settings) as trainer:
         groups = np.split(np.arange(8)[:, None], np.cumsum(grouping)[:-1])
         torch.manual_seed(0)
-        batches = job.feed.loader.load_step(StepPlan(0, groups, Position())).batches
-        train_step(job.learner.model, batches, job.learner.optimizer, job.learner.scaler, 0.0, 1e9)
-        return torch.cat([each.grad.flatten() for each in job.checkpoint.model.parameters() if each.requires_grad])
+        batches = trainer.loaders.train.load_step(StepPlan(0, groups, Position())).batches
+        train_step(trainer.model, batches, trainer.optimizer, trainer.scaler, 0.0, 1e9)
+        return torch.cat([each.grad.flatten() for each in trainer.checkpoint.model.parameters() if each.requires_grad])
 
 
 @pytest.mark.parametrize(("model", "name"), MODELS)

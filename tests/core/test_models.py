@@ -24,11 +24,12 @@ def encode(model, audio, lengths):
 @torch.no_grad()
 def test_padding_never_changes_a_result(folders, name):
     checkpoint = load_checkpoint(folders["whisper" if name == "unpadded" else name])
-    model, waves = checkpoint.model, [noise(32_000), noise(480_000, 1)]
+    longest = 480_000 if checkpoint.family.name == "whisper" else 128_000  # the first fills Whisper's window
+    model, waves = checkpoint.model, [noise(32_000), noise(longest, 1)]
     model.padded = name != "unpadded"
     targets = [targets_of(checkpoint, Clip("", text, 2.0)) for text in ("do", "do re mi")]
     batch = make_batch(waves, targets)
-    batch.audio[0, 32_000:] = 1e4 * torch.randn(448_000)
+    batch.audio[0, 32_000:] = 1e4 * torch.randn(longest - 32_000)
     batch.targets[0, len(targets[0]) :] = 9
     alone, frames = encode(model, *pad(waves[:1]))
     torch.testing.assert_close(

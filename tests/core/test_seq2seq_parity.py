@@ -122,12 +122,12 @@ def test_greedy_and_beam_tokens(folders, name, beam, penalty):
     ids=["prompt", "translation"],
 )
 def test_whispers_prompt_and_translation(folders, options, context):
-    _, theirs, processor = both(folders["whisper-448"])
+    _, theirs, processor = both(folders["whisper-448-deep"])
     extra = {"prompt_ids": processor.get_prompt_ids(context, return_tensors="pt")} if context else {}
     task = options.get("task", "transcribe")
     tokens = theirs.generate(features(processor, WAVES[0]), language="de", task=task, max_new_tokens=30, **extra)[0]
     wanted = processor.decode(tokens, skip_special_tokens=True).replace("\ufffd", "").strip()
-    asr = minasr.load(folders["whisper-448"])
+    asr = minasr.load(folders["whisper-448-deep"])
     found, plain = (asr.transcribe(WAVES[0], 16000, guards=False, language="de", **each) for each in (options, {}))
     assert wanted and found.text.startswith(wanted) and not plain.text.startswith(wanted)
 

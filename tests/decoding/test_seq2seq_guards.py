@@ -38,6 +38,7 @@ def test_a_loop_is_retried_and_then_cut_short(folders, monkeypatch):
         log_probs[:, script[len(histories[0])]] = 0
 
     monkeypatch.setattr("minasr.decoding.seq2seq.suppression", lambda model: dictate)
+    monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", (0.2, 1.0))
     result = asr.transcribe(SPEECH, 16000, language="en")
     assert result.text == "do re" == " ".join(word.text for word in result.words) and "loop" in result.warnings[0]
     assert not is_loop("मैं मोहन के साथ गेंद खेलने जा रहा हूँ। क्या पहनने वाली हो? मुझे नहीं पता कि वह कहाँ है।")

@@ -17,7 +17,7 @@ from minasr.data.loader import Example, collate_examples
 from minasr.data.sampler import Position
 from minasr.models.whisper import pack
 
-from helpers import noise, opened_job, read_jsonl, run_training, sung, tone, write_jsonl
+from helpers import noise, read_jsonl, run_training, set_up_trainer, sung, tone, write_jsonl
 
 _clip = st.tuples(st.floats(0.1, 30), st.integers(0, 200), st.integers(0, 2))
 
@@ -57,9 +57,13 @@ def whisper(folders, quick, tmp_path):
 
 
 def examples_of(settings, epochs):
-    with opened_job(**settings) as job:
-        windows = [(epoch, window) for epoch in range(epochs) for window in job.feed.sampler.examples(epoch).clips]
-        return job.checkpoint.tokenizer, [job.feed.loader.load_examples(window, epoch)[0] for epoch, window in windows]
+    with set_up_trainer(**settings) as trainer:
+        windows = [
+            (epoch, window) for epoch in range(epochs) for window in trainer.loaders.sampler.examples(epoch).clips
+        ]
+        return trainer.checkpoint.tokenizer, [
+            trainer.loaders.train.load_examples(window, epoch)[0] for epoch, window in windows
+        ]
 
 
 @pytest.mark.parametrize("speed_perturb", [False, True])
@@ -88,17 +92,17 @@ def test_a_windows_label_has_its_words_its_language_and_true_timestamps(whisper,
 
 
 def test_a_clip_that_cannot_be_read_takes_its_words_out_of_the_window(whisper):
-    with opened_job(**whisper) as job:
-        real = job.feed.loader.read
-        job.feed.loader.read = lambda clip: real(clip._replace(audio="gone.wav") if clip.line == 2 else clip)
-        (example,) = job.feed.loader.load_examples(np.array([0, 1, 2]), 0)
-        assert job.checkpoint.tokenizer.decode(example.targets) == "Row 0. Row 2." and len(example.wave) == 64000
+    with set_up_trainer(**whisper) as trainer:
+        real = trainer.loaders.train.read
+        trainer.loaders.train.read = lambda clip: real(clip._replace(audio="gone.wav") if clip.line == 2 else clip)
+        (example,) = trainer.loaders.train.load_examples(np.array([0, 1, 2]), 0)
+        assert trainer.checkpoint.tokenizer.decode(example.targets) == "Row 0. Row 2." and len(example.wave) == 64000
 
 
 @torch.no_grad()
 def test_a_window_that_is_longer_than_listed_is_split_and_loses_no_clip(whisper):
-    with opened_job(**whisper) as job:
-        examples = job.feed.loader.load_examples(np.arange(16), 0)  # 32 s
+    with set_up_trainer(**whisper) as trainer:
+        examples = trainer.loaders.train.load_examples(np.arange(16), 0)  # 32 s
         assert [[clip.line for clip in each.clips] for each in examples] == [[*range(1, 9)], [*range(9, 17)]]
 
 
@@ -115,7 +119,8 @@ def test_earlier_text_is_read_but_not_learnt(folders):
 
 
 @pytest.mark.parametrize(("changes", "kept"), [({}, True), ({"packing": False}, False)])
-def test_packing_keeps_timestamps_and_the_model_card_says_so(whisper, changes, kept):
+def test_packing_keeps_timestamps_and_the_model_card_says_so(whisper, changes, kept, monkeypatch):
+    monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", (0.2,))  # a random model is retried at every one
     run_training(**whisper | changes | {"max_steps": 3, "lr": 0.03})
     run = whisper["out"]
     assert json.loads((run / "last" / "minasr.json").read_text())["timestamps"] == kept
@@ -131,17 +136,17 @@ def test_a_run_begun_without_packing_keeps_to_single_clips(whisper):
 
 
 def test_ranks_share_out_the_same_windows(whisper):
-    with opened_job(**whisper, accumulate=2) as job:
+    with set_up_trainer(**whisper, accumulate=2) as trainer:
 
         def windows(sampler):
             plans = islice(sampler.steps(Position()), 5)
             return [[tuple(window) for batch in plan.micro_batches for window in batch] for plan in plans]
 
-        alone = windows(job.feed.sampler)
-        job.feed.sampler.accumulate, ranks = 1, []
+        alone = windows(trainer.loaders.sampler)
+        trainer.loaders.sampler.accumulate, ranks = 1, []
         for rank in (0, 1):
-            job.feed.sampler.world = type(job.world)(rank=rank, size=2)
-            ranks.append(windows(job.feed.sampler))
+            trainer.loaders.sampler.world = type(trainer.world)(rank=rank, size=2)
+            ranks.append(windows(trainer.loaders.sampler))
     assert alone == [first + second for first, second in zip(*ranks, strict=True)]
 
 
@@ -161,7 +166,7 @@ def test_a_language_that_whisper_lacks_takes_the_flags_token(whisper, tmp_path, 
 def test_the_recipe_follows_the_starting_models_error_rate(whisper, monkeypatch):
     chosen = []
     for rate in (0.05, 0.4, 0.9):
-        monkeypatch.setattr("minasr.training.settings.starting_error_rate", lambda *_, rate=rate: rate)
+        monkeypatch.setattr("minasr.training.train.starting_error_rate", lambda *_, rate=rate: rate)
         reports = minasr.train(
             minasr.TrainConfig(**whisper | {"lr": None, "language": "de", "out": str(rate)}, device="cpu")
         )

@@ -33,9 +33,6 @@ from minasr.models.parakeet.transducer import Transducer, TransducerConfig
 from minasr.records import Clip
 from minasr.text.labels import survey_folding, survey_labels, survey_markup
 
-ENCODER_PARTS = EncoderParts("encoder", layer_inputs)
-FREEZABLE = {"front-end": r"encoder\.subsampling\.", "encoder": r"encoder\."}
-
 
 class PieceTokenizer:
     """BPE pieces, in which "▁" stands for the space before a word."""
@@ -98,29 +95,45 @@ def load_parakeet(
     return build_model(lambda: make(config), files, weights), tokenizer
 
 
-def parakeet_recipe(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> Recipe:
-    """A few hours can teach only the top layers, and the others' outputs need then be computed only once."""
-    sizes, hours = checkpoint.model.config.encoder, float(corpus.seconds.sum()) / 3600
-    batch_seconds = scaled_batch_seconds(corpus.seconds, 32, min_clips=4)
-    if checkpoint.random_weights == "all":
-        return Recipe(min(0.3 / sizes.hidden_size, 2e-3), batch_seconds, epochs=25, min_steps=1500, augment=hours >= 1)
-    if hours >= 20:
-        return Recipe(3e-5, batch_seconds, epochs=5, min_steps=100, augment=True)
-    top_quarter = max(sizes.num_hidden_layers // 4, 1)
-    return Recipe(1e-4, batch_seconds, epochs=3, min_steps=60, layerdrop=0.0, train_layers=top_quarter)
+class ParakeetFamily(Family):
+    """What the transducer and the CTC model share."""
+
+    freezable = {"front-end": r"encoder\.subsampling\.", "encoder": r"encoder\."}
+    space = {"dropout": {"low": 0.0, "high": 0.2}}
+
+    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
+        checkpoint = super().build(files, weights)
+        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals and weights is not None)
+
+    def encoder_parts(self, model: Any) -> EncoderParts:
+        return EncoderParts("encoder", layer_inputs)
+
+    def recipe(
+        self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
+    ) -> Recipe:
+        """A few hours can teach only the top layers, and the others' outputs need then be computed only once."""
+        sizes, hours = checkpoint.model.config.encoder, float(corpus.seconds.sum()) / 3600
+        batch_seconds = scaled_batch_seconds(corpus.seconds, 32, min_clips=4)
+        if checkpoint.random_weights == "all":
+            return Recipe(
+                min(0.3 / sizes.hidden_size, 2e-3), batch_seconds, epochs=25, min_steps=1500, augment=hours >= 1
+            )
+        if hours >= 20:
+            return Recipe(3e-5, batch_seconds, epochs=5, min_steps=100, augment=True)
+        top_quarter = max(sizes.num_hidden_layers // 4, 1)
+        return Recipe(1e-4, batch_seconds, epochs=3, min_steps=60, layerdrop=0.0, train_layers=top_quarter)
 
 
 # config.json's model_type -> Transformers' class for it, and what its processor calls that kind
 ARCHITECTURES = {"parakeet_tdt": ("ParakeetForTDT", "tdt"), "parakeet_rnnt": ("ParakeetForRNNT", "rnnt")}
 
 
-class TransducerFamily(Family):
+class TransducerFamily(ParakeetFamily):
     name = "transducer"
     model_types = tuple(ARCHITECTURES)
     default_init = "nvidia/parakeet-tdt-0.6b-v3"
-    freezable = FREEZABLE | {"decoder": r"decoder\.|joint\."}
+    freezable = ParakeetFamily.freezable | {"decoder": r"decoder\.|joint\."}
     heads = ("encoder_projector",)
-    space = {"dropout": {"low": 0.0, "high": 0.2}}
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
         config = files.config(TransducerConfig)
@@ -129,13 +142,6 @@ class TransducerFamily(Family):
         files.update("processor_config.json", decoder_type=decoder_type, processor_class="ParakeetProcessor")
         return load_parakeet(Transducer, config, config.blank_token_id, files, weights)
 
-    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
-        checkpoint = super().build(files, weights)
-        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals and weights is not None)
-
-    def encoder_parts(self, model: Any) -> EncoderParts:
-        return ENCODER_PARTS
-
     def adapt(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> None:
         survey_markup(clip.text for clip in corpus)
         survey_folding((clip.text for clip in corpus), checkpoint.tokenizer.fold)
@@ -143,7 +149,7 @@ class TransducerFamily(Family):
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:
-        chosen = parakeet_recipe(checkpoint, corpus, config)
+        chosen = super().recipe(checkpoint, corpus, config, error_rate)
         if chosen.train_layers and config.train_layers != 0 and error_rate() < UNKNOWN_LANGUAGE:
             chosen.freeze = "decoder"  # which would learn a small corpus's sentences by heart
         return chosen
@@ -165,25 +171,16 @@ class TransducerFamily(Family):
         return teacher.logits_at(encoded, teacher.predict(batch.targets), output.positions)  # of the student's cells
 
 
-class ParakeetCTCFamily(CTCFamily):
+class ParakeetCTCFamily(ParakeetFamily, CTCFamily):
     """Its tokens are pieces of words. The vocabulary comes with the model, and stays as it is."""
 
     model_types = ("parakeet_ctc",)
-    freezable = FREEZABLE
     heads = ("ctc_head",)
-    space = {"dropout": {"low": 0.0, "high": 0.2}}
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
         config = files.config(ParakeetConfig)
         files.update("config.json", architectures=["ParakeetForCTC"])
         return load_parakeet(ParakeetForCTC, config, config.pad_token_id, files, weights)
-
-    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
-        checkpoint = super().build(files, weights)
-        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals)
-
-    def encoder_parts(self, model: Any) -> EncoderParts:
-        return ENCODER_PARTS
 
     def start(
         self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
@@ -191,8 +188,3 @@ class ParakeetCTCFamily(CTCFamily):
         checkpoint = self.build(files, weights)
         survey_labels((clip.text for clip in corpus), checkpoint.tokenizer)
         return checkpoint
-
-    def recipe(
-        self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
-    ) -> Recipe:
-        return parakeet_recipe(checkpoint, corpus, config)
