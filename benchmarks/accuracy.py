@@ -98,9 +98,9 @@ def bias(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace) 
     checkpoint, config = minasr.load_checkpoint(options.model), minasr.TrainConfig(train_layers=0)
     frozen = CachedLayers(split(checkpoint, 0)[1].lower, config, asr.device, ActivationCache(config.cache_gb * 1e9))
     asr = minasr.Recognizer(frozen.attach(checkpoint, low_precision=options.precision == "int8"), asr.device)
-    language = options.language if asr.family.takes_language(asr.checkpoint) else None
+    language = options.language if asr.checkpoint.takes_language else None
     hotwords = rare_words(rows, read_manifest(options.rare_against)) if options.rare_against else options.hotwords
-    searches = {"greedy": {}, f"beam {asr.family.fusion_beam}": {"beam": asr.family.fusion_beam}}
+    searches = {"greedy": {}, f"beam {asr.decoder.fusion_beam}": {"beam": asr.decoder.fusion_beam}}
     searches |= {name: {name: value} for name, value in (("lm", options.lm), ("hotwords", hotwords)) if value}
     listed, table = set(basic(hotwords or "").split()), []
     with_encoder, without = (minasr.evaluate(asr, rows, language=language).decode_seconds for _ in range(2))

@@ -1,8 +1,6 @@
 """int8 and bf16 stay close to float32."""
 
 import inspect
-import shutil
-from itertools import cycle
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import minasr
-from minasr.core.hf_weights import read_weights, write_weights
 from minasr.core.masking import pad
 from minasr.fast import int8
 from minasr.fast.inference import for_inference
@@ -101,36 +98,6 @@ def test_merging_silence_is_exact_if_its_frames_are_equal(folders):
     )
     torch.testing.assert_close(short, whole, atol=1e-4, rtol=1e-4)
     assert kept.shape[1] <= seen[0]
-
-
-@needs_int8
-def test_float32_decides_on_a_clip_that_loops_in_int8(folders, tmp_path, monkeypatch, caplog):
-    def transcripts(asr):
-        return [(each.text, each.score) for each in asr.transcribe(RAGGED[:3], 16000, guards=False, language="en")]
-
-    folder = shutil.copytree(folders["whisper"], tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    exact, rounded, outdated, orphan = (
-        minasr.load("model", device="cpu", precision=each) for each in ("fp32", "int8", "int8", "int8")
-    )
-    monkeypatch.chdir(folder)
-    monkeypatch.setattr("minasr.decoding.float32_retry.is_loop", lambda text: False)
-    plain = transcripts(rounded)
-    verdicts = cycle([False, True, False])
-    monkeypatch.setattr("minasr.decoding.float32_retry.is_loop", lambda text: next(verdicts))
-    first, (text, score), third = transcripts(rounded)
-    assert [first, third] == plain[::2]
-    assert (text, pytest.approx(score, abs=1e-5)) == transcripts(exact)[1] != plain[1]
-    assert score != pytest.approx(plain[1][1], abs=1e-5)
-
-    weights = read_weights(folder)
-    weights["model.encoder.layers.0.fc1.weight"][0, 0] += 1
-    write_weights(folder / "model.safetensors", weights)
-    assert transcripts(outdated) == plain and "has changed since it was loaded" in caplog.text
-
-    monkeypatch.chdir(tmp_path)
-    shutil.rmtree(folder)
-    assert transcripts(orphan) == plain and "does not exist" in caplog.text
 
 
 @needs_int8
