@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from minasr.models.ctc import CTCFamily
     from minasr.models.family import Family, Seq2SeqFamily
     from minasr.models.loading import load_checkpoint
+    from minasr.scoring.error_rates import Evaluation, score
     from minasr.scoring.evaluation import evaluate
-    from minasr.scoring.result import Evaluation, score
     from minasr.training.state import Report
     from minasr.training.weights import Loss
 
@@ -40,8 +40,8 @@ _HOMES = {
     "Seq2SeqFamily": "models.family",
     "Report": "training.state",
     "evaluate": "scoring.evaluation",
-    "Evaluation": "scoring.result",
-    "score": "scoring.result",
+    "Evaluation": "scoring.error_rates",
+    "score": "scoring.error_rates",
     "Recognizer": "decoding.recognizer",
     "load": "decoding.recognizer",
     "Transcript": "decoding.recognizer",

@@ -76,7 +76,7 @@ class Options:
 
 
 # fmt: off
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CorpusOptions(Options):
     """What a user may say about how a corpus is written."""
 
@@ -90,7 +90,7 @@ class CorpusOptions(Options):
     tier: str | None = setting("The tier of ELAN and TextGrid files that holds the transcript", auto="the only one")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions(CorpusOptions):
     """The same, with what the corpus is read for."""
 

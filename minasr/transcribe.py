@@ -10,7 +10,7 @@ from minasr.align import editable
 from minasr.align.passages import between_spaces
 from minasr.align.subtitles import cues, cues_of_lines, srt, vtt
 from minasr.core.types import UserError
-from minasr.decoding.transcript import Transcript
+from minasr.decoding.recognizer import Transcript
 from minasr.files import check_writable, path_from
 from minasr.options import FORMATS, TranscribeOptions
 from minasr.records import Decoded, Word

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from families import EVERY_FAMILY
 
 import minasr
 from minasr.core.masking import pad
@@ -14,6 +13,7 @@ from minasr.models.parakeet.transducer import Transducer, TransducerConfig
 from minasr.models.w2v_bert import W2vBertConfig, W2vBertForCTC
 from minasr.training import memory
 
+from families import EVERY_FAMILY
 from helpers import (
     NO_RANDOMNESS,
     ROOT,

@@ -10,13 +10,14 @@ import pytest
 
 from minasr.models.registry import BUILT_IN
 
-from helpers import ROOT, run_example, run_python
+from helpers import ROOT, flags_of, run_example, run_python
 
 PACKAGE = ROOT / "minasr"
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 # Each may import only from those before it.
-ORDER = ["core", "records", "utils", "distributed", "corpus", "config", "families", "fast", "devices"]
-ORDER += ["prepare", "transcribe", "scoring", "run", "lm", "tuning", "cli"]
+ORDER = ["core", "records", "options", "utils", "files", "migrate", "distributed", "text", "data", "config", "models"]
+ORDER += ["fast", "devices", "align", "decoding", "prepare", "transcribe", "scoring", "training", "pseudo_label"]
+ORDER += ["lm", "tuning", "cli"]
 GUIDE = (ROOT / "docs" / "reading-guide.md").read_text(encoding="utf-8")
 
 
@@ -49,17 +50,21 @@ def test_the_core_is_small():
     assert sum(len(path.read_text(encoding="utf-8").splitlines()) for path in (PACKAGE / "core").glob("*.py")) <= 2800
 
 
+def test_no_file_is_long():
+    assert [module for module, path in MODULES.items() if len(path.read_bytes().splitlines()) > 400] == []
+
+
 def test_the_core_trains_and_scores_with_only_its_own_packages():
-    hidden = "av charset_normalizer huggingface_hub matplotlib psutil python_calamine regex soundfile tokenizers"
+    hidden = "av huggingface_hub matplotlib psutil python_calamine regex soundfile tokenizers"
     hide = f"import runpy, sys; sys.modules.update(dict.fromkeys({hidden.split()})); runpy.run_path(sys.argv[1])"
     done = run_python("-c", hide, ROOT / "tests" / "core" / "core_only.py")
     assert done.returncode == 0 and "beam WER" in done.stdout, done.stderr
 
 
-def test_only_the_families_and_the_fast_path_ask_which_model_they_have():
+def test_only_models_decoding_and_the_fast_path_ask_which_model_they_have():
     kinds = r"Whisper|Seq2Seq|Speech2Text|Wav2Vec2|CTCModel|CTCFamily|Tokenizer|Parakeet|Transducer"
     for module in MODULES:
-        for node in nodes_of(module) if module.split(".")[1] not in ("families", "fast") else ():
+        for node in nodes_of(module) if module.split(".")[1] not in ("models", "decoding", "fast") else ():
             if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass"):
                 assert not re.search(kinds, ast.unparse(node.args[1])), module
             if isinstance(node, ast.Compare):
@@ -105,6 +110,11 @@ def test_the_guide_lists_every_file_that_the_first_example_runs(folders, tones, 
     arguments = folders[name], tones["train"], tones["valid"], "out", "--steps", 1
     files = files_run_by(lambda: run_example("minimal.py", monkeypatch, *arguments))
     assert files == {f"core/{file}" for file in listed_under("### With either") | listed_under(heading)}
+
+
+def test_the_guide_takes_a_real_run_through_ten_files_that_it_does_run(quick, cli):
+    listed = listed_under("## A real run")
+    assert len(listed) == 10 and listed <= files_run_by(lambda: cli("train", *flags_of(**quick | {"max_steps": 1})))
 
 
 def test_every_file_that_the_docs_name_exists():

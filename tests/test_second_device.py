@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from families import EVERY_FAMILY, RECOGNIZERS
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -11,6 +10,7 @@ import minasr
 from minasr.core.loop import train_step
 from minasr.decoding.recognizer import Recognizer
 
+from families import EVERY_FAMILY, RECOGNIZERS
 from helpers import noise
 
 DEVICE = torch.device("lazy")  # a device that torch knows by name, and that no code here treats specially

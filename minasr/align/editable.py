@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 from minasr.align.rows import MARGIN, Row
 from minasr.data.formats.annotations import TEXT_TIER, WORD_TIER
-from minasr.data.formats.columns import FORMULA
+from minasr.data.formats.rows import FORMULA
 from minasr.records import Segment, Word
 from minasr.utils import printable, require
 

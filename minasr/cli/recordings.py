@@ -13,8 +13,8 @@ from minasr.cli.flags import given, parsed
 from minasr.cli.scores import load_recognizer
 from minasr.cli.text import say, short_path, suggest, table
 from minasr.core.types import UserError
+from minasr.decoding.recognizer import Transcript
 from minasr.decoding.recordings import as_recording, audio_files
-from minasr.decoding.transcript import Transcript
 from minasr.files import write_atomically
 from minasr.options import DecodeOptions, PrepareOptions, TranscribeOptions
 from minasr.transcribe import SUBTITLES, Targets

@@ -17,9 +17,8 @@ from minasr.distributed import join_world
 from minasr.files import check_outputs, json_lines, write_output
 from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.scoring import report
-from minasr.scoring.error_rates import paired_difference
+from minasr.scoring.error_rates import Evaluation, paired_difference, score_pairs
 from minasr.scoring.evaluation import orthography_for, score_corpus
-from minasr.scoring.result import Evaluation, score_pairs
 from minasr.scoring.transcript_files import paired, read_hypotheses, read_references
 from minasr.text.normalizers import Orthography
 from minasr.training.folder import newest_run

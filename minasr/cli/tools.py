@@ -19,7 +19,7 @@ from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import open_corpus
 from minasr.files import check_outputs, is_replaceable, replace_folder
 from minasr.lm import build
-from minasr.lm.texts import Sentences
+from minasr.lm.build import Sentences
 from minasr.models.averaging import average
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained, starting_checkpoint
@@ -86,7 +86,7 @@ def _describe_alphabet(corpus: Corpus, checkpoint: Checkpoint) -> None:
     say(f"Alphabet, {plural(len(kept), 'character')}: {_listed(kept)}")
     if lost := Counter({each: times for each, times in (written - kept).items() if not each.isalpha()}):
         where = "labels and scores" if hasattr(checkpoint.tokenizer, "fold") else "scores"
-        say(f"Folding removes from {where}: {_listed(lost)}. If some are letters, name them with --letters.")
+        say(f"These are dropped from {where}: {_listed(lost)}. If some are letters here, name them with --letters.")
     if any(each.isupper() and each.lower() in written for each in written) and not checkpoint.meta.keep_case:
         say("Scores ignore case. If a capital is another letter in this orthography, use --keep-case.")
 

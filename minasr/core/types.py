@@ -63,7 +63,10 @@ def cause_of(error: BaseException) -> str:
 
 def import_torchaudio() -> ModuleType:
     try:
-        return import_module("torchaudio")
+        import torch
+
+        with torch.inference_mode(False):  # it makes constants as it is imported, and training uses them
+            return import_module("torchaudio")
     except (ImportError, OSError, RuntimeError) as error:
         raise UserError(
             f"torchaudio cannot be imported ({error}). This happens when it is built for another CUDA than torch. "

@@ -192,7 +192,7 @@ class Layer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """The transformer. A variant of wav2vec2 overrides `make_layer` and `attention_inputs`: see families/wav2vec2/."""
+    """The transformer. A variant of wav2vec2 overrides `make_layer` and `attention_inputs`: see models/wav2vec2/."""
 
     def __init__(self, config: Wav2Vec2Config) -> None:
         super().__init__()

@@ -18,8 +18,9 @@ def hooks_of(module: nn.Module) -> list[Callable]:
 
 def copy_sharing_weights(model: M) -> M:
     """New modules around the same tensors: it takes no memory, and training one trains the other."""
-    hooks = (hook for module in model.modules() for hook in hooks_of(module))  # a copy would report to a copied owner
-    shared = {id(each): each for each in chain(model.parameters(), model.buffers(), hooks)}
+    shared: dict[int, object] = {id(each): each for each in chain(model.parameters(), model.buffers())}
+    for module in model.modules():  # hooks are shared too, since a copy of one would report to a copy of its owner
+        shared |= {id(hooks): hooks.copy() for name, hooks in vars(module).items() if "_hooks" in name}
     return copy.deepcopy(model, shared)
 
 

@@ -26,8 +26,7 @@ from minasr.distributed import World
 from minasr.fast.training import frozen_precision
 from minasr.files import json_lines, read_json, write_atomically
 from minasr.models.checkpoint import Checkpoint
-from minasr.models.loading import adapted, load_trained
-from minasr.models.locating import locate
+from minasr.models.loading import adapted, load_trained, locate
 from minasr.options import ReadOptions
 from minasr.pseudo_label import labelling
 from minasr.scoring.evaluation import score_corpus

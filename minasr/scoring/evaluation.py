@@ -14,14 +14,12 @@ from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.data import audio
 from minasr.data.checks import Unusable, measure, warn_of_model_labels
 from minasr.data.corpus import Corpus
-from minasr.data.formats.arrow import BLOCK_ROWS
 from minasr.data.formats.sources import Sources, open_corpus
 from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
 from minasr.options import DecodeOptions, ReadOptions
 from minasr.records import Clip, Recording
-from minasr.scoring.error_rates import score_clip
-from minasr.scoring.result import Evaluation, totalled, warn_of_idle_orthography
+from minasr.scoring.error_rates import Evaluation, score_clip, totalled, warn_of_idle_orthography
 from minasr.text.normalizers import Orthography, get_normalizer
 from minasr.utils import log, plural
 
@@ -43,7 +41,15 @@ def evaluate(
     **options: Any,
 ) -> Evaluation:
     """Decode every clip of a corpus, or of rows in memory, and count the errors. `options` are `transcribe`'s."""
-    corpus = open_corpus(data, "test", ReadOptions(audio_column, text_column, encoding, precut, text_suffix, tier))
+    reading = ReadOptions(
+        audio_column=audio_column,
+        text_column=text_column,
+        encoding=encoding,
+        precut=precut,
+        text_suffix=text_suffix,
+        tier=tier,
+    )
+    corpus = open_corpus(data, "test", reading)
     orthography = orthography_for(asr, normalizer, letters, keep_case)
     return score_corpus(asr, corpus, asr.options(**options), normalizer, max_unusable, orthography=orthography)
 
@@ -108,7 +114,7 @@ def score_corpus(
 
 def _own_share(clips: list[Clip], world: World) -> list[int]:
     """Ranks take clips in turn; or runs of them from shards, where neighbours are read together."""
-    run = min(BLOCK_ROWS, math.ceil(len(clips) / world.size)) if clips and clips[0].embedded else 1
+    run = min(audio.CHUNK_ROWS, math.ceil(len(clips) / world.size)) if clips and clips[0].embedded else 1
     return [index for index in range(len(clips)) if index // run % world.size == world.rank]
 
 

@@ -13,8 +13,8 @@ from minasr.align.transcripts import SUBTITLES, read_lines, split_word
 from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.columns import ID_NAMES, NO_AUDIO, role_of, simplified
 from minasr.data.formats.folders import walk, with_point
+from minasr.data.formats.rows import ID_NAMES, NO_AUDIO, role_of, simplified
 from minasr.data.formats.sources import FILE_READERS, open_corpus, scored_only
 from minasr.data.formats.tables import DELIMITERS, MAX_TITLE_LINES
 from minasr.data.formats.textfile import format_suffix, numbered_lines

@@ -16,8 +16,8 @@ from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.frozen import split
 from minasr.options import DecodeOptions
+from minasr.scoring.error_rates import warn_of_idle_orthography
 from minasr.scoring.evaluation import score_corpus
-from minasr.scoring.result import warn_of_idle_orthography
 from minasr.training.batches import Batching, make_sampler, training_clips
 from minasr.training.corpora import Data
 from minasr.training.state import RunState

@@ -19,9 +19,8 @@ from minasr.distributed import World
 from minasr.files import FORMAT_VERSION
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
-from minasr.scoring.error_rates import capped_count
+from minasr.scoring.error_rates import Evaluation, capped_count, totalled
 from minasr.scoring.evaluation import score_corpus
-from minasr.scoring.result import Evaluation, totalled
 from minasr.text.normalizers import written_without_spaces
 from minasr.training.corpora import Data, is_model_labelled
 from minasr.training.state import RunState

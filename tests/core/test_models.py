@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from families import EVERY_FAMILY, RECOGNIZERS
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ from minasr.core.masking import pad, random_spans
 from minasr.models.loading import load_checkpoint
 from minasr.records import Clip
 
+from families import EVERY_FAMILY, RECOGNIZERS
 from helpers import make_batch, noise, targets_of
 
 

@@ -32,7 +32,7 @@ def round_trip(checkpoint, text):
 def test_labels_are_folded_and_it_is_said(folders, caplog):
     checkpoint = started("ctc", folders["group"], ["Don’t stop, well-known “friend”!"])
     assert round_trip(checkpoint, "Don’t stop, well-known “friend”!") == "DON'T STOP WELL KNOWN FRIEND"
-    assert "folded" in caplog.text and checkpoint.model.lm_head.out_features == 32
+    assert "fitted to the alphabet" in caplog.text and checkpoint.model.lm_head.out_features == 32
 
 
 def test_a_few_new_letters_extend_the_head_and_keep_its_transcripts(folders):

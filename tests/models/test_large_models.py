@@ -8,7 +8,7 @@ import minasr
 from minasr.core.masking import pad
 from minasr.core.text import basic
 from minasr.data import audio
-from minasr.models.locating import locate
+from minasr.models.loading import locate
 from minasr.models.w2v_bert import W2vBert, W2vBertConfig
 from minasr.records import Clip
 

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from families import EVERY_FAMILY
 
 import minasr
 from minasr.core.types import UserError
 from minasr.models.registry import BUILT_IN, families
 
+from families import EVERY_FAMILY
 from helpers import ROOT, copy_of, run_training
 
 PLUGIN = ROOT / "examples" / "own_encoder.py"

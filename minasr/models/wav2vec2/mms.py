@@ -20,7 +20,7 @@ from minasr.core.types import UserError
 from minasr.core.wav2vec2 import Encoder, Layer, Wav2Vec2Config
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import alphabet_language, set_vocabulary
-from minasr.models.locating import locate
+from minasr.models.loading import locate
 from minasr.utils import log
 
 

@@ -1,7 +1,0 @@
-"""Moved."""
-
-from minasr.training.state import Report
-
-
-def is_finished(report: Report) -> bool:
-    return report.finished

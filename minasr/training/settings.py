@@ -1,3 +1,0 @@
-"""Moved."""
-
-from minasr.training.request import check_options, completed, with_model  # noqa: F401
