@@ -92,11 +92,11 @@ class CorpusOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions(CorpusOptions):
-    """The same, with what the corpus is read for."""
+    """Those options, and which columns the command needs."""
 
     needs_text: bool = True
     needs_audio: bool = True  # if not, an id may stand in its place, or nothing
-    text_names: tuple[str, ...] = ()  # for `score`, which picks among all the text columns itself: more names of those
+    text_names: tuple[str, ...] = ()  # more names of text columns; `score` gives these, and picks among them itself
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -159,6 +159,15 @@ def prepare(
     return result
 
 
+def left_out_totals(results: list[Prepared]) -> dict[str, tuple[float, int]]:
+    """Each reason -> the seconds and the words that were left out for it."""
+    totals: dict[str, tuple[float, int]] = {}
+    for reason, start, end, text in (entry for result in results for entry in result.left_out):
+        seconds, words = totals.get(reason, (0.0, 0))
+        totals[reason] = seconds + (end or 0.0) - (start or 0.0), words + len(text.split())
+    return totals
+
+
 def _listed(result: Prepared) -> str:
     lines = [result.audio]
     for reason, start, end, text in result.left_out:

@@ -11,6 +11,7 @@ from minasr.align.passages import between_spaces
 from minasr.align.subtitles import cues, cues_of_lines, srt, vtt
 from minasr.core.types import UserError
 from minasr.decoding.recognizer import Transcript
+from minasr.decoding.recordings import audio_files
 from minasr.files import check_writable, path_from
 from minasr.options import FORMATS, TranscribeOptions
 from minasr.records import Decoded, Word
@@ -38,8 +39,22 @@ def formats_of(options: TranscribeOptions) -> list[str]:
     return formats
 
 
-def targets_of(recordings: list[Path], formats: list[str], folder: Path) -> list[tuple[Path, Targets]]:
-    """The files that are yet to be written. Any other is from a run that was stopped, or someone has corrected it."""
+def plan_outputs(options: TranscribeOptions, formats: list[str]) -> tuple[Path | None, list[tuple[Path, Targets]]]:
+    """The folder to write to, if any; and each recording that is to be done, with where its formats go."""
+    paths = [Path("stdin")] if options.audio == ["-"] else audio_files(options.audio)
+    if len(paths) > 1 and (options.align or options.retime):
+        raise UserError("--align and --retime take one recording, the one that the text belongs to.")
+    if len(paths) == 1 and options.audio != ["-"] and not paths[0].is_file():
+        raise UserError(f"{paths[0]} does not exist. Check the path.")
+    out = options.out
+    if not out and (len(formats) > 1 or (len(paths) > 1 and formats[0] not in ("txt", "json", "csv"))):
+        out = Path("subtitles" if set(formats) <= set(SUBTITLES) else "transcripts")
+        log.info("That takes several files, so they go to %s/. --out chooses the folder.", out)
+    return out, _targets_in(paths, formats, out) if out else [(path, {formats[0]: None}) for path in paths]
+
+
+def _targets_in(recordings: list[Path], formats: list[str], folder: Path) -> list[tuple[Path, Targets]]:
+    """The files that are yet to be written. One that exists is kept, since someone may have corrected it."""
     wanted, kept = [], []
     for recording, stem in _stems(recordings).items():
         paths = {name: folder / f"{stem}.{'TextGrid' if name == 'textgrid' else name}" for name in formats}
@@ -93,7 +108,7 @@ def formatted(
     rows, path = editable.rows_of(result.segments, result.words, seconds), os.path.abspath(audio)
     path = path_from(target, path) if target else path
     if format == "csv":
-        return editable.as_csv(rows, path, True, options.source_columns)
+        return editable.as_csv(rows, path, options.source_columns)
     if format == "eaf":
         return editable.as_eaf(rows, result.words, audio, path)
     return editable.as_textgrid(rows, result.words, seconds)

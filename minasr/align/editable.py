@@ -7,36 +7,33 @@ import os
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from minasr.align.rows import MARGIN, Row
+from minasr.align.rows import Row, with_margins
 from minasr.data.formats.annotations import TEXT_TIER, WORD_TIER
 from minasr.data.formats.rows import FORMULA
 from minasr.records import Segment, Word
 from minasr.utils import printable, require
 
 CSV_COLUMNS = ("audio", "start", "end", "text", "confidence")
-SHORTEST = 0.01  # seconds: neither program takes an interval of no length
+SHORTEST = 0.01  # seconds: neither Praat nor ELAN takes an interval of no length
 
 
 def rows_of(segments: Sequence[Segment], words: Sequence[Word], seconds: float) -> list[Row]:
     """Word times are rough, so a row reaches a little into the pauses around it, and its audio holds all its words."""
-    limits = [0.0, *((before.end + after.start) / 2 for before, after in pairwise(segments))]
-    limits.append(max(seconds, segments[-1].end) if segments else 0.0)
+    duration = max(seconds, segments[-1].end) if segments else seconds
     starts, rows = [word.start for word in words], []
-    for segment, (earliest, latest) in zip(segments, pairwise(limits), strict=False):
+    for segment, (start, end) in zip(segments, with_margins(segments, duration), strict=True):
         first = bisect_left(starts, segment.start)
         own = words[first : max(bisect_left(starts, segment.end), first + 1)]
-        start, end = max(segment.start - MARGIN, earliest), min(segment.end + MARGIN, latest)
         rows.append(Row(start, end, segment.text, round(fmean(word.confidence for word in own), 3)))
-    return _apart(rows)
+    return _without_overlap(rows)
 
 
-def _apart(rows: list[Row]) -> list[Row]:
+def _without_overlap(rows: list[Row]) -> list[Row]:
     """In whole milliseconds, each with some length, and none over another."""
     apart: list[Row] = []
     for row in rows:
@@ -45,23 +42,21 @@ def _apart(rows: list[Row]) -> list[Row]:
     return apart
 
 
-def as_csv(rows: Sequence[Row], audio: str, header: bool, choices: dict[str, int]) -> str:
+def as_csv(rows: Sequence[Row], audio: str, choices: dict[str, int]) -> str:
     """`choices` are the channel and the track, if they were chosen. Excel needs the byte order mark to read UTF-8."""
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
-    if header:
-        file.write("\ufeff")
-        writer.writerow([*CSV_COLUMNS, *choices])
+    writer.writerow([*CSV_COLUMNS, *choices])
     audio = f"./{audio}" if re.match(FORMULA, audio) else audio
     for start, end, text, confidence in rows:
         text = f"'{text}" if re.match(FORMULA, text) else text  # or a spreadsheet would run it
         writer.writerow([audio, start, end, text, confidence, *choices.values()])
-    return file.getvalue()
+    return "\ufeff" + file.getvalue()
 
 
 def _tiers(rows: list[Row], words: Sequence[Word]) -> dict[str, list[Row]]:
     word_rows = [Row(word.start, word.end, word.text, word.confidence) for word in words]
-    return {TEXT_TIER: rows, WORD_TIER: _apart(word_rows)}
+    return {TEXT_TIER: rows, WORD_TIER: _without_overlap(word_rows)}
 
 
 def as_textgrid(rows: list[Row], words: Sequence[Word], seconds: float) -> str:
@@ -84,5 +79,7 @@ def as_eaf(rows: list[Row], words: Sequence[Word], recording: Path, relative_pat
     for name, own in _tiers(rows, words).items():
         document.add_tier(name)
         for start, end, text, _ in own:
-            document.add_annotation(name, round(1000 * start), round(1000 * end), printable(text))  # as XML must be
+            document.add_annotation(
+                name, round(1000 * start), round(1000 * end), printable(text)
+            )  # XML has no control codes
     return ElementTree.tostring(elan.to_adocument(document, True), "utf-8", xml_declaration=True).decode() + "\n"

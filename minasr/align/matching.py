@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Indel, Levenshtein
 
-ANCHOR_LETTERS = 12
+ANCHOR_LETTERS = 12  # a run of equal words with this many letters is an anchor
 GAP_OPEN, GAP_EXTEND = 0.2, 0.15
 MID_PHRASE = 0.5  # the extra cost for each end of a gap that is not at a pause or a punctuation mark
 MAX_CELLS = 2_000_000  # a longer stretch with no anchor is left unmatched
-PAIR, ONLY_RECOGNISED, ONLY_WRITTEN = range(3)
+PAIR, ONLY_RECOGNISED, ONLY_WRITTEN = range(3)  # the kinds of step: a word from each side, or from one alone
 
 
 class Link(NamedTuple):
@@ -26,12 +26,12 @@ class Link(NamedTuple):
     similarity: float = 0.0
 
 
-class Side(NamedTuple):
-    keys: Sequence[str]
+class WordSequence(NamedTuple):
+    keys: Sequence[str]  # the words, normalised for comparing
     breaks: Sequence[bool]  # whether a phrase ends before each word, and after the last
 
 
-def match(recognised: Side, written: Side) -> list[Link]:
+def match(recognised: WordSequence, written: WordSequence) -> list[Link]:
     links: list[Link] = []
     i = j = 0
     for first_i, first_j, size in Indel.opcodes(recognised.keys, written.keys).as_matching_blocks():
@@ -44,7 +44,7 @@ def match(recognised: Side, written: Side) -> list[Link]:
     return links + _between_anchors(recognised, range(i, len(recognised.keys)), written, range(j, len(written.keys)))
 
 
-def _between_anchors(recognised: Side, rows: range, written: Side, columns: range) -> list[Link]:
+def _between_anchors(recognised: WordSequence, rows: range, written: WordSequence, columns: range) -> list[Link]:
     if not rows or not columns or len(rows) * len(columns) > MAX_CELLS:
         return [Link(i, None) for i in rows] + [Link(None, j) for j in columns]
 

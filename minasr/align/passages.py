@@ -1,4 +1,8 @@
-"""Cut an alignment into passages at pauses, judge whether each one's text is what is said, and time its words."""
+"""From a model's timed words and a loose transcript to passages whose text is what is said.
+
+`phrases_of` splits the speech at its pauses. `passages_of` aligns the transcript with those phrases, and marks each
+passage where the two disagree. `timed_lines` then gives each written word its time.
+"""
 
 import statistics
 from bisect import bisect
@@ -8,16 +12,16 @@ from itertools import accumulate, groupby, pairwise
 
 from rapidfuzz.distance import Indel
 
-from minasr.align.matching import Link, Side, match
+from minasr.align.matching import Link, WordSequence, match
 from minasr.align.transcripts import WrittenWord, joined, key_of, split_word
 from minasr.records import Word
 from minasr.text.normalizers import written_without_spaces
 
 NO_TEXT, NO_SPEECH, MISMATCH = "speech with no text", "text with no speech", "the text differs from the speech"
-MIN_SCORE = 0.5
+MIN_SCORE = 0.5  # a passage with a lower `score` is a mismatch
 SIMILAR = 0.5  # two words that are this alike count as one word, misrecognised
 WORD_GAP = 0.2  # seconds between words that count as a pause, even if the voice detector found none
-BREATH = 0.4  # a shorter sound with no words in it is part of the pause
+BREATH = 0.4  # seconds: a shorter sound with no words in it is part of the pause
 # A run of words that differ is a mismatch, and not a misrecognition, if the two sides' lengths are this far apart:
 LENGTH_GAP_LETTERS, LENGTH_GAP_SHARE = 9, 0.5  # whichever is more
 NUMERAL_LETTERS = 10  # and this many more with a numeral, which may be said in many ways
@@ -42,7 +46,7 @@ class Passage:
 
     phrases: list[Phrase]
     pairs: list[tuple[Word | None, WrittenWord | None, float]]  # aligned, with their similarity
-    fault: str | None = None
+    fault: str | None = None  # why it cannot be trained on
 
     @property
     def written(self) -> list[WrittenWord]:
@@ -65,7 +69,7 @@ class Passage:
 
 def phrases_of(words: Sequence[Word], speech: Sequence[tuple[float, float]] | None) -> list[Phrase]:
     """Give each recognised word to a stretch of speech. Word times are rough, so the pauses come from `speech`."""
-    runs = _runs_of(words) if speech is None else [Phrase(start, end) for start, end in speech]
+    runs = _speech_from_words(words) if speech is None else [Phrase(start, end) for start, end in speech]
     pauses = [(before.end + after.start) / 2 for before, after in pairwise(runs)]
     for word in _spoken_parts(words) if runs else ():
         runs[bisect(pauses, (word.start + word.end) / 2)].words.append(word)
@@ -81,7 +85,7 @@ def phrases_of(words: Sequence[Word], speech: Sequence[tuple[float, float]] | No
     return [phrase for phrase in phrases if phrase.words or phrase.end - phrase.start > BREATH]
 
 
-def _runs_of(words: Sequence[Word]) -> list[Phrase]:
+def _speech_from_words(words: Sequence[Word]) -> list[Phrase]:
     """With no voice detector, speech is wherever the words are."""
     runs: list[Phrase] = []
     for word in words:
@@ -111,11 +115,13 @@ def passages_of(phrases: list[Phrase], written: list[WrittenWord]) -> list[Passa
     words = [word for phrase in phrases for word in phrase.words]
     pauses = [at == 0 for phrase in phrases for at in range(len(phrase.words))] + [True]
     marks = [True] + [word.ends_phrase for word in written]
-    links = match(Side([key_of(word.text) for word in words], pauses), Side([word.key for word in written], marks))
+    links = match(
+        WordSequence([key_of(word.text) for word in words], pauses), WordSequence([word.key for word in written], marks)
+    )
 
     passages, remaining = [], iter(phrases)
     phrase = next(remaining, None)
-    for part in _cut(links, pauses, marks):
+    for part in _cut_at_pauses(links, pauses, marks):
         pairs = [(None if i is None else words[i], None if j is None else written[j], alike) for i, j, alike in part]
         passage = Passage([], pairs)
         words_left = len(passage.recognised)
@@ -129,18 +135,18 @@ def passages_of(phrases: list[Phrase], written: list[WrittenWord]) -> list[Passa
         passages.append(passage)
     passages += [Passage([each], []) for each in ([phrase, *remaining] if phrase else [])]
 
-    paces = [each.speech_seconds / _letters(each.written) for each in passages if each.phrases and each.written]
-    usual_pace = statistics.median(paces or [0.07])
+    paces = [each.speech_seconds / _spoken_length(each.written) for each in passages if each.phrases and each.written]
+    usual_pace = statistics.median(paces or [0.07])  # seconds a letter
     for passage in passages:
         passage.fault = _fault(passage, usual_pace)
     return passages
 
 
-def _cut(links: list[Link], pauses: list[bool], marks: list[bool]) -> Iterator[list[Link]]:
+def _cut_at_pauses(links: list[Link], pauses: list[bool], marks: list[bool]) -> Iterator[list[Link]]:
     """Cut at each pause whose place in the text is sure."""
 
     def sure(side: list[Link]) -> bool:
-        """The links going away from a pause start with a matched word, or with a long gap."""
+        """`side` is the links next to a pause, nearest first. It must start with a matched word or a long gap."""
         long_gap = len(side) == 3 and all(link.written is None for link in side)
         return long_gap or side[0].similarity >= SIMILAR
 
@@ -157,12 +163,6 @@ def _cut(links: list[Link], pauses: list[bool], marks: list[bool]) -> Iterator[l
         yield links[first:]
 
 
-def _letters(words: Sequence[WrittenWord | Word]) -> int:
-    """Roughly how long they take to say. A digit is a word of its own."""
-    keys = "".join(key_of(word.text) for word in words)
-    return len(keys) + 4 * sum(map(str.isdigit, keys))
-
-
 def _fault(passage: Passage, usual_pace: float) -> str | None:
     if not passage.written:
         return NO_TEXT
@@ -173,7 +173,7 @@ def _fault(passage: Passage, usual_pace: float) -> str | None:
             continue
         # A misrecognition is about as long as the true words, and sounds like them. A missing sentence does neither.
         differing = Passage([], list(pairs))
-        said, written = _letters(differing.recognised), _letters(differing.written)
+        said, written = _spoken_length(differing.recognised), _spoken_length(differing.written)
         texts = [word.text for word in differing.recognised] + [word.text for word in differing.written]
         has_numerals = any(character.isdigit() for character in "".join(texts))
         allowed_gap = max(LENGTH_GAP_LETTERS, LENGTH_GAP_SHARE * max(said, written))
@@ -182,14 +182,34 @@ def _fault(passage: Passage, usual_pace: float) -> str | None:
         if min(said, written) > LONG_RUN_LETTERS and differing.score < LONG_RUN_MIN_SCORE and not has_numerals:
             return MISMATCH
     # Speech that both the model and the text left out shows only in the time that it takes.
-    too_slow = passage.speech_seconds > SPARE_SECONDS + SLOWEST_PACE * usual_pace * _letters(passage.written)
+    too_slow = passage.speech_seconds > SPARE_SECONDS + SLOWEST_PACE * usual_pace * _spoken_length(passage.written)
     return MISMATCH if too_slow or passage.score < MIN_SCORE else None
+
+
+def _spoken_length(words: Sequence[WrittenWord | Word]) -> int:
+    """Their length in letters, as a measure of how long they take to say. A digit counts as a five-letter word."""
+    keys = "".join(key_of(word.text) for word in words)
+    return len(keys) + 4 * sum(map(str.isdigit, keys))
+
+
+def faults(passages: list[Passage], offset: float = 0.0) -> Iterator[tuple[str, float | None, float | None, str]]:
+    """(reason, start, end, text) for each stretch where the speech and the text disagree. `offset` shifts the times."""
+    for fault, group in groupby(passages, key=lambda passage: passage.fault):
+        members = list(group)
+        phrases = [phrase for passage in members for phrase in passage.phrases]
+        text = joined(word for passage in members for word in passage.written)
+        if fault == NO_TEXT:
+            text = " ".join(word.text for phrase in phrases for word in phrase.words)
+        if fault == NO_SPEECH:
+            yield fault, None, None, text
+        elif fault:
+            yield fault, offset + phrases[0].start, offset + phrases[-1].end, text
 
 
 def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
     """Each line's words, or graphemes in a script without spaces. The text of each has any space that comes before it.
 
-    One that the model recognised takes its time, and those between two such share the rest.
+    A word that the model recognised takes the model's times. Any others share the time between two such words.
     """
     words: list[Word] = []
     for passage in passages:
@@ -214,12 +234,12 @@ def timed_lines(passages: list[Passage]) -> dict[int, list[Word]]:
                 words.append(Word(own.text, round(start + pace * before, 3), round(start + pace * after, 3), 0.0))
 
     lines: dict[int, list[Word]] = {}
-    for timed, own in zip(_in_order(words), (word for passage in passages for word in passage.written), strict=True):
+    for timed, own in zip(_monotonic(words), (word for passage in passages for word in passage.written), strict=True):
         lines.setdefault(own.line, []).append(replace(timed, text=f" {timed.text}") if own.spaced else timed)
     return lines
 
 
-def _in_order(words: list[Word]) -> list[Word]:
+def _monotonic(words: list[Word]) -> list[Word]:
     """With no time earlier than the one before it."""
     times = list(accumulate((time for word in words for time in (word.start, word.end)), max))
     return [Word(word.text, times[2 * at], times[2 * at + 1], word.confidence) for at, word in enumerate(words)]
@@ -235,17 +255,3 @@ def between_spaces(lines: Iterable[list[Word]]) -> list[Word]:
                 part = Word(before.text + part.text, before.start, part.end, min(before.confidence, part.confidence))
             words.append(replace(part, text=part.text.lstrip()))
     return words
-
-
-def faults(passages: list[Passage], offset: float = 0.0) -> Iterator[tuple[str, float | None, float | None, str]]:
-    """(reason, start, end, text) for each stretch where the speech and the text disagree. `offset` shifts the times."""
-    for fault, group in groupby(passages, key=lambda passage: passage.fault):
-        members = list(group)
-        phrases = [phrase for passage in members for phrase in passage.phrases]
-        text = joined(word for passage in members for word in passage.written)
-        if fault == NO_TEXT:
-            text = " ".join(word.text for phrase in phrases for word in phrase.words)
-        if fault == NO_SPEECH:
-            yield fault, None, None, text
-        elif fault:
-            yield fault, offset + phrases[0].start, offset + phrases[-1].end, text

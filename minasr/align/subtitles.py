@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from html import escape
+from itertools import pairwise
 
 import regex
 
@@ -28,6 +29,8 @@ les une aux dans pour par sur avec que qui los las del una con por para dos uma 
 """
 FUNCTION_WORDS = frozenset(_FUNCTION_WORDS.split())
 TITLES = ("mr.", "mrs.", "ms.", "dr.", "prof.", "st.", "sr.", "sra.")
+# SRT has no escapes, and players read <i> and {\an8} as styling. Look-alike characters keep them text.
+_NO_MARKUP = str.maketrans("<>{}\\", "‹›｛｝＼")
 
 
 @lru_cache(maxsize=4096)
@@ -105,7 +108,7 @@ def _best_cues(words: Sequence[Word], width: int, max_seconds: float) -> list[Se
     if not words:
         return []
     words = _whole_clusters(words)
-    pauses = [after.start - before.end for before, after in zip(words, words[1:], strict=False)] + [math.inf]
+    pauses = [after.start - before.end for before, after in pairwise(words)] + [math.inf]
     spaces_after = [" " if word.text.startswith(" ") else "" for word in words[1:]] + [""]
     break_costs = [
         _break_cost(word.text + space) * max(1 - max(pause, 0) / 0.8, 0.1)
@@ -124,12 +127,12 @@ def _best_cues(words: Sequence[Word], width: int, max_seconds: float) -> list[Se
                 if too_long or pauses[start] > LONG_PAUSE or not lines:
                     break
                 inside += 2.5 * (break_costs[start] == 0) + max(pauses[start] - 0.5, 0)  # a better place, passed over
-            stranded = 4 * max(1 - width_of(text) / (0.4 * width), 0)
+            too_short = 4 * max(1 - width_of(text) / (0.4 * width), 0)
             inside_line = _break_cost(lines[0]) / 4 if lines and len(lines) > 1 else 0.0
             # A fast stretch is better joined to words that have a pause after them.
             room = min(words[end - 1].end + pauses[end - 1] - GAP - words[start].start, max_seconds)
             too_fast = min(max(len(text) / max(room, 0.1) - MAX_CPS - 1, 0), 4)
-            cost = best[start][0] + 1 + break_costs[end - 1] + inside + stranded + inside_line + too_fast
+            cost = best[start][0] + 1 + break_costs[end - 1] + inside + too_short + inside_line + too_fast
             options.append((cost, start))
         best.append(min(options))
 
@@ -185,7 +188,7 @@ def on_screen(
     return timed
 
 
-def _directed(lines: list[str]) -> str:
+def _with_direction_marks(lines: list[str]) -> str:
     """Players lay a line out from the left unless told otherwise, which puts a right-to-left one's full stop first."""
     directions = [unicodedata.bidirectional(each) for each in "".join(lines) if each.isalpha()]
     if 2 * sum(each in ("R", "AL") for each in directions) <= len(directions):
@@ -202,19 +205,17 @@ def clock(seconds: float, decimal_mark: str) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
 
 
-# SRT has no escapes, and players read <i> and {\an8} as styling. Look-alike characters keep them text.
-_NO_MARKUP = str.maketrans("<>{}\\", "‹›｛｝＼")
-
-
 def srt(found: Sequence[Segment], width: int, max_seconds: float, max_cps: float) -> str:
     return "".join(
-        f"{number}\n{clock(start, ',')} --> {clock(end, ',')}\n" + _directed(lines).translate(_NO_MARKUP) + "\n\n"
+        f"{number}\n{clock(start, ',')} --> {clock(end, ',')}\n"
+        + _with_direction_marks(lines).translate(_NO_MARKUP)
+        + "\n\n"
         for number, (start, end, lines) in enumerate(on_screen(found, width, max_seconds, max_cps), 1)
     )
 
 
 def vtt(found: Sequence[Segment], width: int, max_seconds: float, max_cps: float) -> str:
     return "WEBVTT\n\n" + "".join(
-        f"{clock(start, '.')} --> {clock(end, '.')}\n" + escape(_directed(lines), quote=False) + "\n\n"
+        f"{clock(start, '.')} --> {clock(end, '.')}\n" + escape(_with_direction_marks(lines), quote=False) + "\n\n"
         for start, end, lines in on_screen(found, width, max_seconds, max_cps)
     )

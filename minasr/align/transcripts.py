@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import regex
-from rapidfuzz import fuzz, process
+from rapidfuzz import fuzz
 
 from minasr.core.languages import language_code
 from minasr.core.text import basic, is_punctuation
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.formats import annotations
-from minasr.data.formats.folders import files_named_as, plain_name, transcript_of, with_point
+from minasr.data.formats.folders import files_named_as, folded_name, transcript_of, with_dot
 from minasr.data.formats.textfile import format_suffix, numbered_lines, without_timestamps
 from minasr.text.normalizers import written_without_spaces
 from minasr.utils import log
@@ -30,7 +30,7 @@ _UNITS = (
     "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_SPOKEN = [*_UNITS.split(), *(tens + unit for tens in _TENS.split() for unit in ["", *_UNITS.split()[1:10]])]
+_NUMBER_WORDS = [*_UNITS.split(), *(tens + unit for tens in _TENS.split() for unit in ["", *_UNITS.split()[1:10]])]
 # [music], (APPLAUSE), <unk>, a time such as 00:12:31, and ♪. Other words in round brackets may well be spoken.
 _TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?\b|[♪♫]+"
 _ID = r"^[\w.-]*\d[\w.-]*[|\t]"  # as in "LJ001-0002|text", if most lines have one
@@ -40,6 +40,142 @@ _TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[.,:]\d{1,3})?"
 _TIMING = re.compile(rf"(?m)^[\ufeff \t]*({_TIME})[ \t]*-+>[ \t]*({_TIME})[^\r\n]*")
 # <i>, </font>, <v Anna>, a word's own time as in <00:00:01.500>, and {\an8}
 _MARKUP = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|{\\[^{}]*}")
+
+
+def transcripts_of(
+    recordings: list[Path], language: str | None, suffix: str | None, out: Path
+) -> dict[Path, Path | None]:
+    """Each recording's transcript, or None. One that is missing or ambiguous is logged as an error, and left out."""
+    found = {}
+    for recording in recordings:
+        try:
+            if not recording.is_file():
+                raise UserError(f"{recording} does not exist. Check the path.")
+            found[recording] = transcript_beside(recording, language, suffix)
+        except UserError as error:
+            log.error("%s", error)
+
+    # The model will label a recording that has none, so warn if a file nearby may have been meant as its transcript.
+    without, taken = [recording for recording in found if not found[recording]], set(found.values())
+    strays = {folder: _stray_documents(folder, taken) for folder in {recording.parent for recording in without}}
+    for recording in without:
+        is_named_as_output = recording.with_suffix("") == out.resolve().with_suffix("")
+        namesakes = [] if is_named_as_output else [file for file, _ in files_named_as(recording, exactly=True)]
+        near = [file for file in namesakes if file.suffix.lower() not in AUDIO_SUFFIXES]
+        near += [file for file in strays[recording.parent] if _are_named_alike(recording, file)][:3]
+        if near:
+            names, cure = " or ".join(file.name for file in near), "Rename that, or name its ending with --text-suffix"
+            log.warning("%s has no transcript, though %s is beside it. %s.", recording, names, cure)
+    return found
+
+
+def transcript_beside(recording: Path, language: str | None = None, suffix: str | None = None) -> Path | None:
+    """For talk.mp4: talk.txt or talk.mp4.srt; or else talk.de.vtt, in the language asked for if there are several."""
+    if suffix:
+        return transcript_of(recording, (with_dot(suffix),))
+    beside = files_named_as(recording)
+    named = [(file, tags) for ending in SUFFIXES for file, tags in beside if file.suffix.lower() == ending]
+    # talk.part2.srt is not this recording's if talk.part2.mp4 is there.
+    others = {tags for file, tags in beside if tags and file.suffix.lower() in AUDIO_SUFFIXES}
+    named = [(file, tags) for file, tags in named if not any(f"{tags}.".startswith(f"{other}.") for other in others)]
+    if exact := [file for file, tags in named if not tags]:
+        return exact[0]
+    tagged = [(file, tags) for file, tags in named if re.fullmatch(r"[a-z]{2,3}([-_]\w+)?", _language_of(tags))]
+    wanted = language and language_code(language)
+    found = [(file, tags) for file, tags in tagged if _language_of(tags) == wanted] or tagged
+    if not found:
+        return None
+    # Plain subtitles are nearer to the speech than those that describe sounds, or hold only the foreign parts.
+    file, tags = min(found, key=lambda pair: pair[1].count("."))
+    if other := next((other for other, own in found if _language_of(own) != _language_of(tags)), None):
+        raise UserError(f"{file} and {other.name} could each be the transcript. Move one away, or give --language.")
+    if wanted and _language_of(tags) != wanted:
+        log.warning("%s is the only transcript, and its name says that it is not in %s.", file, language)
+    return file
+
+
+def _language_of(tags: str) -> str:
+    """ "en_us", "english" and "en.sdh" all give "en"."""
+    return language_code(tags.partition(".")[0])
+
+
+def _stray_documents(folder: Path, taken: set[Path | None]) -> list[Path]:
+    """The files that could be transcripts, and belong to no recording."""
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith(".") and file not in taken)
+    recordings = {folded_name(file.stem) for file in files if file.suffix.lower() in AUDIO_SUFFIXES}
+    return [file for file in files if file.suffix.lower() in DOCUMENTS and folded_name(file.stem) not in recordings]
+
+
+def _are_named_alike(recording: Path, file: Path) -> bool:
+    one, other = folded_name(recording.stem), folded_name(file.stem)
+    return fuzz.ratio(one, other) >= 80 or one.startswith(other) or other.startswith(one)
+
+
+def read_lines(path: Path, encoding: str | None = None, tier: str | None = None) -> Iterator[str]:
+    """A text file's lines; or one for each cue or interval. Subtitles' times are often late, so are not used."""
+    if annotations.has_intervals(path, encoding):
+        yield from (interval.text for interval in annotations.read_intervals(path, tier, encoding))
+        return
+    lines = (line for _, line in numbered_lines(path, encoding))
+    if format_suffix(path) not in SUBTITLES:
+        yield from lines
+        return
+    text = "\n".join(lines) + "\n"
+    if not (cues := cues_in(text)) and text.strip() not in ("", "WEBVTT"):
+        raise UserError(f"{path} has no cues with times. Save it as SRT or WebVTT, or rename it to end in .txt.")
+    yield from filter(None, map("\n".join, without_rolling(cues)))
+
+
+class Cue(NamedTuple):
+    """One subtitle of an SRT or WebVTT file."""
+
+    start: float
+    end: float
+    lines: list[str]  # without their markup
+    start_at: tuple[int, int]  # where each time stands in the file's text, so that --retime can change it alone
+    end_at: tuple[int, int]
+
+
+def cues_in(text: str) -> list[Cue]:
+    timings = list(_TIMING.finditer(text.replace("\r", "\n")))  # which leaves every character in its place
+    cues = []
+    for timing, following in pairwise([*timings, None]):
+        assert timing is not None
+        body = text[timing.end() : following.start() if following else None]
+        lines = _spoken_lines(re.split(r"\r\n|\r|\n", body)[1:], is_last=following is None)
+        cues.append(Cue(_seconds(timing[1]), _seconds(timing[2]), lines, timing.span(1), timing.span(2)))
+    return cues
+
+
+def _spoken_lines(lines: list[str], is_last: bool) -> list[str]:
+    """A cue's text, from all that follows its times: less the next cue's number or name, notes, styles and markup."""
+    body = "\n".join(line.rstrip("\x1a") for line in lines)
+    if not is_last:  # a name follows a blank line, and a number may follow the text at once
+        body, names = re.subn(r"(\A|\n)[ \t]*\n[^\n]*\S[^\n]*\n\Z|\n[ \t]*\n\d+\s*\Z", "", body)
+        body = body if names else re.sub(r"(?<=\S)[ \t]*\n\d+[ \t]*\n\Z", "", body)
+    blocks = re.split(r"\n\s*\n", body)
+    kept = [blocks[0], *(block for block in blocks[1:] if not re.match(r"\s*(NOTE|STYLE|REGION)\b", block))]
+    plain = html.unescape(_MARKUP.sub("", "\n".join(kept))).replace("\\N", "\n").replace("\\h", " ")
+    return [line.strip() for line in plain.split("\n") if line.strip()]
+
+
+def _seconds(written: str) -> float:
+    parts = re.split("[.,:]", written)
+    has_fraction = len(parts) == 4 or not written.replace(":", "").isdigit()
+    fraction = float(f"0.{parts.pop()}") if has_fraction else 0.0
+    return fraction + sum(int(part) * 60**place for place, part in enumerate(reversed(parts)))
+
+
+def without_rolling(cues: list[Cue]) -> list[list[str]]:
+    """Each cue's new lines. Automatic captions roll: a cue begins with the last lines of the one before."""
+    texts, previous = [], list[str]()
+    for cue in cues:
+        repeated = next((count for count in range(len(previous), 0, -1) if previous[-count:] == cue.lines[:count]), 0)
+        texts.append(cue.lines[repeated:])
+        previous = cue.lines or previous
+    shortened = [new for new, cue in zip(texts, cues, strict=True) if len(new) < len(cue.lines)]
+    rolls = len(shortened) > max(len(cues) / 2, 2) and any(shortened)
+    return texts if rolls else [cue.lines for cue in cues]
 
 
 class WrittenWord(NamedTuple):
@@ -63,7 +199,7 @@ def key_of(word: str) -> str:
     """Without case, punctuation or Latin accents, which CTC alphabets often lack. A small number is spelled out."""
     decomposed = unicodedata.normalize("NFD", basic(word).replace(" ", ""))
     if regex.fullmatch("[1-9]?[0-9]", decomposed):
-        return _SPOKEN[int(decomposed)]
+        return _NUMBER_WORDS[int(decomposed)]
     return regex.sub(r"[\u0300-\u036f]", "", decomposed)
 
 
@@ -107,139 +243,3 @@ def _words_in(line: str) -> list[WrittenWord]:
             elif words:  # a lone dash or the like has no sound, and stays with the word before it
                 words[-1] = words[-1]._replace(text=words[-1].text + (" " if number == 0 else "") + text)
     return [*words[:-1], words[-1]._replace(ends_line=True)] if words else []
-
-
-def read_lines(path: Path, encoding: str | None = None, tier: str | None = None) -> Iterator[str]:
-    """Of a text file; or one for each cue or interval. Subtitles' times are not used, since they are often late."""
-    if annotations.has_intervals(path, encoding):
-        yield from (interval.text for interval in annotations.read_intervals(path, tier, encoding))
-        return
-    lines = (line for _, line in numbered_lines(path, encoding))
-    if format_suffix(path) not in SUBTITLES:
-        yield from lines
-        return
-    text = "\n".join(lines) + "\n"
-    if not (cues := cues_in(text)) and text.strip() not in ("", "WEBVTT"):
-        raise UserError(f"{path} has no cues with times. Save it as SRT or WebVTT, or rename it to end in .txt.")
-    yield from filter(None, map("\n".join, without_rolling(cues)))
-
-
-def transcript_beside(recording: Path, language: str | None = None, suffix: str | None = None) -> Path | None:
-    """For talk.mp4: talk.txt or talk.mp4.srt; or else talk.de.vtt, in the language asked for if there are several."""
-    if suffix:
-        return transcript_of(recording, (with_point(suffix),))
-    beside = files_named_as(recording)
-    named = [(file, tags) for ending in SUFFIXES for file, tags in beside if file.suffix.lower() == ending]
-    # talk.part2.srt is not this recording's if talk.part2.mp4 is there.
-    others = {tags for file, tags in beside if tags and file.suffix.lower() in AUDIO_SUFFIXES}
-    named = [(file, tags) for file, tags in named if not any(f"{tags}.".startswith(f"{other}.") for other in others)]
-    if exact := [file for file, tags in named if not tags]:
-        return exact[0]
-    tagged = [(file, tags) for file, tags in named if re.fullmatch(r"[a-z]{2,3}([-_]\w+)?", _language_of(tags))]
-    wanted = language and language_code(language)
-    found = [(file, tags) for file, tags in tagged if _language_of(tags) == wanted] or tagged
-    if not found:
-        return None
-    # Plain subtitles are nearer to the speech than those that describe sounds, or hold only the foreign parts.
-    file, tags = min(found, key=lambda pair: pair[1].count("."))
-    if other := next((other for other, own in found if _language_of(own) != _language_of(tags)), None):
-        raise UserError(f"{file} and {other.name} could each be the transcript. Move one away, or give --language.")
-    if wanted and _language_of(tags) != wanted:
-        log.warning("%s is the only transcript, and its name says that it is not in %s.", file, language)
-    return file
-
-
-def _language_of(tags: str) -> str:
-    """ "en_us", "english" and "en.sdh" all give "en"."""
-    return language_code(tags.partition(".")[0])
-
-
-def transcripts_of(
-    recordings: list[Path], language: str | None, suffix: str | None, out: Path
-) -> dict[Path, Path | None]:
-    """A recording that is missing, or whose transcript is in doubt, is logged as an error and left out."""
-    found = {}
-    for recording in recordings:
-        try:
-            if not recording.is_file():
-                raise UserError(f"{recording} does not exist. Check the path.")
-            found[recording] = transcript_beside(recording, language, suffix)
-        except UserError as error:
-            log.error("%s", error)
-
-    without, taken = [recording for recording in found if not found[recording]], set(found.values())
-    strays = {folder: _stray_documents(folder, taken) for folder in {recording.parent for recording in without}}
-    for recording in without:
-        is_named_as_output = recording.with_suffix("") == out.resolve().with_suffix("")
-        namesakes = [] if is_named_as_output else [file for file, _ in files_named_as(recording, exactly=True)]
-        near = [file for file in namesakes if file.suffix.lower() not in AUDIO_SUFFIXES]
-        if near := near + _named_much_like(recording, strays[recording.parent]):
-            names, cure = " or ".join(file.name for file in near), "Rename that, or name its ending with --text-suffix"
-            log.warning("%s has no transcript, though %s is beside it. %s.", recording, names, cure)
-    return found
-
-
-def _stray_documents(folder: Path, taken: set[Path | None]) -> list[Path]:
-    """Those that could be transcripts, and belong to no recording."""
-    files = sorted(file for file in folder.iterdir() if not file.name.startswith(".") and file not in taken)
-    recordings = {plain_name(file.stem) for file in files if file.suffix.lower() in AUDIO_SUFFIXES}
-    return [file for file in files if file.suffix.lower() in DOCUMENTS and plain_name(file.stem) not in recordings]
-
-
-def _named_much_like(recording: Path, files: list[Path]) -> list[Path]:
-    stem, names = plain_name(recording.stem), [plain_name(file.stem) for file in files]
-    close = {at for _, _, at in process.extract(stem, names, scorer=fuzz.ratio, score_cutoff=80, limit=3)}
-    close |= {at for at, name in enumerate(names) if name.startswith(stem) or stem.startswith(name)}
-    return [files[at] for at in sorted(close)[:3]]
-
-
-class Cue(NamedTuple):
-    """One subtitle of an SRT or WebVTT file."""
-
-    start: float
-    end: float
-    lines: list[str]  # without their markup
-    start_at: tuple[int, int]  # where each time stands in the file's text, so that --retime can change it alone
-    end_at: tuple[int, int]
-
-
-def cues_in(text: str) -> list[Cue]:
-    timings = list(_TIMING.finditer(text.replace("\r", "\n")))  # which leaves every character in its place
-    cues = []
-    for timing, following in pairwise([*timings, None]):
-        assert timing is not None
-        body = text[timing.end() : following.start() if following else None]
-        lines = _spoken_lines(re.split(r"\r\n|\r|\n", body)[1:], is_last=following is None)
-        cues.append(Cue(_seconds(timing[1]), _seconds(timing[2]), lines, timing.span(1), timing.span(2)))
-    return cues
-
-
-def _spoken_lines(lines: list[str], is_last: bool) -> list[str]:
-    """Of all between two lines of times: without the next cue's number or name, or WebVTT's notes and styles."""
-    body = "\n".join(line.rstrip("\x1a") for line in lines)
-    if not is_last:  # a name follows a blank line, and a number may follow the text at once
-        body, names = re.subn(r"(\A|\n)[ \t]*\n[^\n]*\S[^\n]*\n\Z|\n[ \t]*\n\d+\s*\Z", "", body)
-        body = body if names else re.sub(r"(?<=\S)[ \t]*\n\d+[ \t]*\n\Z", "", body)
-    blocks = re.split(r"\n\s*\n", body)
-    kept = [blocks[0], *(block for block in blocks[1:] if not re.match(r"\s*(NOTE|STYLE|REGION)\b", block))]
-    plain = html.unescape(_MARKUP.sub("", "\n".join(kept))).replace("\\N", "\n").replace("\\h", " ")
-    return [line.strip() for line in plain.split("\n") if line.strip()]
-
-
-def _seconds(written: str) -> float:
-    parts = re.split("[.,:]", written)
-    has_fraction = len(parts) == 4 or not written.replace(":", "").isdigit()
-    fraction = float(f"0.{parts.pop()}") if has_fraction else 0.0
-    return fraction + sum(int(part) * 60**place for place, part in enumerate(reversed(parts)))
-
-
-def without_rolling(cues: list[Cue]) -> list[list[str]]:
-    """Each cue's new lines. Automatic captions roll: a cue begins with the last lines of the one before."""
-    texts, previous = [], list[str]()
-    for cue in cues:
-        repeated = next((count for count in range(len(previous), 0, -1) if previous[-count:] == cue.lines[:count]), 0)
-        texts.append(cue.lines[repeated:])
-        previous = cue.lines or previous
-    shortened = [new for new, cue in zip(texts, cues, strict=True) if len(new) < len(cue.lines)]
-    rolls = len(shortened) > max(len(cues) / 2, 2) and any(shortened)
-    return texts if rolls else [cue.lines for cue in cues]

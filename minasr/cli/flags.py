@@ -88,7 +88,7 @@ class AverageFlags(Options):
 
 
 def flags_of(group: type[Options], only: str = "", without: str = "") -> Flags:
-    """`only` and `without` are names with spaces between them."""
+    """A dataclass's flags: all, `only` these, or all `without` these. Both are names with spaces between them."""
     found, section = [], SECTIONS[0]
     for declared in fields(group):
         section = declared.metadata.get("group", section)
@@ -108,15 +108,15 @@ CHECKING = flags_of(TrainConfig, "model init valid language task letters keep_ca
 DECODING = flags_of(DecodeOptions)
 FUSION = flags_of(DecodeOptions, "language beam hotwords hotword_weight lm lm_weight lm_bonus batch_seconds")
 LM_TUNING = flags_of(DecodeOptions, "language beam") + flags_of(HardwareOptions, "device fast")
-OF_TABLES = "audio_column text_column precut"
+TABLE_ONLY = "audio_column text_column precut"
 FLAGS = {
     "train": TRAINING,
     "tune": flags_of(TuneFlags) + TRAINING,
     "check": flags_of(CheckFlags) + CHECKING + READING + PLUGIN,
     "eval": flags_of(EvalFlags) + RECOGNIZER + SCORING + flags_of(DecodeOptions, without="guards"),
     "score": flags_of(ScoreFlags) + SCORING,
-    "transcribe": flags_of(options.TranscribeOptions, without=f"{OF_TABLES} text_suffix") + RECOGNIZER + DECODING,
-    "prepare": flags_of(options.PrepareOptions, without=OF_TABLES) + RECOGNIZER + FUSION,
+    "transcribe": flags_of(options.TranscribeOptions, without=f"{TABLE_ONLY} text_suffix") + RECOGNIZER + DECODING,
+    "prepare": flags_of(options.PrepareOptions, without=TABLE_ONLY) + RECOGNIZER + FUSION,
     "lm": flags_of(LmFlags) + MODEL + READING + LM_TUNING,
     "average": flags_of(AverageFlags) + PLUGIN,
 }
@@ -125,12 +125,12 @@ FIRST_RUN = {"model", "init", *CORPORA, "out", "language", "epochs", "lr", "devi
 
 
 def add_flags(parser: ArgumentParser, flags: Flags, brief: bool = False) -> None:
-    """argparse's own defaults are all None, so that we can tell what was given, and a config file shows through."""
+    """argparse's own defaults are all None, so that we can tell what was given, and a config file can set the rest."""
     sections = {title: parser.add_argument_group(title) for title in SECTIONS}
     for section, declared in flags:
         name = declared.name if "positional" in declared.metadata else flag(declared.name)
         sentence = SUPPRESS if brief and declared.name not in FIRST_RUN else _help(declared)
-        sections[section].add_argument(name, help=sentence, **_parsing(declared))
+        sections[section].add_argument(name, help=sentence, **_argparse_keywords(declared))
 
 
 def _help(declared: Field) -> str:
@@ -141,12 +141,12 @@ def _help(declared: Field) -> str:
     return (declared.metadata["help"] + ending).replace("%", "%%")
 
 
-def _parsing(declared: Field) -> dict[str, Any]:
+def _argparse_keywords(declared: Field) -> dict[str, Any]:
     """What argparse needs to read one flag's value."""
     kind, details, is_list = options.value_type(declared), declared.metadata, options.takes_list(declared)
     if kind is bool:
         return {"action": BooleanOptionalAction}
-    if "choices" in details or declared.name == "model":  # to whose choices a plugin may add
+    if "choices" in details or declared.name == "model":  # a plugin may add to the models
         return {"choices": details.get("choices") or model_names()}
     if "positional" in details:
         count = "+" if is_list else None if declared.default is MISSING else "?"

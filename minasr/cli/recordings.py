@@ -2,7 +2,6 @@
 
 import sys
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from minasr.cli.scores import load_recognizer
 from minasr.cli.text import say, short_path, suggest, table
 from minasr.core.types import UserError
 from minasr.decoding.recognizer import Transcript
-from minasr.decoding.recordings import as_recording, audio_files
+from minasr.decoding.recordings import as_recording
 from minasr.files import write_atomically
 from minasr.options import DecodeOptions, PrepareOptions, TranscribeOptions
-from minasr.transcribe import SUBTITLES, Targets
+from minasr.transcribe import SUBTITLES
 from minasr.utils import human_time, log, plural, warn_no_effect
 
 ALIGNING = ("language", "vad")  # the decoding flags that count with --align and --retime
@@ -26,7 +25,7 @@ ALIGNING = ("language", "vad")  # the decoding flags that count with --align and
 def run_transcribe(arguments: Namespace) -> int:
     options = parsed(arguments, TranscribeOptions)
     formats = transcribe.formats_of(options)
-    out, wanted = _outputs(options, formats)
+    out, wanted = transcribe.plan_outputs(options, formats)
     if not wanted:
         return 0
     _warn_of_unused_flags(arguments, formats)
@@ -76,21 +75,8 @@ def run_transcribe(arguments: Namespace) -> int:
     return 2 if failures else 0
 
 
-def _outputs(options: TranscribeOptions, formats: list[str]) -> tuple[Path | None, list[tuple[Path, Targets]]]:
-    """The folder to write to, if any; and each recording that is to be done, with where its formats go."""
-    paths = [Path("stdin")] if options.audio == ["-"] else audio_files(options.audio)
-    if len(paths) > 1 and (options.align or options.retime):
-        raise UserError("--align and --retime take one recording, the one that the text belongs to.")
-    if len(paths) == 1 and options.audio != ["-"] and not paths[0].is_file():
-        raise UserError(f"{paths[0]} does not exist. Check the path.")
-    out = options.out
-    if not out and (len(formats) > 1 or (len(paths) > 1 and formats[0] not in ("txt", "json", "csv"))):
-        out = Path("subtitles" if set(formats) <= set(SUBTITLES) else "transcripts")
-        log.info("That takes several files, so they go to %s/. --out chooses the folder.", out)
-    return out, transcribe.targets_of(paths, formats, out) if out else [(path, {formats[0]: None}) for path in paths]
-
-
 def _in_order(results: Iterable[tuple[int, Transcript]]) -> Iterator[tuple[int, Transcript]]:
+    """By index, each as soon as those before it have come. Batching finishes them out of order."""
     waiting, wanted = {}, 0
     for index, result in results:
         waiting[index] = result
@@ -137,13 +123,9 @@ def run_prepare(arguments: Namespace) -> int:
     say(f"Wrote {plural(len(rows), 'row')} to {options.out}: {human_time(kept)} of the {human_time(total)} recorded.")
     if by_model := sum(len(result.rows) for result in results if result.by_model):
         say(f"{by_model:,} of them are model-labelled. Correct them by hand, and never validate on them.")
-    seconds, words = dict[str, float](), Counter[str]()
-    for reason, start, end, text in (entry for result in results for entry in result.left_out):
-        seconds[reason] = seconds.get(reason, 0.0) + (end or 0.0) - (start or 0.0)
-        words[reason] += len(text.split())
-    if seconds:
+    if left_out := prepare.left_out_totals(results):
         say(f"Left out, besides music, noise and silence ({options.out.with_suffix(prepare.LISTING)} lists each):")
-        say(table([[reason, human_time(seconds[reason]), plural(words[reason], "word")] for reason in seconds]))
+        say(table([[why, human_time(seconds), plural(words, "word")] for why, (seconds, words) in left_out.items()]))
     if rows:
         suggest("check", options.out)
     elif all(result.by_model for result in results):

@@ -44,7 +44,8 @@ def run_eval(arguments: Namespace) -> int:
     if arguments.nbest and not flags.hypotheses:
         warn_no_effect(["nbest"], "without --hypotheses")
     corpus = open_corpus(flags.data or sample_folder() / "test.jsonl", "test", reading)
-    columns = report.columns_named(flags.by or (), corpus, reading)
+    present = report.column_names(corpus) | {"duration"}  # decoding measures every clip
+    columns = report.columns_named(flags.by or (), present, reading)
 
     with join_world(devices.choose_device(arguments.device or "auto")) as world:
         arguments.device = str(world.device)
@@ -72,7 +73,7 @@ def run_eval(arguments: Namespace) -> int:
 def run_score(arguments: Namespace) -> int:
     flags, reading = parsed(arguments, ScoreFlags), parsed(arguments, ReadOptions)
     references = read_references(flags.references, reading)
-    columns = report.columns_named(flags.by or (), references.clips, reading)
+    columns = report.columns_named(flags.by or (), report.column_names(references.clips), reading)
     sources = [flags.hypotheses, flags.compare] if flags.compare else [flags.hypotheses]
     systems = [read_hypotheses(source, references, reading, flags.hypothesis_column) for source in sources]
     check_outputs(chain(references.clips, *(system.clips for system in systems)), report=flags.report)
@@ -155,7 +156,12 @@ def tables(figures: dict[str, Any]) -> dict[str, list[list[Any]]]:
     found = {}
     for column, groups in figures.get("by", {}).items():
         rows = [
-            [each["value"], each["utterances"], percent(each["wer"]) + span(each["wer_interval"]), percent(each["cer"])]
+            [
+                each["value"],
+                each["utterances"],
+                percent(each["wer"]) + span(each["wer_interval"]),
+                percent(each["cer"]),
+            ]
             for each in groups
         ]
         found[f"By {column}"] = [[column, "clips", "WER", "CER"], *rows]

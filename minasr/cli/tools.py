@@ -19,12 +19,12 @@ from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import open_corpus
 from minasr.files import check_outputs, is_replaceable, replace_folder
 from minasr.lm import build
-from minasr.lm.build import Sentences
 from minasr.models.averaging import average
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained, starting_checkpoint
 from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.records import Clip
+from minasr.text.labels import count_characters
 from minasr.training.corpora import Checker, validation_sources
 from minasr.training.request import check_options, with_model
 from minasr.utils import human_time, plural
@@ -77,12 +77,9 @@ def _describe_corpus(title: str, corpus: Corpus, listed: int) -> None:
 
 
 def _describe_alphabet(corpus: Corpus, checkpoint: Checkpoint) -> None:
-    """The labels' characters as the model would learn them, and those that folding takes out on the way."""
+    """The labels' characters as the model would learn them, and those that normalising drops."""
     fold = getattr(checkpoint.tokenizer, "fold", checkpoint.meta.orthography.normalize)
-    written, kept = Counter[str](), Counter[str]()
-    for clip in corpus:
-        written.update("".join(unicodedata.normalize("NFC", clip.text).split()))
-        kept.update("".join(fold(clip.text).split()))
+    written, kept = count_characters((clip.text for clip in corpus), fold)
     say(f"Alphabet, {plural(len(kept), 'character')}: {_listed(kept)}")
     if lost := Counter({each: times for each, times in (written - kept).items() if not each.isalpha()}):
         where = "labels and scores" if hasattr(checkpoint.tokenizer, "fold") else "scores"
@@ -104,7 +101,7 @@ def run_lm(arguments: Namespace) -> int:
     check_outputs(map(Clip, [*flags.text, *(flags.valid or ())]), out=flags.out)
     valid = open_corpus(flags.valid, "valid", reading) if flags.valid else None
     checkpoint = load_trained(name, language=arguments.language)
-    sentences = Sentences(checkpoint, flags.text, reading, valid or ())
+    sentences = build.Sentences(checkpoint, flags.text, reading, valid or ())
     model = build.estimate(checkpoint, sentences, flags.order)
     hardware, decoding = parsed(arguments, HardwareOptions), given(arguments, DecodeOptions)
     scores = None if valid is None else build.tune(model, checkpoint, valid, hardware, **decoding)

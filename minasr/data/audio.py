@@ -122,7 +122,7 @@ def _to_mono(samples: np.ndarray, clip: Clip) -> np.ndarray:
             raise AudioError(clip, f"it has no channel {max(clip.channels)}; its channels are 0 to {count - 1}")
         samples = samples[:, list(clip.channels)]
     if samples.shape[1] > 1:
-        # A channel that is wired the other way round would cancel the others, so it is turned over.
+        # A channel that is wired the other way round would cancel the others, so it is inverted.
         products = np.cov(samples.T, ddof=0)
         loudest = np.argmax(products.diagonal() >= products.diagonal().max() / 2)
         opposed = products[loudest] < -0.5 * np.sqrt(products[loudest, loudest] * products.diagonal())

@@ -8,7 +8,7 @@ import numpy as np
 from minasr.core.types import SAMPLE_RATE
 from minasr.data import audio
 from minasr.data.corpus import Corpus
-from minasr.data.loader import Random
+from minasr.data.sampler import Random
 from minasr.utils import log
 
 SPEEDS = (0.9, 1.0, 1.1)

@@ -8,7 +8,7 @@ import os
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Corpus(Sequence[Clip]):
         if unpacked[0] != number:
             unpacked = self._unpacked = number, json.loads(zlib.decompress(self._blocks[number]))
         row, seconds = unpacked[1][offset], self.seconds.item(index)
-        row[2] = None if math.isnan(seconds) else seconds
+        row[2] = None if math.isnan(seconds) else seconds  # `Clip.seconds`, which may have been measured since
         return Clip._make([*row, self._fetchers.get(self._rows.item(index))])
 
     def __iter__(self) -> Iterator[Clip]:
@@ -93,7 +93,7 @@ def _checksum(clip: Clip) -> int:
 
 
 def hold_out(corpus: Corpus, share: float | None, seed: int) -> tuple[Corpus, Corpus, str]:
-    """-> training clips, validation clips, and how they were told apart."""
+    """Split a corpus: the training clips, the validation clips, and how they were told apart."""
     if len(corpus) < 2:
         raise UserError("One usable clip is too few to train and validate on. Add more, or give --valid.")
     wanted = share * len(corpus) if share else min(0.1 * len(corpus), MOST_HELD_OUT)
@@ -127,7 +127,7 @@ def into_regions(corpus: Corpus, crop: float) -> Corpus:
                 yield clip._replace(end=clip.end or clip.start + crop)  # in case the length given is too low
                 continue
             edges = np.linspace(clip.start, clip.start + clip.seconds, int(clip.seconds // crop) + 1).tolist()
-            for start, end in zip(edges, edges[1:], strict=False):
+            for start, end in pairwise(edges):
                 yield clip._replace(start=start, end=end, seconds=crop)
 
     return Corpus(regions())

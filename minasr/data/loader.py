@@ -86,7 +86,7 @@ class Loader:
     def labelled(self, indices: list[int], waves: list[np.ndarray], wave: np.ndarray, random: Random) -> Example:
         """`waves` are the clips as they were read, and `wave` is them joined and transformed."""
         clips = [self.clips[index] for index in indices]
-        # The decoded length governs, whatever a header or a manifest said.
+        # The decoded length counts, whatever a header or a manifest said.
         joined = clips[0]._replace(text=" ".join(clip.text for clip in clips).strip(), seconds=len(wave) / SAMPLE_RATE)
         check_duration(joined, self.max_seconds)
         return Example(clips, wave, self.encode(joined))

@@ -18,38 +18,36 @@ from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.corpus import Corpus
 from minasr.data.formats.folders import walk
-from minasr.data.formats.sources import FILE_READERS, open_corpus
-from minasr.data.formats.textfile import format_suffix
+from minasr.data.formats.sources import FILE_READERS, is_plain_text, open_corpus
 from minasr.decoding.recognizer import Recognizer
 from minasr.decoding.scorers import UNKNOWN, is_by_characters, pieces_of, token_name
-from minasr.files import is_stream, write_output
+from minasr.files import write_output
 from minasr.lm import kneser_ney
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import HardwareOptions, ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import Evaluation
 from minasr.scoring.evaluation import score_corpus
-from minasr.text.labels import in_style, style_of
+from minasr.text.labels import commonest, in_style, style_of
 from minasr.training.activation_cache import with_cached_layers
 from minasr.utils import log, plural
+
+CHARACTER_ORDER, SUBWORD_ORDER = 7, 4  # the default lengths of n-grams
+SMALLEST_STEP, MOST_TRIALS = 0.1, 14  # where the search for the weight and the bonus stops
 
 
 def lines_of(source: str, options: ReadOptions) -> Iterator[str]:
     """A text file has a sentence or a paragraph on each line. Of a corpus, only the labels are read."""
     path = Path(source).expanduser()
-    if path.is_dir() and not is_corpus_folder(path):
-        if not (files := [file for file in walk(path) if file.suffix.lower() in (".txt", ".srt", ".vtt")]):
-            raise UserError(f"{path} has no text files in it, and is no corpus. Check the path.")
-        return chain.from_iterable(read_lines(file, options.encoding, options.tier) for file in files)
-    if (path.is_file() or is_stream(path)) and format_suffix(path) not in FILE_READERS:
+    files = walk(path) if path.is_dir() else []
+    is_corpus = any(file.suffix.lower() in {*AUDIO_SUFFIXES, *FILE_READERS} or file.name == "wav.scp" for file in files)
+    if path.is_dir() and not is_corpus:
+        if not (texts := [file for file in files if file.suffix.lower() in (".txt", ".srt", ".vtt")]):
+            raise UserError(f"{path} has no text files in it, and is not a corpus. Check the path.")
+        return chain.from_iterable(read_lines(file, options.encoding, options.tier) for file in texts)
+    if is_plain_text(path):
         return read_lines(path, options.encoding, options.tier)
     return (clip.text for clip in open_corpus(source, "train", replace(options, needs_audio=False)))
-
-
-def is_corpus_folder(folder: Path) -> bool:
-    return any(
-        file.suffix.lower() in {*AUDIO_SUFFIXES, *FILE_READERS} or file.name == "wav.scp" for file in walk(folder)
-    )
 
 
 class Sentences:
@@ -69,8 +67,7 @@ class Sentences:
             yield from self._tokens(source)
         if words := self.unspellable:
             count = plural(words.total(), "word")
-            commonest = ", ".join(f"{word!r} ({times})" for word, times in words.most_common(8))
-            log.warning("Leaving out %s that the model cannot write, such as %s.", count, commonest)
+            log.warning("Leaving out %s that the model cannot write, such as %s.", count, commonest(words))
         if leaked := [clip for clip in self.valid if basic(clip.text) in self.leaked]:
             count = plural(len(leaked), "validation sentence")
             listed = "".join(f"\n  {clip.where}: {clip.text[:100]}" for clip in leaked)
@@ -90,7 +87,7 @@ class Sentences:
             yield from filter(None, self._encoded(in_style(line, style, letters) if restyles else line))
 
     def _look_for_leaks(self, line: str) -> None:
-        """A line may be a paragraph, with a validation sentence inside it. A word or two count only alone."""
+        """Find the validation sentences inside a line. One of under three words counts only if it is the whole line."""
         words = basic(line).split() if self._valid_by_start else []
         starts = {tuple(words[:3]), *zip(words, words[1:], words[2:], strict=False)}
         for start in starts & self._valid_by_start.keys():
@@ -112,12 +109,10 @@ class Sentences:
         return [encode(" ".join(part)) for part in parts]
 
 
-CHARACTER_ORDER, SUBWORD_ORDER = 7, 4
-SMALLEST_STEP, MOST_TRIALS = 0.1, 14
-
-
 @dataclass
 class LanguageModel:
+    """The text of an ARPA file, and the weight and insertion bonus to use it with in shallow fusion."""
+
     arpa: str
     order: int
     ngrams: int
@@ -132,7 +127,7 @@ class LanguageModel:
 
 
 def estimate(checkpoint: Checkpoint, sentences: Iterable[list[int]], order: int | None) -> LanguageModel:
-    """With the usual weight and bonus."""
+    """An n-gram model of the sentences, with the default weight and bonus."""
     if not checkpoint.family.needs_text:
         source = checkpoint.files.source
         raise UserError(f"{source} has no tokens yet. Fine-tune it first: train --model ctc --init ...")
@@ -150,17 +145,17 @@ def estimate(checkpoint: Checkpoint, sentences: Iterable[list[int]], order: int 
     if model is None:
         raise UserError("The text holds nothing that this model can write. Check that it is of its language.")
     arpa, ngrams = "".join(kneser_ney.arpa_lines(model, names)), sum(len(each.keys) for each in model.orders)
-    weight = usual_weight(by_characters)
-    return LanguageModel(arpa, order, ngrams, by_characters, weight, usual_bonus(weight, by_characters))
+    weight = default_weight(by_characters)
+    return LanguageModel(arpa, order, ngrams, by_characters, weight, default_bonus(weight, by_characters))
 
 
-def usual_weight(by_characters: bool) -> float:
+def default_weight(by_characters: bool) -> float:
     """A model that writes subwords has learnt much of the language itself, and needs less help."""
     return 0.6 if by_characters else 0.4
 
 
-def usual_bonus(weight: float, by_characters: bool) -> float:
-    """A model charges about 2 for a character, and more for a subword. Without a bonus, words would be left out."""
+def default_bonus(weight: float, by_characters: bool) -> float:
+    """The insertion bonus. Each token lowers the log probability (a character, by about 2), which favours deletions."""
     return round(weight * (1.5 if by_characters else 3.0), 3)
 
 
@@ -196,13 +191,13 @@ def ranking(result: Evaluation) -> tuple[float, float]:
 def best_settings(error_rate: Callable[[float, float], Any], by_characters: bool) -> tuple[float, float]:
     """A compass search: move while a neighbour is better, and then take smaller steps.
 
-    The bonus is searched as a multiple of its usual size for the weight, since the two rise and fall together.
+    The bonus is searched as a multiple of its default for the weight, since the two rise and fall together.
     """
 
     def settings(point: tuple[float, float]) -> tuple[float, float]:
-        return point[0], round(point[1] * usual_bonus(point[0], by_characters), 3)
+        return point[0], round(point[1] * default_bonus(point[0], by_characters), 3)
 
-    best, step = (usual_weight(by_characters), 1.0), 0.2
+    best, step = (default_weight(by_characters), 1.0), 0.2
     tried = {best: error_rate(*settings(best))}
     while step >= SMALLEST_STEP and len(tried) < MOST_TRIALS:
         weight, multiple = best

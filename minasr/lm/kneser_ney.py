@@ -16,22 +16,22 @@ import numpy as np
 from minasr.decoding import scorers
 from minasr.files import FORMAT_VERSION
 
-START, END, FIRST_TOKEN = 0, 1, 2  # the two that frame a sentence come before the checkpoint's tokens
+START, END, FIRST_TOKEN = 0, 1, 2  # ids: <s> and </s> come first, and the checkpoint's tokens follow
 TOKENS_AT_ONCE = 4_000_000
 MOST_NGRAMS = 2_000_000  # rare ones are pruned to stay within this, so that the model loads in seconds
 
 
-class Table(NamedTuple):
-    """The n-grams of one order."""
+class Counts(NamedTuple):
+    """The n-grams of one order, with their counts."""
 
     keys: np.ndarray  # sorted
     counts: np.ndarray  # how often each occurs
-    adjusted: np.ndarray  # below the highest order, how many different tokens come before it
+    adjusted: np.ndarray  # below the highest order, its continuation count: how many different tokens come before it
 
 
 @dataclass
 class Ngrams:
-    """The same with their probabilities, as an ARPA file has them."""
+    """The n-grams of one order with their probabilities, as an ARPA file has them."""
 
     keys: np.ndarray
     probs: np.ndarray
@@ -55,11 +55,11 @@ def estimate(sentences: Iterable[Sequence[int]], vocabulary_size: int, order: in
     if not len(keys):
         return None
     tables = _all_orders(keys, counts, order, bits)
-    least = _least_count(tables)
+    threshold = _pruning_threshold(tables)
     model = Model([], 0.0, bits)
     for n, table in enumerate(tables, 1):
         # Each n-gram gives up a little of its count, and one that is pruned all of it, to the order below.
-        kept = (table.counts >= least) | (n == 1)
+        kept = (table.counts >= threshold) | (n == 1)
         contexts, context_of = np.unique(table.keys >> np.uint64(bits), return_inverse=True)
         totals = np.bincount(context_of, table.adjusted)
         discounted = kept * (table.adjusted - _discounts(table.adjusted)) / totals[context_of]
@@ -68,7 +68,7 @@ def estimate(sentences: Iterable[Sequence[int]], vocabulary_size: int, order: in
         if n == 1:
             model = model._replace(unknown_prob=float(left_over[0]) / (vocabulary_size + 1))
             probs = discounted + model.unknown_prob
-            keys, probs = np.append(np.uint64(START), keys), np.append(0.0, probs)  # which is only ever a context
+            keys, probs = np.append(np.uint64(START), keys), np.append(0.0, probs)  # <s> is only ever a context
         else:
             lower = model.orders[-1]
             lower_probs = lower.probs[lower.keys.searchsorted(_suffix(keys, n - 1, bits))]
@@ -86,9 +86,9 @@ def _suffix(keys: np.ndarray, tokens: int, bits: int) -> np.ndarray:
 
 
 def _count(sentences: Iterable[Sequence[int]], order: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """The highest order's n-grams. A sentence has enough starts before it for every token to end one."""
+    """The highest order's n-grams. Each sentence is padded with <s>, so that every token ends an n-gram."""
     keys, counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
-    for tokens in _in_portions(sentences, order):
+    for tokens in _in_chunks(sentences, order):
         ngrams = np.zeros(len(tokens) - order + 1, np.uint64)
         for place in range(order):
             ngrams = ngrams << np.uint64(bits) | tokens[place : place + len(ngrams)]
@@ -97,15 +97,15 @@ def _count(sentences: Iterable[Sequence[int]], order: int, bits: int) -> tuple[n
     return keys, counts
 
 
-def _in_portions(sentences: Iterable[Sequence[int]], order: int) -> Iterator[np.ndarray]:
-    portion, starts, end = array("i"), [START - FIRST_TOKEN] * (order - 1), END - FIRST_TOKEN
+def _in_chunks(sentences: Iterable[Sequence[int]], order: int) -> Iterator[np.ndarray]:
+    chunk, starts, end = array("i"), [START - FIRST_TOKEN] * (order - 1), END - FIRST_TOKEN
     for sentence in sentences:
-        portion.extend([*starts, *sentence, end])
-        if len(portion) >= TOKENS_AT_ONCE:
-            yield (np.array(portion) + FIRST_TOKEN).astype(np.uint64)
-            portion = array("i")
-    if portion:
-        yield (np.array(portion) + FIRST_TOKEN).astype(np.uint64)
+        chunk.extend([*starts, *sentence, end])
+        if len(chunk) >= TOKENS_AT_ONCE:
+            yield (np.array(chunk) + FIRST_TOKEN).astype(np.uint64)
+            chunk = array("i")
+    if chunk:
+        yield (np.array(chunk) + FIRST_TOKEN).astype(np.uint64)
 
 
 def _summed(keys: np.ndarray, *values: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -116,22 +116,22 @@ def _summed(keys: np.ndarray, *values: np.ndarray) -> tuple[np.ndarray, ...]:
     return keys[firsts], *(np.add.reduceat(each[order], firsts) for each in values)
 
 
-def _all_orders(keys: np.ndarray, counts: np.ndarray, order: int, bits: int) -> list[Table]:
+def _all_orders(keys: np.ndarray, counts: np.ndarray, order: int, bits: int) -> list[Counts]:
     """Kneser and Ney's idea: a lower order matters only in a new context, so it counts contexts and not occurrences.
 
     Nothing can come before a sentence's start, so n-grams that begin with it keep their true counts.
     """
-    tables, adjusted = list[Table](), counts
+    tables, adjusted = list[Counts](), counts
     for n in range(order, 1, -1):
         suffixes = _suffix(keys, n - 1, bits)
-        has_two_starts = suffixes >> np.uint64((n - 2) * bits) == START  # so it stands for its suffix
-        tables.append(Table(keys[~has_two_starts], counts[~has_two_starts], adjusted[~has_two_starts]))
+        has_two_starts = suffixes >> np.uint64((n - 2) * bits) == START  # padding, which makes it a shorter n-gram
+        tables.append(Counts(keys[~has_two_starts], counts[~has_two_starts], adjusted[~has_two_starts]))
         keys, counts, adjusted = _summed(suffixes, counts, np.where(has_two_starts, counts, 1))
-    return [Table(keys, counts, adjusted), *reversed(tables)]
+    return [Counts(keys, counts, adjusted), *reversed(tables)]
 
 
-def _least_count(tables: list[Table]) -> int:
-    """An n-gram's parts occur at least as often as it does, so pruning by this leaves none without them."""
+def _pruning_threshold(tables: list[Counts]) -> int:
+    """An n-gram's parts occur at threshold as often as it does, so pruning by this leaves none without them."""
     counts = np.concatenate([table.counts for table in tables])
     return 1 if len(counts) <= MOST_NGRAMS else int(np.partition(counts, -MOST_NGRAMS - 1)[-MOST_NGRAMS - 1]) + 1
 

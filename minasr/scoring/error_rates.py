@@ -1,10 +1,10 @@
-"""Word and character errors: a clip's, a corpus's, and how far they would move on another sample of clips.
+"""Word and character error rates: of a clip, of a corpus, and how far they would move on another sample of clips.
 
 The intervals follow Bisani and Ney, 2004, "Bootstrap Estimates for Confidence Intervals in ASR Performance Evaluation".
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -19,20 +19,12 @@ from minasr.text.normalizers import Orthography, characters_of, get_normalizer, 
 from minasr.text.repetition import is_loop
 from minasr.utils import warn_no_effect
 
-DRAWS = 2000  # of the bootstrap
-
-
-def capped_count(errors: Errors) -> int:
-    return min(errors.count, max(errors.length, 1))
-
-
-def capped_rate(clips: Sequence[Errors]) -> float:
-    """The error rate if no clip can be more than wholly wrong. One loop can add hundreds of errors otherwise."""
-    return sum(map(capped_count, clips)) / max(total(clips).length, 1)
+BOOTSTRAP_DRAWS = 2000
+USUAL = Orthography()  # with no --letters or --keep-case
 
 
 @dataclass
-class Scored:
+class ClipScore:
     """One clip's result."""
 
     clip: Clip  # with the length that was decoded
@@ -40,7 +32,7 @@ class Scored:
     normalized: tuple[str, str]  # the reference and the hypothesis, as they were compared
     words: Errors
     characters: Errors
-    alternatives: list[Any]
+    alternatives: list[Any]  # the rest of the n-best list
 
     @property
     def looped(self) -> bool:
@@ -57,17 +49,13 @@ class Scored:
 
 
 def score_clip(
-    clip: Clip,
-    hypothesis: str,
-    normalizer: str,
-    alternatives: Sequence[Any] = (),
-    orthography: Orthography | None = None,
-) -> Scored:
-    normalize = orthography.normalize if orthography and normalizer == "basic" else get_normalizer(normalizer)
+    clip: Clip, hypothesis: str, normalizer: str, alternatives: Sequence[Any] = (), orthography: Orthography = USUAL
+) -> ClipScore:
+    normalize = orthography.normalize if normalizer == "basic" else get_normalizer(normalizer)
     expected, written = normalize(clip.text), normalize(hypothesis)
     words = count_errors(expected.split(), written.split())
     characters = count_errors(characters_of(expected), characters_of(written))
-    return Scored(clip, hypothesis, (expected, written), words, characters, list(alternatives))
+    return ClipScore(clip, hypothesis, (expected, written), words, characters, list(alternatives))
 
 
 def aligned_words(reference: str, hypothesis: str) -> list[tuple[str, str]]:
@@ -80,41 +68,9 @@ def aligned_words(reference: str, hypothesis: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def _bootstrap(errors: np.ndarray, lengths: np.ndarray) -> tuple[float, float]:
-    """The middle 95% of the error rates of clips that are drawn with replacement."""
-    # Many clips have the same two counts, so drawing how often each pair comes up is far quicker.
-    pairs, counts = np.unique(np.stack([errors, lengths], axis=1), axis=0, return_counts=True)
-    sums = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), DRAWS) @ pairs  # (draws, 2)
-    low, high = np.percentile(sums[:, 0] / np.maximum(sums[:, 1], 1), [2.5, 97.5]).tolist()
-    return low, high
-
-
-def interval(clips: Sequence[Errors]) -> tuple[float, float] | None:
-    """The 95% bootstrap interval of the error rate. One clip is too few to give one."""
-    if len(clips) < 2:
-        return None
-    return _bootstrap(*np.array([(clip.count, clip.length) for clip in clips]).T)
-
-
-@dataclass(frozen=True)
-class Difference:
-    value: float  # the first system's rate minus the second's
-    interval: tuple[float, float]
-    real: bool  # whether the interval leaves out zero
-
-
-def paired_difference(first: Sequence[Errors], second: Sequence[Errors]) -> Difference:
-    """Both systems get the same clips in each draw, so a hard clip counts against neither."""
-    gaps, lengths = np.array([(a.count - b.count, a.length) for a, b in zip(first, second, strict=True)]).T
-    low, high = _bootstrap(gaps, lengths)
-    # With under six clips that differ, even a clean sweep happens by chance more than one time in twenty.
-    real = (low > 0 or high < 0) and np.count_nonzero(gaps) >= 6
-    return Difference(float(gaps.sum() / max(lengths.sum(), 1)), (low, high), bool(real))
-
-
 @dataclass
 class Evaluation:
-    """Error rates are fractions."""
+    """A corpus's result. Error rates are fractions."""
 
     wer: float
     cer: float
@@ -132,8 +88,8 @@ class Evaluation:
     looped: int  # clips whose transcript is a repetition loop
     wer_without_loops: float | None  # of the other clips; None if they hold no words
     cer_without_loops: float | None
-    rows: list[Scored] = field(repr=False)
-    orthography: Orthography = Orthography()  # which the basic normaliser follows
+    rows: list[ClipScore] = field(repr=False)
+    orthography: Orthography = USUAL  # the spelling that the basic normaliser keeps
 
     @property
     def references(self) -> list[str]:
@@ -157,11 +113,12 @@ class Evaluation:
         """ "cer" for languages written without spaces, where a word means little. Otherwise "wer"."""
         return "cer" if written_without_spaces("".join(self.references[:200])) else "wer"
 
-    def rescored(self, normalizer: str, orthography: Orthography | None = None) -> "Evaluation":
+    def rescored(self, normalizer: str) -> "Evaluation":
         """The same transcripts under another normaliser, with no decoding."""
-        orthography = self.orthography if orthography is None else orthography
-        rows = [score_clip(row.clip, row.hypothesis, normalizer, row.alternatives, orthography) for row in self.rows]
-        return replace(totalled(rows, normalizer, self.skipped, self.decode_seconds), orthography=orthography)
+        rows = [
+            score_clip(row.clip, row.hypothesis, normalizer, row.alternatives, self.orthography) for row in self.rows
+        ]
+        return totalled(rows, normalizer, self.orthography, self.skipped, self.decode_seconds)
 
     def as_dict(self) -> dict[str, Any]:
         names = [name for name in self.__dataclass_fields__ if name not in ("rows", "orthography")]
@@ -169,37 +126,14 @@ class Evaluation:
         return figures | (asdict(self.orthography) if self.orthography else {})
 
 
-def score(
-    references: Sequence[str],
-    hypotheses: Sequence[str],
-    normalizer: str = "basic",
-    *,
-    letters: str = "",
-    keep_case: bool = False,
+def totalled(
+    rows: list[ClipScore],
+    normalizer: str,
+    orthography: Orthography = USUAL,
+    skipped: int = 0,
+    decode_seconds: float = 0.0,
 ) -> Evaluation:
-    """The error rates of any system's transcripts, given as two lists of text in the same order."""
-    if isinstance(references, str) and isinstance(hypotheses, str):
-        references, hypotheses = [references], [hypotheses]
-    if isinstance(references, str) or isinstance(hypotheses, str) or len(references) != len(hypotheses):
-        raise UserError("score needs a list of references, and a list with one hypothesis for each.")
-    if not all(isinstance(text, str) for text in (*references, *hypotheses)):
-        raise UserError('Every reference and hypothesis must be text. Write "" for an empty one.')
-    pairs = zip((Clip("", text) for text in references), hypotheses, strict=True)
-    return score_pairs(pairs, normalizer, Orthography(letters, keep_case))
-
-
-def score_pairs(pairs: Iterable[tuple[Clip, str]], normalizer: str, orthography: Orthography) -> Evaluation:
-    warn_of_idle_orthography(normalizer, orthography)
-    rows = [score_clip(clip, hypothesis, normalizer, (), orthography) for clip, hypothesis in pairs]
-    return replace(totalled(rows, normalizer), orthography=orthography)
-
-
-def warn_of_idle_orthography(normalizer: str | None, orthography: Orthography) -> None:
-    if normalizer not in (None, "basic"):
-        warn_no_effect([name for name, value in asdict(orthography).items() if value], f"on {normalizer} scores")
-
-
-def totalled(rows: list[Scored], normalizer: str, skipped: int = 0, decode_seconds: float = 0.0) -> Evaluation:
+    """A corpus's rate is all its errors over all its words, and not the mean of its clips' rates."""
     words = total(row.words for row in rows)
     characters = total(row.characters for row in rows)
     if not words.length:
@@ -225,4 +159,78 @@ def totalled(rows: list[Scored], normalizer: str, skipped: int = 0, decode_secon
         wer_without_loops=other_words.rate if other_words.length else None,
         cer_without_loops=other_characters.rate if other_words.length else None,
         rows=rows,
+        orthography=orthography,
     )
+
+
+def capped_count(errors: Errors) -> int:
+    """A clip's errors, but no more than its reference has words or characters."""
+    return min(errors.count, max(errors.length, 1))
+
+
+def capped_rate(clips: Sequence[Errors]) -> float:
+    """The error rate if no clip can be more than wholly wrong. One loop can add hundreds of errors otherwise."""
+    return sum(map(capped_count, clips)) / max(total(clips).length, 1)
+
+
+def score(
+    references: Sequence[str],
+    hypotheses: Sequence[str],
+    normalizer: str = "basic",
+    *,
+    letters: str = "",
+    keep_case: bool = False,
+) -> Evaluation:
+    """The error rates of any system's transcripts, given as two lists of text in the same order."""
+    if isinstance(references, str) and isinstance(hypotheses, str):
+        references, hypotheses = [references], [hypotheses]
+    if isinstance(references, str) or isinstance(hypotheses, str) or len(references) != len(hypotheses):
+        raise UserError("score needs a list of references, and a list with one hypothesis for each.")
+    if not all(isinstance(text, str) for text in (*references, *hypotheses)):
+        raise UserError('Every reference and hypothesis must be text. Write "" for an empty one.')
+    pairs = zip((Clip("", text) for text in references), hypotheses, strict=True)
+    return score_pairs(pairs, normalizer, Orthography(letters, keep_case))
+
+
+def score_pairs(pairs: Iterable[tuple[Clip, str]], normalizer: str, orthography: Orthography) -> Evaluation:
+    warn_of_idle_orthography(normalizer, orthography)
+    rows = [score_clip(clip, hypothesis, normalizer, (), orthography) for clip, hypothesis in pairs]
+    return totalled(rows, normalizer, orthography)
+
+
+def warn_of_idle_orthography(normalizer: str | None, orthography: Orthography) -> None:
+    if normalizer not in (None, "basic"):
+        warn_no_effect([name for name, value in asdict(orthography).items() if value], f"on {normalizer} scores")
+
+
+def interval(clips: Sequence[Errors]) -> tuple[float, float] | None:
+    """The 95% bootstrap interval of the error rate. One clip is too few to give one."""
+    if len(clips) < 2:
+        return None
+    return _bootstrap(*np.array([(clip.count, clip.length) for clip in clips]).T)
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: float  # the first system's rate minus the second's
+    interval: tuple[float, float]
+    real: bool  # whether the interval leaves out zero
+
+
+def paired_difference(first: Sequence[Errors], second: Sequence[Errors]) -> Difference:
+    """Both systems get the same clips in each draw, so a hard clip counts against neither."""
+    gaps, lengths = np.array([(a.count - b.count, a.length) for a, b in zip(first, second, strict=True)]).T
+    low, high = _bootstrap(gaps, lengths)
+    # With under six clips that differ, even a clean sweep happens by chance more than one time in twenty.
+    real = (low > 0 or high < 0) and np.count_nonzero(gaps) >= 6
+    return Difference(float(gaps.sum() / max(lengths.sum(), 1)), (low, high), bool(real))
+
+
+def _bootstrap(errors: np.ndarray, lengths: np.ndarray) -> tuple[float, float]:
+    """The middle 95% of the error rates of clips that are drawn with replacement."""
+    # Many clips have the same (errors, length), so it is far quicker to draw how often each such pair comes up.
+    pairs, counts = np.unique(np.stack([errors, lengths], axis=1), axis=0, return_counts=True)
+    draws = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), BOOTSTRAP_DRAWS)  # (draws, pairs)
+    sums = draws @ pairs  # (draws, 2): each draw's errors and length
+    low, high = np.percentile(sums[:, 0] / np.maximum(sums[:, 1], 1), [2.5, 97.5]).tolist()
+    return low, high

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -57,7 +56,7 @@ def evaluate(
 def orthography_for(
     asr: Recognizer, normalizer: str | None, letters: str | None, keep_case: bool | None
 ) -> Orthography:
-    """What is given, or else what the checkpoint remembers."""
+    """--letters and --keep-case as they were given, or else as the model was trained."""
     warn_of_idle_orthography(normalizer, Orthography(letters or "", bool(keep_case)))
     own = asr.checkpoint.meta.orthography
     return Orthography(own.letters if letters is None else letters, own.keep_case if keep_case is None else keep_case)
@@ -82,58 +81,58 @@ def score_corpus(
     began, unusable = time.perf_counter(), Unusable()
     problems, _ = measure(corpus, decode="none")
     clips = list(unusable.remove_from(corpus, problems))
-    if len(unusable.rows) > max_unusable * len(corpus):
+    if len(unusable.rows) > max_unusable * len(corpus):  # stop now, and not after decoding the rest
         unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
 
-    stand_ins = asr.decoder.stand_in_languages(clips, options.language)
-    mine = _decode(asr, clips, stand_ins, _own_share(clips, world), options)
+    fallbacks = asr.decoder.stand_in_languages(clips, options.language)
+    mine = _decode(asr, clips, fallbacks, _indices_for_rank(clips, world), options)
     shares = world.gather(list(takewhile(lambda _: not interrupted(), mine)))
-    results = sorted(_Outcome(*result) for share in shares for result in share)
+    results = sorted(_ClipResult(*result) for share in shares for result in share)
     decode_seconds = time.perf_counter() - began
     if len(results) < len(clips):
         raise InterruptedError
 
     for result in results:
-        if result.fault:
-            unusable.add(clips[result.clip], result.fault)
+        if result.audio_error:
+            unusable.add(clips[result.number], result.audio_error)
     unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
-    results = [result for result in results if not result.fault]
+    results = [result for result in results if not result.audio_error]
     if warn:
-        _warn_of_oddities(clips, results)
-        for language, stand_in in stand_ins.items():
-            log.warning("The model has no language %r, so those rows are decoded as %r.", language, stand_in)
+        _warn_of_suspect_rows(clips, results)
+        for language, fallback in fallbacks.items():
+            log.warning("The model has no language %r, so those rows are decoded as %r.", language, fallback)
 
     languages = [each.language for each in results]
     normalizer = normalizer or asr.family.default_normalizer(asr.checkpoint, languages, options.task)
-    rows = [
-        score_clip(clips[each.clip]._replace(seconds=each.seconds), each.text, normalizer, each.runners_up, orthography)
-        for each in results
-    ]
-    return replace(totalled(rows, normalizer, len(unusable.rows), decode_seconds), orthography=orthography)
+    rows = []
+    for result in results:
+        clip = clips[result.number]._replace(seconds=result.seconds)
+        rows.append(score_clip(clip, result.text, normalizer, result.alternatives, orthography))
+    return totalled(rows, normalizer, orthography, len(unusable.rows), decode_seconds)
 
 
-def _own_share(clips: list[Clip], world: World) -> list[int]:
-    """Ranks take clips in turn; or runs of them from shards, where neighbours are read together."""
-    run = min(audio.CHUNK_ROWS, math.ceil(len(clips) / world.size)) if clips and clips[0].embedded else 1
-    return [index for index in range(len(clips)) if index // run % world.size == world.rank]
+def _indices_for_rank(clips: list[Clip], world: World) -> list[int]:
+    """The clips that this rank decodes: every nth; or from shards every nth chunk, since a chunk is read whole."""
+    chunk = min(audio.CHUNK_ROWS, math.ceil(len(clips) / world.size)) if clips and clips[0].embedded else 1
+    return [index for index in range(len(clips)) if index // chunk % world.size == world.rank]
 
 
-class _Outcome(NamedTuple):
-    """One clip's outcome, as plain data that can travel between ranks."""
+class _ClipResult(NamedTuple):
+    """One decoded clip, as plain data that can travel between ranks."""
 
-    clip: int
-    fault: str | None  # why its audio could not be read
+    number: int  # the clip's index
+    audio_error: str | None  # why its audio could not be read
     seconds: float
     text: str
     language: str | None
     warnings: list[str]
-    runners_up: list[Any]
+    alternatives: list[Any]
 
 
 def _decode(
-    asr: Recognizer, clips: list[Clip], stand_ins: dict[str, str], indices: list[int], options: DecodeOptions
-) -> Iterator[_Outcome]:
-    seconds, faults = dict[int, float](), dict[int, str]()
+    asr: Recognizer, clips: list[Clip], fallbacks: dict[str, str], indices: list[int], options: DecodeOptions
+) -> Iterator[_ClipResult]:
+    seconds, audio_errors = dict[int, float](), dict[int, str]()
 
     def stream(index: int) -> Iterator[np.ndarray]:
         samples = 0
@@ -142,23 +141,23 @@ def _decode(
                 samples += len(block)
                 yield block
         except audio.AudioError as error:
-            faults[index] = error.reason
+            audio_errors[index] = error.reason
             raise
         seconds[index] = samples / SAMPLE_RATE
 
-    languages = [stand_ins.get(clip.language or "", clip.language) for clip in clips]
+    languages = [fallbacks.get(clip.language or "", clip.language) for clip in clips]
     recordings = [Recording(partial(stream, at), clips[at].seconds or 0.0, languages[at]) for at in indices]
     for place, found in asr.decode(recordings, options, "Decoding"):
         index = indices[place]
-        if found.error and index not in faults:
+        if found.error and index not in audio_errors:
             raise UserError(found.error)
         details = found.language, found.warnings, found.alternatives[1:]
-        yield _Outcome(index, faults.get(index), seconds.get(index, 0.0), found.text, *details)
+        yield _ClipResult(index, audio_errors.get(index), seconds.get(index, 0.0), found.text, *details)
 
 
-def _warn_of_oddities(clips: list[Clip], results: list[_Outcome]) -> None:
+def _warn_of_suspect_rows(clips: list[Clip], results: list[_ClipResult]) -> None:
     if flagged := [result for result in results if result.warnings]:
-        where, warning = clips[flagged[0].clip].where, flagged[0].warnings[0]
+        where, warning = clips[flagged[0].number].where, flagged[0].warnings[0]
         log.warning("Decoding flagged %s. The first is %s: %s.", plural(len(flagged), "transcript"), where, warning)
     warn_of_model_labels(clips)
     if blank := [clip for clip in clips if not clip.text]:

@@ -18,7 +18,7 @@ from minasr.data.decoders import soundfile
 from minasr.data.formats.rows import role_of
 from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.scoring.error_rates import Scored, aligned_words, interval
+from minasr.scoring.error_rates import ClipScore, aligned_words, interval
 from minasr.text.normalizers import characters_of
 from minasr.utils import plural
 
@@ -29,60 +29,8 @@ DURATION_EDGES = (2, 5, 10, 20, 30)
 _DURATION_NAMES = ("under 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 to 30 s", "over 30 s")
 
 
-def _short(value: object, limit: int = MAX_CHARACTERS) -> str:
-    text = str(value)
-    return text if len(text) <= limit else text[:limit] + "…"
-
-
-def _mp3(clip: Clip) -> str:
-    """The start of the clip, in base 64."""
-    file = io.BytesIO()
-    end = min(clip.end or float("inf"), clip.start + MAX_CLIP_SECONDS)
-    soundfile.write(file, audio.read(clip._replace(end=end)).clip(-1, 1), SAMPLE_RATE, format="MP3")
-    return base64.b64encode(file.getvalue()).decode()
-
-
-def _entries(rows: Sequence[Scored]) -> Iterator[tuple[Scored, list[tuple[str, str]], str, str]]:
-    """Each row with its aligned words, its sound, and a note on the sound."""
-    audio_bytes = 0
-    for row in rows:
-        sound, note = "", "No audio, to keep the page small."
-        if audio_bytes < MAX_AUDIO_BYTES:
-            try:
-                sound = _mp3(row.clip)
-                note = f"the first {MAX_CLIP_SECONDS} s" if (row.clip.seconds or 0) > MAX_CLIP_SECONDS else ""
-            except (UserError, soundfile.LibsndfileError):
-                note = "The audio could not be read."
-        audio_bytes += len(sound)
-        yield row, aligned_words(*row.normalized), sound, note
-
-
-def render(
-    headline: Sequence[str],
-    tables: dict[str, list[list[Any]]],
-    rows: Sequence[Scored],
-    by_characters: bool,
-    compared: Sequence[Scored] = (),
-) -> str:
-    """`tables` maps a title to its rows, of which the first is the header. `compared` are another system's `rows`."""
-
-    def severity(row: Scored) -> tuple[int, float]:
-        errors = row.characters if by_characters else row.words
-        return errors.count, errors.rate
-
-    wrong = sorted((row for row in rows if row.words.count), key=severity, reverse=True)
-    others = {id(row): other for row, other in zip(rows, compared, strict=False)}
-    clips = ((entry, others.get(id(entry[0]))) for entry in _entries(wrong[:MAX_CLIPS]))
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("minasr", "scoring"), autoescape=True)
-    templates.filters["short"] = _short
-    templates.globals |= {"plural": plural, "basename": os.path.basename}
-    templates.globals |= {"max_clips": MAX_CLIPS, "max_words": MAX_WORDS, "max_groups": MAX_GROUPS}
-    return templates.get_template("report.html").render(
-        headline=headline, tables=tables, clips=clips, wrong=len(wrong), total=len(rows)
-    )
-
-
-def _cells(clip: Clip) -> dict[str, str | None]:
+def _groups_of(clip: Clip) -> dict[str, str | None]:
+    """The clip's group under each column that --by can name."""
     duration = None if clip.seconds is None else _DURATION_NAMES[bisect(DURATION_EDGES, clip.seconds)]
     others = {name.casefold(): value for name, value in (clip.columns or {}).items()}
     return {**others, "speaker": clip.speaker, "language": clip.language, "duration": duration}
@@ -90,29 +38,28 @@ def _cells(clip: Clip) -> dict[str, str | None]:
 
 def column_names(clips: Iterable[Clip]) -> set[str]:
     """The columns that have a value in some row."""
-    return {name for clip in clips for name, value in _cells(clip).items() if value}
+    return {name for clip in clips for name, value in _groups_of(clip).items() if value}
 
 
-def columns_named(wanted: Iterable[str], clips: Iterable[Clip], options: ReadOptions) -> list[str]:
-    """A column also goes by the role that the reader gave it: client_id, say, was read as the speaker."""
-    names = column_names(clips) if wanted else set()
+def columns_named(wanted: Iterable[str], names: set[str], options: ReadOptions) -> list[str]:
+    """The `names` that --by means. A column also goes by its role: client_id, say, was read as the speaker."""
     columns = {name: name.casefold() if name.casefold() in names else role_of(name, options) or "" for name in wanted}
     if unknown := [name for name, column in columns.items() if column not in names]:
         raise UserError(f"The corpus has no column {unknown[0]!r} to group by. It has: {', '.join(sorted(names))}.")
     return list(columns.values())
 
 
-def breakdown(rows: Sequence[Scored], columns: list[str], most_confusions: int, unit: str | None) -> dict[str, Any]:
-    """Where the errors are, as far as that was asked for."""
+def breakdown(rows: Sequence[ClipScore], columns: list[str], most_confusions: int, unit: str | None) -> dict[str, Any]:
+    """The figures of --by and --confusions."""
     figures = {"by": {column: by_column(rows, column) for column in columns}} if columns else {}
     return figures | ({"confusions": confusions(rows, most_confusions, unit)} if most_confusions else {})
 
 
-def by_column(rows: Sequence[Scored], column: str) -> list[dict[str, Any]]:
+def by_column(rows: Sequence[ClipScore], column: str) -> list[dict[str, Any]]:
     """Each group's scores: durations in order, and anything else worst first."""
     groups = defaultdict(list)
     for row in rows:
-        groups[_cells(row.clip).get(column) or "(empty)"].append(row)
+        groups[_groups_of(row.clip).get(column) or "(empty)"].append(row)
     results: list[dict[str, Any]] = [
         {
             "value": value,
@@ -128,10 +75,10 @@ def by_column(rows: Sequence[Scored], column: str) -> list[dict[str, Any]]:
     return sorted(results, key=lambda result: -result["wer"])
 
 
-def confusions(rows: Sequence[Scored], count: int, unit: str | None = None) -> list[dict[str, Any]]:
+def confusions(rows: Sequence[ClipScore], count: int, unit: str | None = None) -> list[dict[str, Any]]:
     """The commonest errors in words or characters. A deletion has no hypothesis, and an insertion no reference."""
 
-    def aligned(row: Scored) -> list[tuple[str, str]]:
+    def aligned(row: ClipScore) -> list[tuple[str, str]]:
         if unit != "characters":
             return aligned_words(*row.normalized)
         # A letter goes with its marks, so that a wrong tone shows on its vowel.
@@ -141,3 +88,56 @@ def confusions(rows: Sequence[Scored], count: int, unit: str | None = None) -> l
     pairs = (pair for row in rows if row.words.count for pair in aligned(row))
     commonest = Counter(pair for pair in pairs if pair[0] != pair[1]).most_common(count)
     return [{"reference": said, "hypothesis": written, "count": times} for (said, written), times in commonest]
+
+
+def render(
+    headline: Sequence[str],
+    tables: dict[str, list[list[Any]]],
+    rows: Sequence[ClipScore],
+    by_characters: bool,
+    compared: Sequence[ClipScore] = (),
+) -> str:
+    """`tables` maps a title to its rows, of which the first is the header. `compared` are another system's `rows`."""
+
+    def severity(row: ClipScore) -> tuple[int, float]:
+        errors = row.characters if by_characters else row.words
+        return errors.count, errors.rate
+
+    wrong = sorted((row for row in rows if row.words.count), key=severity, reverse=True)
+    others = {id(row): other for row, other in zip(rows, compared, strict=False)}
+    clips = ((entry, others.get(id(entry[0]))) for entry in _entries(wrong[:MAX_CLIPS]))
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("minasr", "scoring"), autoescape=True)
+    templates.filters["short"] = _truncated
+    templates.globals |= {"plural": plural, "basename": os.path.basename}
+    templates.globals |= {"max_clips": MAX_CLIPS, "max_words": MAX_WORDS, "max_groups": MAX_GROUPS}
+    return templates.get_template("report.html").render(
+        headline=headline, tables=tables, clips=clips, wrong=len(wrong), total=len(rows)
+    )
+
+
+def _entries(rows: Sequence[ClipScore]) -> Iterator[tuple[ClipScore, list[tuple[str, str]], str, str]]:
+    """Each row with its aligned words, its sound, and a note on the sound."""
+    audio_bytes = 0
+    for row in rows:
+        sound, note = "", "No audio, to keep the page small."
+        if audio_bytes < MAX_AUDIO_BYTES:
+            try:
+                sound = _mp3(row.clip)
+                note = f"the first {MAX_CLIP_SECONDS} s" if (row.clip.seconds or 0) > MAX_CLIP_SECONDS else ""
+            except (UserError, soundfile.LibsndfileError):
+                note = "The audio could not be read."
+        audio_bytes += len(sound)
+        yield row, aligned_words(*row.normalized), sound, note
+
+
+def _mp3(clip: Clip) -> str:
+    """The start of the clip, in base 64."""
+    file = io.BytesIO()
+    end = min(clip.end or float("inf"), clip.start + MAX_CLIP_SECONDS)
+    soundfile.write(file, audio.read(clip._replace(end=end)).clip(-1, 1), SAMPLE_RATE, format="MP3")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def _truncated(value: object, limit: int = MAX_CHARACTERS) -> str:
+    text = str(value)
+    return text if len(text) <= limit else text[:limit] + "…"

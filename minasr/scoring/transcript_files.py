@@ -13,12 +13,11 @@ from minasr.align.transcripts import SUBTITLES, read_lines, split_word
 from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
-from minasr.data.formats.folders import walk, with_point
+from minasr.data.formats.folders import walk, with_dot
 from minasr.data.formats.rows import ID_NAMES, NO_AUDIO, role_of, simplified
-from minasr.data.formats.sources import FILE_READERS, open_corpus, scored_only
+from minasr.data.formats.sources import is_plain_text, open_corpus, scored_only
 from minasr.data.formats.tables import DELIMITERS, MAX_TITLE_LINES
-from minasr.data.formats.textfile import format_suffix, numbered_lines
-from minasr.files import is_stream
+from minasr.data.formats.textfile import format_suffix, looks_like_json, numbered_lines
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, plural
@@ -28,10 +27,12 @@ HYPOTHESIS_NAMES = (
     *("hypothesis", "hypotheses", "hyp", "hyps", "prediction", "predictions", "predicted", "pred", "preds"),
     *("predtext", "predstr", "predictedtext", "predictedtranscription", "output", "asr", "asrtext", "decoded"),
 )
-Key = Callable[[Clip], Hashable]  # is equal for a reference and its hypothesis
+Key = Callable[[Clip], Hashable]  # gives the same value for a reference and its hypothesis
 
 
 class Texts(NamedTuple):
+    """The references, or one system's hypotheses. Each is a clip's `text`."""
+
     clips: list[Clip]
     origin: str  # for the user: the file, and which part of it
     source: str
@@ -43,9 +44,9 @@ def read_references(source: str, options: ReadOptions) -> Texts:
         return Texts(clips, f"{source}{kind}", source)
     candidates = [name for name in columns if simplified(name) not in HYPOTHESIS_NAMES]
     if options.text_column:
-        candidates = _named(columns, [simplified(options.text_column)]) or candidates
+        candidates = _columns_among(columns, [simplified(options.text_column)]) or candidates
     else:
-        candidates = _named(candidates, REFERENCE_NAMES) or _named(candidates, ["text"]) or candidates
+        candidates = _columns_among(candidates, REFERENCE_NAMES) or _columns_among(candidates, ["text"]) or candidates
     return _from_column(source, clips, candidates, "references", "--text-column")
 
 
@@ -57,7 +58,7 @@ def read_hypotheses(source: str | None, references: Texts, options: ReadOptions,
     columns = _text_columns(clips, options, asked)
     if not columns and not alone and not asked:
         return Texts(clips, f"{source}{kind}", source)
-    named = _named(columns, [simplified(asked)] if asked else HYPOTHESIS_NAMES)
+    named = _columns_among(columns, [simplified(asked)] if asked else HYPOTHESIS_NAMES)
     if asked and not named:
         raise UserError(f"{source} has no column {asked!r}. Check --hypothesis-column.")
     if alone and not named:
@@ -71,7 +72,7 @@ def read_hypotheses(source: str | None, references: Texts, options: ReadOptions,
     return texts
 
 
-def _named(columns: list[str], names: Collection[str]) -> list[str]:
+def _columns_among(columns: list[str], names: Collection[str]) -> list[str]:
     return [column for column in columns if simplified(column) in names]
 
 
@@ -94,13 +95,13 @@ def _from_column(source: str, clips: list[Clip], candidates: list[str], what: st
 
 
 def _refuse_copy_of_references(texts: Texts, references: Texts, used: str) -> None:
-    """A file of results often repeats the references under `text`, and has its own under a name that says nothing."""
+    """A file of results often repeats the references as `text`, and has the hypotheses under an unknown name."""
     known, given = ({basic(clip.text) for clip in side.clips} for side in (references, texts))
     if not (given <= known or known <= given):  # either file may have more rows
         return
-    vocabulary = {word for word in _units(" ".join(known | given)) if not word.isdigit()}
+    vocabulary = {word for word in _words_of(" ".join(known | given)) if not word.isdigit()}
     for name in texts.clips[0].columns or ():
-        words = _units(" ".join((clip.columns or {}).get(name, "") for clip in texts.clips[:500]))
+        words = _words_of(" ".join((clip.columns or {}).get(name, "") for clip in texts.clips[:500]))
         if name != used and words and sum(word in vocabulary for word in words) >= 0.2 * len(words):
             raise UserError(
                 f"{texts.origin} holds the references themselves. If {name!r} has the transcripts to score, use "
@@ -108,13 +109,13 @@ def _refuse_copy_of_references(texts: Texts, references: Texts, used: str) -> No
             )
 
 
-def _units(text: str) -> list[str]:
+def _words_of(text: str) -> list[str]:
     """Words, or the graphemes of a script without spaces."""
     return [unit for word in basic(text).split() for unit in split_word(word)]
 
 
 def _read(source: str, options: ReadOptions, *more_names: str) -> tuple[list[Clip], str]:
-    """The rows, and words that say how a file without columns was taken."""
+    """The rows; and for the log, how a file without columns was read. `more_names` are further text columns."""
     path = Path(source).expanduser()
     options = replace(options, needs_audio=False, text_names=(*REFERENCE_NAMES, *HYPOTHESIS_NAMES, *more_names))
     if path.is_dir() and (clips := _transcript_folder(path, options)):
@@ -122,7 +123,7 @@ def _read(source: str, options: ReadOptions, *more_names: str) -> tuple[list[Cli
     if path.is_file() and format_suffix(path) in SUBTITLES:
         text = " ".join(" ".join(read_lines(path, options.encoding)).split())
         return [Clip(NO_AUDIO, text, source=str(path), line=1)], ", its cues as one text"
-    if (path.is_file() or is_stream(path)) and format_suffix(path) not in FILE_READERS:
+    if is_plain_text(path):
         lines = [line for _, line in numbered_lines(path, options.encoding)]
         if not _is_table(lines, options):
             return _from_lines(path, lines)
@@ -136,7 +137,7 @@ def _transcript_folder(folder: Path, options: ReadOptions) -> list[Clip]:
     is_kaldi_or_librispeech = (folder / "wav.scp").exists() or any(file.name.endswith(".trans.txt") for file in files)
     if kinds & AUDIO_SUFFIXES or is_kaldi_or_librispeech:
         return []
-    preferred = with_point(options.text_suffix or ".txt"), ".json", *SUBTITLES
+    preferred = with_dot(options.text_suffix or ".txt"), ".json", *SUBTITLES
     suffix = next((each for each in preferred if each in kinds), None)
     clips = []
     for file in (file for file in files if file.suffix.lower() == suffix):
@@ -152,11 +153,9 @@ def _transcript_folder(folder: Path, options: ReadOptions) -> list[Clip]:
 
 def _is_table(lines: list[str], options: ReadOptions) -> bool:
     first = next(filter(str.strip, lines), "")
-    if re.match(r'\s*(\[\s*)?{\s*"|\s*\[\s*$', first):
-        return True
     headers = (line.split(delimiter) for line in lines[:MAX_TITLE_LINES] for delimiter in DELIMITERS)
     has_header = any(sum(bool(role_of(cell.strip(' "'), options)) for cell in cells) >= 2 for cells in headers)
-    return has_header or "|" in first
+    return has_header or "|" in first or looks_like_json("\n".join(lines))
 
 
 def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
@@ -184,6 +183,7 @@ def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     if list(map(exact, references)) == list(map(exact, hypotheses)) and _has_audio(references):
         return hypotheses  # as eval --hypotheses writes them, even if a clip is listed twice
 
+    # Try ever looser keys. If none fits, the error is about the one that came closest.
     missing, repeated = references, None
     for key in (exact, *_looser_keys(references, hypotheses)):
         by_key = {key(clip): clip for clip in hypotheses}
@@ -265,7 +265,7 @@ def _has_audio(clips: list[Clip]) -> bool:
     return bool(clips[0].embedded) or PurePath(clips[0].audio).suffix.lower() in AUDIO_SUFFIXES
 
 
-def _plain(name: str) -> str:
+def _normalized_id(name: str) -> str:
     """A spreadsheet turns the id 101 into 101.0, and macOS takes accents apart."""
     return re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFC", name))
 
@@ -273,12 +273,12 @@ def _plain(name: str) -> str:
 def _path_ending(clip: Clip, parts: int, with_suffix: bool) -> Hashable:
     path = PurePath(clip.audio.replace("\\", "/"))
     path = path if with_suffix or path.suffix.lower() not in AUDIO_SUFFIXES else path.with_suffix("")
-    return tuple(map(_plain, path.parts[-parts:])), clip.embedded and clip.embedded[1]
+    return tuple(map(_normalized_id, path.parts[-parts:])), clip.embedded and clip.embedded[1]
 
 
 def _id_of(clip: Clip) -> str:
     own = next((value for name, value in (clip.columns or {}).items() if simplified(name) in ID_NAMES), None)
-    return _plain(own or PurePath(clip.audio).name)
+    return _normalized_id(own or PurePath(clip.audio).name)
 
 
 def _first_repeat(clips: list[Clip], key: Key) -> tuple[Clip, Clip] | None:

@@ -24,7 +24,7 @@ zero one two three four five six seven eight nine ten"""
 
 
 def foreign_style(texts: Sequence[str], letters: str = "") -> str | None:
-    """How most of the labels differ from written text, or None if they don't. `letters` are no punctuation."""
+    """How most of the labels differ from written text, or None if they don't. `letters` count as letters."""
     if 2 * sum(text.isupper() for text in texts) > len(texts):
         return "all capitals"
     inside_words = "'’-[]" + letters
@@ -43,7 +43,7 @@ def in_style(text: str, style: str, letters: str = "") -> str:
     """A text with the case and punctuation of that style, as far as that can be done without its audio."""
     if style == "written":
         return _as_sentence(restyle(text, ""))
-    words = " ".join(filter(None, (_split(word, letters)[1] for word in text.split())))
+    words = " ".join(filter(None, (_split_marks(word, letters)[1] for word in text.split())))
     return {"upper": words.upper(), "lower": words.lower()}.get(style, words)
 
 
@@ -60,7 +60,7 @@ def _capitalised(word: str, label: str) -> str:
     return word if is_latin and "LATIN" not in unicodedata.name(word[0], "") else word[0].title() + word[1:]
 
 
-def _split(word: str, letters: str = "") -> tuple[str, str, str]:
+def _split_marks(word: str, letters: str = "") -> tuple[str, str, str]:
     """'"Well,' -> ('"', 'Well', ',')"""
     marks = "".join(mark for mark in word if is_punctuation(mark) and mark not in {*MEANINGFUL_PUNCTUATION, *letters})
     core = word.strip(marks)
@@ -71,30 +71,30 @@ def _words_of(transcript: str) -> list[str]:
     return [word for word in re.sub(r"(?<=\w)[-—](?=\w)", " ", transcript).split() if basic(word)]
 
 
-def _partners(words: list[str], written: list[str]) -> dict[int, str]:
+def _aligned_words(words: list[str], written: list[str]) -> dict[int, str]:
     """The index of a reference word -> the transcript's word that aligns with it."""
     keys = [[basic(word).replace(" ", "") for word in side] for side in (words, written)]
-    partners: dict[int, str] = {}
+    aligned: dict[int, str] = {}
     for edit in Levenshtein.opcodes(*keys):
         if edit.tag in ("equal", "replace"):
-            partners.update(enumerate(written[edit.dest_start : edit.dest_end], edit.src_start))
-    return partners
+            aligned.update(enumerate(written[edit.dest_start : edit.dest_end], edit.src_start))
+    return aligned
 
 
 def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
     """`restyle` for clips that were transcribed as one. Each becomes a sentence, since training shuffles them."""
     words = " ".join(references).split()
-    partners = _partners(words, _words_of(transcript))
-    right = {index for index, partner in partners.items() if basic(partner) == basic(words[index])}
+    aligned = _aligned_words(words, _words_of(transcript))
+    right = {index for index, partner in aligned.items() if basic(partner) == basic(words[index])}
     labels, first = [], 0
     for reference in references:
         count = len(reference.split())
         own_words = []
-        for index in (index for index in range(first, first + count) if index in partners):
+        for index in (index for index in range(first, first + count) if index in aligned):
             # Beside a misrecognised word, marks and capitals are often wrong, and would teach the model to hesitate.
             last = index == first + count - 1
-            word = partners[index] if last or {index, index + 1} <= right else _split(partners[index])[1]
-            after_lost_full_stop = partners.get(index - 1, "").endswith(_SENTENCE_ENDS) and index - 1 not in right
+            word = aligned[index] if last or {index, index + 1} <= right else _split_marks(aligned[index])[1]
+            after_lost_full_stop = aligned.get(index - 1, "").endswith(_SENTENCE_ENDS) and index - 1 not in right
             own_words.append(word.lower() if after_lost_full_stop or index not in right else word)
         label = _as_sentence(restyle(reference, " ".join(own_words)))
         labels.append(label if basic(label) == basic(reference) else reference)
@@ -106,22 +106,22 @@ def restyle(reference: str, transcript: str) -> str:
     """The reference's words, with the case and punctuation of the transcript's words that align with them."""
     words = (reference.lower() if reference.isupper() else reference).split()
     written = _words_of(transcript)
-    partners = _partners(words, written)
+    aligned = _aligned_words(words, written)
 
     styled: list[str] = []
     for index, word in enumerate(words):
-        before, core, after = _split(partners.get(index, ""))
+        before, core, after = _split_marks(aligned.get(index, ""))
         opens_sentence = not styled or styled[-1].endswith(_SENTENCE_ENDS)
         if core.lower() == word.lower():
             word = core
         elif opens_sentence or core.istitle() or re.fullmatch("i('.+)?", word):
             word = _capitalised(word, reference)
-        if index not in partners or basic(core) != basic(word):
+        if index not in aligned or basic(core) != basic(word):
             before = ""
             if len(core) > 1 and core.istitle() and len(core) < 4 and index < len(words) - 1:
                 after = after.lstrip(".")  # the point of "Mr." does not belong after "mister"
         if index == len(words) - 1 and written:
-            after = _split(written[-1])[2] or after
+            after = _split_marks(written[-1])[2] or after
         styled.append(before + word + ("" if is_punctuation(word[-1]) else after))
     return " ".join(styled) if basic(" ".join(styled)) == basic(reference) else reference
 
@@ -148,13 +148,18 @@ def survey_labels(texts: Iterable[str], tokenizer: Any, quietly: bool = False) -
     if symbol_words and not quietly:
         log.warning(
             f"The labels hold numerals, symbols or tags in {plural(symbol_words.total(), 'word')}, such as "
-            f"{_commonest(symbol_words)}. They are kept, but CTC learns sounds: spell them out, and remove tags."
+            f"{commonest(symbol_words)}. They are kept, but CTC learns sounds: spell them out, and remove tags."
         )
     return characters
 
 
-def _commonest(counts: Counter[str]) -> str:
-    return ", ".join(f"{word!r} ({count})" for word, count in counts.most_common(8))
+def count_characters(texts: Iterable[str], normalize: Callable[[str], str]) -> tuple[Counter[str], Counter[str]]:
+    """How often each character comes in the texts as they are written, and after `normalize`. Spaces do not count."""
+    written, kept = Counter[str](), Counter[str]()
+    for text in texts:
+        written.update("".join(unicodedata.normalize("NFC", text).split()))
+        kept.update("".join(normalize(text).split()))
+    return written, kept
 
 
 def survey_markup(texts: Iterable[str]) -> None:
@@ -166,7 +171,7 @@ def survey_markup(texts: Iterable[str]) -> None:
         total += 1
     if tags:
         count = plural(tags.total(), "tag")
-        log.warning("The labels hold %s, such as %s. Remove them, or the model learns them.", count, _commonest(tags))
+        log.warning("The labels hold %s, such as %s. Remove them, or the model learns them.", count, commonest(tags))
     if len(numbered) > 0.8 * total:
         count = plural(len(numbered), "label")
         log.warning("There are numbers at the start of %s, as in %r. Remove any that are not said.", count, numbered[0])
@@ -178,6 +183,11 @@ def survey_folding(texts: Iterable[str], fold: Callable[[str], str]) -> None:
     if first := next(differing, None):
         count = plural(1 + sum(1 for _ in differing), "label")
         log.info("Marks that the vocabulary lacks are left out of %s: %r -> %r", count, first[0][:60], first[1][:60])
+
+
+def commonest(counts: Counter[str]) -> str:
+    """For a message: the eight commonest, each with its count."""
+    return ", ".join(f"{word!r} ({count})" for word, count in counts.most_common(8))
 
 
 def looks_english(texts: Iterable[str]) -> bool:

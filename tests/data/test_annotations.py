@@ -94,7 +94,7 @@ def test_transcripts_beside_recordings_may_have_any_ending():
 @pytest.mark.parametrize("text", ["=1+1", "'=quoted", "-5 below", "@home", '+ "a", b', "<b>&amp;"])
 def test_any_text_stays_text_and_comes_back_unchanged(text):
     rows = [Row(0.5, 1.25, text, 0.9)]
-    Path("a.csv").write_text(as_csv(rows, "notes/story.wav", True, {}), encoding="utf-8")
+    Path("a.csv").write_text(as_csv(rows, "notes/story.wav", {}), encoding="utf-8")
     Path("a.eaf").write_text(as_eaf(rows, [], Path("notes/story.wav"), "notes/story.wav"), encoding="utf-8")
     Path("notes/story.TextGrid").write_text(as_textgrid(rows, [], 4), encoding="utf-8")
     assert read("a.csv") == read("a.eaf") == read("notes/story.TextGrid") == [(0.5, 1.25, text)]

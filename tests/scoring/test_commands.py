@@ -9,6 +9,8 @@ import pytest
 import soundfile
 
 import minasr
+from minasr.data.formats.sources import open_corpus
+from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring import report
 from minasr.scoring.error_rates import score_clip
@@ -58,6 +60,14 @@ def test_eval_prints_one_object_and_writes_hypotheses_in_order(tone_model, folde
         ("z.wav", "Do, re!", "do re"),
         ("m.wav", "fa re mi", "fa do mi"),
     ]
+
+
+def test_eval_groups_by_duration_though_the_corpus_lists_none(tone_model, corpus, cli):
+    assert all(clip.seconds is None for clip in open_corpus(corpus, "test", ReadOptions()))
+    status, out, _ = cli("eval", "--checkpoint", tone_model, "--data", corpus, "--by", "duration", "--json")
+    groups = json.loads(out)["by"]["duration"]
+    assert status == 0 and [(group["value"], group["utterances"]) for group in groups] == [("under 2 s", 3)]
+    assert "no column 'duration'" in cli("score", corpus, corpus, "--by", "duration")[2]
 
 
 def test_the_report_keeps_text_as_text_and_puts_the_worst_first(tone_model, corpus, cli):

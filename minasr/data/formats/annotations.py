@@ -18,7 +18,7 @@ from minasr.records import Clip
 from minasr.utils import require
 
 SUFFIXES = (".eaf", ".textgrid")
-TEXT_TIER, WORD_TIER = "transcript", "words"  # which `transcribe` writes
+TEXT_TIER, WORD_TIER = "transcript", "words"  # the tiers that `transcribe` writes
 _STM_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+(\S+)\s+(\S+)\s*(?:<\S*,\S*>|<[A-Z]>)?(.*)")
 _CLOCK = re.compile(r"\d+:\d\d:\d\d\.\d+")
 
@@ -34,7 +34,7 @@ Tiers = dict[str, list[Interval]]
 
 
 def has_intervals(path: Path, encoding: str | None = None) -> bool:
-    """A .txt has them if it is ELAN's tab-delimited export."""
+    """Whether it is an ELAN file, a TextGrid, or a .txt that is ELAN's tab-delimited export."""
     if format_suffix(path) != ".txt":
         return format_suffix(path) in SUFFIXES
     first = _cells(next((line[:9999] for _, line in numbered_lines(path, encoding) if line.strip()), ""))
@@ -43,7 +43,7 @@ def has_intervals(path: Path, encoding: str | None = None) -> bool:
 
 
 def read_intervals(path: Path, tier: str | None, encoding: str | None = None) -> list[Interval]:
-    """Those with text, in the order of their times."""
+    """The tier's intervals that have text, in the order of their times."""
     read = {".eaf": _from_elan, ".textgrid": _from_textgrid}.get(format_suffix(path), _from_export)
     try:
         tiers = read(path, encoding)
@@ -81,14 +81,14 @@ def _chosen_tiers(path: Path, tiers: Tiers, asked: str | None) -> list[str]:
 def _open_elan(path: Path) -> Any:
     elan = require("pympi.Elan", "annotations")
     document = elan.Eaf()
-    document.adocument["{http://www.w3.org/2001/XMLSchema-instance}noNamespaceSchemaLocation"] = ""  # it insists on one
+    document.adocument["{http://www.w3.org/2001/XMLSchema-instance}noNamespaceSchemaLocation"] = ""  # pympi needs it
     document.remove_tier("default")
     elan.parse_eaf(str(path), document, suppress_version_warning=True)
     return document
 
 
 def _from_elan(path: Path, encoding: str | None) -> Tiers:
-    """XML names its own encoding."""
+    """`encoding` is not needed, since XML names its own."""
     document, tiers = _open_elan(path), {}
     for name in document.get_tier_names():
         texts: dict[tuple, list[str]] = {}  # a tier may divide its parent's annotation into words with no times
@@ -130,7 +130,7 @@ def _from_export(path: Path, encoding: str | None) -> Tiers:
 
 
 def _cells(line: str) -> list[str]:
-    """A spreadsheet may have put each in quotation marks."""
+    """Split at tabs. A spreadsheet may have put each cell in quotation marks."""
     if line.startswith('"'):
         return next(csv.reader([line], delimiter="\t"))
     return line.split("\t") if line.strip() else []
@@ -156,5 +156,5 @@ def read_stm(path: Path, options: ReadOptions) -> Iterator[Clip]:
             raise UserError(f"{path}, line {number}: expected a recording, a channel, a speaker, a start and an end.")
         name, channel, speaker, start, end, text = found.groups()
         row = {"audio": name, "text": re.sub(r" '(?=(s|t|m|d|ll|re|ve)\b)", "'", text), "start": start, "end": end}
-        row |= {"speaker": speaker, "channel": {"1": "a", "2": "b"}.get(channel, channel)}  # which it counts from 1
+        row |= {"speaker": speaker, "channel": {"1": "a", "2": "b"}.get(channel, channel)}  # STM counts from 1
         yield row_to_clip(row, str(path), number, folders, replace(options, audio_column=None, text_column=None))

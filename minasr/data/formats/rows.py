@@ -120,7 +120,7 @@ def _transcript(cell: Any) -> str:
 
 
 def _times(cells: Row) -> tuple[float | None, float, float | None]:
-    """-> the clip's length, start and end, in seconds."""
+    """The clip's length, start and end, in seconds."""
     seconds, start, end = (parse_seconds(cells.get(role)) for role in ("duration", "start", "end"))
     if end is None and start is not None and seconds:  # NeMo's offset and duration
         end = start + seconds
@@ -178,7 +178,7 @@ def chosen_channels(row: Mapping[str, Any]) -> list[int]:
 
 
 def _numbers_in(row: Mapping[str, Any], *names: str) -> list[int]:
-    """The indices in the column of one of these names. A word that is no side, such as a broadcaster, gives none."""
+    """The indices in the column of one of these names. A value such as "BBC" gives none."""
     cell = next((str(value).lower().strip() for name, value in row.items() if simplified(name) in names), "")
     if cell in CHANNEL_NAMES:
         return [CHANNEL_NAMES[cell]]

@@ -16,7 +16,8 @@ from minasr.data.audio import AUDIO_SUFFIXES, AudioError, header_seconds
 from minasr.data.corpus import Corpus
 from minasr.data.formats import annotations, folders, tables
 from minasr.data.formats.rows import are_rows, read_rows
-from minasr.data.formats.textfile import file_bytes, format_suffix, read_text
+from minasr.data.formats.textfile import file_bytes, format_suffix, looks_like_json, read_text
+from minasr.files import is_stream
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.utils import log, plural, quiet
@@ -59,12 +60,6 @@ def open_corpus(sources: Sources | Any, use: str, options: ReadOptions) -> Corpu
         for number, source in enumerate(as_list(sources))
         for clip in _cleaned(_read_source(source, use, options), source, options)
     )
-
-
-def sample_folder() -> Path:
-    """The bundled sample: inside the package in a wheel, and in data/ in a checkout."""
-    package = Path(__file__).parents[2]
-    return package / "sample" if (package / "sample").is_dir() else package.parent / "data" / "sample"
 
 
 def as_list(sources: Sources | None) -> list[str]:
@@ -111,7 +106,7 @@ def _locate(source: str, use: str) -> list[Path]:
     location, split = parse_source(source)
     path, choose_split = Path(location), partial(_choose_split, location, split, use)
     if path.exists():
-        splits = find_splits(path) if path.is_dir() and (split or _is_split_up(path)) else {}
+        splits = find_splits(path) if path.is_dir() and (split or _has_splits(path)) else {}
         return splits[choose_split(sorted(splits))] if splits or split else [path]
     if (shards := expand_braces(location)) != [location]:
         return [path for shard in shards for path in _locate(shard, use)]
@@ -132,7 +127,7 @@ def _choose_split(location: str, asked: str | None, use: str, names: list[str]) 
 
 def own_validation_split(source: str) -> str | None:
     """The validation split that comes with a folder, if it was given whole and has one."""
-    splits = find_splits(Path(source)) if os.path.isdir(source) and _is_split_up(Path(source)) else {}
+    splits = find_splits(Path(source)) if os.path.isdir(source) and _has_splits(Path(source)) else {}
     return next((f"{source}:{name}" for name in VALID_SPLITS if name in splits and "train" in splits), None)
 
 
@@ -152,8 +147,8 @@ def find_splits(folder: Path) -> dict[str, list[Path]]:
     return {child.name: [child] for child in named if child.is_dir()} | splits
 
 
-def _is_split_up(folder: Path) -> bool:
-    """A lone table such as calls.csv is no split, and nor is a subfolder "test" that has other recordings beside it."""
+def _has_splits(folder: Path) -> bool:
+    """A lone table such as calls.csv is not a split, nor is a subfolder "test" that has other recordings beside it."""
     splits = find_splits(folder)
     if table_names := [name for name, paths in splits.items() if paths[0].is_file()]:
         return len(table_names) > 1 or bool(_SPLIT_NAME.fullmatch(table_names[0]))
@@ -233,13 +228,17 @@ def _reader_of(path: Path, options: ReadOptions) -> Reader:
             return FILE_READERS[key]
     if annotations.has_intervals(path, options.encoding):
         return folders.read_annotated
-    # A pipe has no suffix to go by, and a list may be called .txt.
-    is_json = re.match(r'\s*(\[\s*)?{\s*"', read_text(path, options.encoding))
-    return tables.read_json_lines if is_json else tables.read_delimited
+    # A pipe has no suffix to go by, and a table may be called .txt.
+    return tables.read_json_lines if looks_like_json(read_text(path, options.encoding)) else tables.read_delimited
+
+
+def is_plain_text(path: Path) -> bool:
+    """Whether it is a file or a pipe whose suffix is that of no corpus format."""
+    return (path.is_file() or is_stream(path)) and format_suffix(path) not in FILE_READERS
 
 
 def _cleaned(clips: Iterable[Clip], source: str, options: ReadOptions) -> Iterator[Clip]:
-    """Without the rows that are marked to be ignored, and without times that do not apply."""
+    """Without the rows that are marked as unscored, and without the times of clips that are cut already."""
     rest = scored_only(clips, source)
     if not (first := list(islice(rest, 1000))):
         raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
@@ -249,14 +248,15 @@ def _cleaned(clips: Iterable[Clip], source: str, options: ReadOptions) -> Iterat
 
 
 def scored_only(clips: Iterable[Clip], source: str) -> Iterator[Clip]:
-    gaps = 0
+    """Without the rows that NIST's convention marks as having no reference."""
+    unscored = 0
     for clip in clips:
         if clip.text.lower() == UNSCORED:
-            gaps += 1
+            unscored += 1
         else:
             yield clip
-    if gaps:
-        log.warning("Leaving out %s of %s whose text is %s.", plural(gaps, "row"), source, UNSCORED)
+    if unscored:
+        log.warning("Leaving out %s of %s whose text is %s.", plural(unscored, "row"), source, UNSCORED)
 
 
 def _is_precut(clips: list[Clip], source: str) -> bool:
@@ -267,7 +267,7 @@ def _is_precut(clips: list[Clip], source: str) -> bool:
     late = [clip for clip in clips if clip.start > 0.1 and clip.end]
     if len({(clip.audio, clip.embedded) for clip in late}) < 0.9 * len(late):  # rows share their recordings
         return False
-    exact = roughly = tried = 0
+    exact = roughly = tried = 0  # of about 32 files: how many are as long as their rows
     for clip in late[:: len(late) // 32 + 1]:
         with suppress(AudioError):  # the checks name it later
             seconds, span = header_seconds(clip._replace(start=0.0, end=None)), (clip.end or 0) - clip.start
@@ -282,3 +282,9 @@ def _is_precut(clips: list[Clip], source: str) -> bool:
             "longer recordings, use --precut. To cut by these times all the same, use --no-precut."
         )
     return 2 * exact > tried
+
+
+def sample_folder() -> Path:
+    """The bundled sample: inside the package in a wheel, and in data/ in a checkout."""
+    package = Path(__file__).parents[2]
+    return package / "sample" if (package / "sample").is_dir() else package.parent / "data" / "sample"

@@ -69,22 +69,27 @@ def _from_lhotse_cut(cut: Row) -> Iterator[Row]:
     """A row for each supervision, whose times count from its cut's start."""
     if cut["recording"].get("transforms"):
         raise ValueError("this cut's audio is made by a transform. Save the cuts' audio with `save_audios`")
-    for said in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
-        channels = said.get("channel", cut.get("channel", 0))
+    for supervision in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
+        channels = supervision.get("channel", cut.get("channel", 0))
         channels = channels if isinstance(channels, list) else [channels]
         source = [each for each in cut["recording"]["sources"] if channels[0] in each["channels"]][0]
         if source["type"] != "file":
             raise ValueError(f"its audio comes from a {source['type']}, which minasr never runs or fetches. Use files")
-        start = max(round(float(cut["start"]) + float(said["start"]), 6), 0.0)
+        start = max(round(float(cut["start"]) + float(supervision["start"]), 6), 0.0)
         if math.isnan(start):
             raise ValueError("this cut's start is not a number. Export it again")
-        row = {"audio": source["source"], "text": said.get("text") or "", "start": start, "duration": said["duration"]}
+        row = {
+            "audio": source["source"],
+            "text": supervision.get("text") or "",
+            "start": start,
+            "duration": supervision["duration"],
+        }
         row["channel"] = [source["channels"].index(channel) for channel in channels if channel in source["channels"]]
-        yield row | {name: said.get(name) for name in ("id", "speaker", "language")}
+        yield row | {name: supervision.get(name) for name in ("id", "speaker", "language")}
 
 
 def _from_label_studio_task(task: Row) -> Iterator[Row]:
-    """Its newest annotation: one text for the recording, or one for each region."""
+    """The task's newest annotation: one text for the recording, or one for each region."""
     paths = [cell for cell in task["data"].values() if os.path.splitext(str(cell))[1].lower() in AUDIO_SUFFIXES]
     audio = paths[0] if paths else task["data"]["audio"]
     done = [each for each in task["annotations"] if not each.get("was_cancelled")]
@@ -124,7 +129,7 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Clip]:
     number = header.number + 1  # of the line on which the next row begins
     try:
         for cells in reader:
-            if row := _named(cells, header):
+            if row := _as_row(cells, header):
                 if any(cell.strip() for cell in cells[len(roles) :]) or len(cells) <= last_needed:
                     raise csv.Error(f"{plural(len(cells), 'cell')} where the header has {len(roles)}")
                 _refuse_doubtful_cells(cells, roles, header.delimiter)
@@ -135,6 +140,52 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Clip]:
             f"{path}, line {number}: {error}. Put double quotes around a cell that holds {header.delimiter!r} "
             "or a quotation mark, and double each mark inside it."
         ) from None
+
+
+def _find_header(top: list[_Line], path: Path, options: ReadOptions) -> _Line:
+    """The first line with the most known column names. What stands above it is a title."""
+    best = max(top, key=lambda line: (_header_score(line.cells, options), -line.number, len(line.cells)))
+    names = [cell.strip().strip('"') for cell in best.cells]
+    try:
+        find_columns(tuple(names), options)
+    except ValueError as error:
+        if header := _header_by_position(top, path):
+            return header
+        raise UserError(f"{path}, line {best.number}: {error}. The table needs a header row.") from None
+    return best._replace(cells=names)
+
+
+def _header_score(cells: list[Any], options: ReadOptions) -> tuple[int, int]:
+    """How much the cells look like a header: how many of audio and text they name, and how many roles in all."""
+    roles = {role_of(str(cell), options) for cell in cells} - {None}
+    return len(roles & {"audio", "text"}), len(roles)
+
+
+def _header_by_position(top: list[_Line], path: Path) -> _Line | None:
+    """As in LJSpeech and FLEURS: the audio is the first cell that names a file, and the text the last long one."""
+    folders = audio_folders(path)
+    for _, first, delimiter in (line for line in top if line.number == 1):
+        is_file = [os.path.isfile(resolve_audio(cell.strip('"'), folders)) for cell in first[:-1]]
+        if not any(is_file):
+            continue
+        audio = is_file.index(True)
+        rows = [line.cells for line in top if line.delimiter == delimiter and len(line.cells) == len(first)]
+        columns = {at: " ".join(row[at] for row in rows) for at in range(audio + 1, len(first))}
+        # FLEURS has a column in which the words are spelt out, l i k e | t h i s.
+        letters = {at: 0 if " | " in column else sum(map(str.isalpha, column)) for at, column in columns.items()}
+        text = max(at for at, count in letters.items() if count >= 0.8 * max(letters.values()))
+        log.info("%s has no header, so column %d is taken as the audio, and %d as the text.", path, audio + 1, text + 1)
+        names = [{audio: "audio", text: "text"}.get(at, f"column {at + 1}") for at in range(len(first))]
+        return _Line(0, names, delimiter)
+    return None
+
+
+def _as_row(cells: list[str], header: _Line) -> Row:
+    """Column name -> cell. Empty for a blank row, and for a second header where two files were joined."""
+    stripped = [cell.strip() for cell in cells]
+    if not any(stripped) or stripped == header.cells:
+        return {}
+    return {name: cell for name, cell in zip_longest(header.cells, cells, fillvalue="") if name}
 
 
 def _quotes_are_text(line: str, header: _Line) -> bool:
@@ -164,7 +215,7 @@ def _refuse_doubtful_cells(cells: list[str], roles: list[str | None], delimiter:
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Iterator[Clip]:
-    """Its first sheet that has audio and text columns."""
+    """Reads the first sheet that has audio and text columns."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -172,60 +223,14 @@ def read_workbook(path: Path, options: ReadOptions) -> Iterator[Clip]:
         sheets = [workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names]
     except (OSError, CalamineError) as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV UTF-8.") from None
-    sheet = max(sheets, key=lambda rows: _known_names(sum(rows[:MAX_TITLE_LINES], []), options)[0])
+    sheet = max(sheets, key=lambda rows: _header_score(sum(rows[:MAX_TITLE_LINES], []), options)[0])
     # A sheet keeps every number as a float, and a transcript of 7 must not become 7.0.
     rows = [[str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in row] for row in sheet]
     if lines := [_Line(number, cells) for number, cells in enumerate(rows, 1)]:
         header, folders = _find_header(lines[:MAX_TITLE_LINES], path, options), audio_folders(path)
         for line in lines[header.number :]:
-            if row := _named(line.cells, header):
+            if row := _as_row(line.cells, header):
                 yield row_to_clip(row, str(path), line.number, folders, options)
-
-
-def _known_names(cells: list[Any], options: ReadOptions) -> tuple[int, int]:
-    """How much the cells look like a header: how many of audio and text they name, and how many roles in all."""
-    roles = {role_of(str(cell), options) for cell in cells} - {None}
-    return len(roles & {"audio", "text"}), len(roles)
-
-
-def _find_header(top: list[_Line], path: Path, options: ReadOptions) -> _Line:
-    """The first line with the most known column names. What stands above it is a title."""
-    best = max(top, key=lambda line: (_known_names(line.cells, options), -line.number, len(line.cells)))
-    names = [cell.strip().strip('"') for cell in best.cells]
-    try:
-        find_columns(tuple(names), options)
-    except ValueError as error:
-        if header := _header_by_position(top, path):
-            return header
-        raise UserError(f"{path}, line {best.number}: {error}. The table needs a header row.") from None
-    return best._replace(cells=names)
-
-
-def _header_by_position(top: list[_Line], path: Path) -> _Line | None:
-    """As in LJSpeech and FLEURS: the audio is the first cell that names a file, and the text the last long one."""
-    folders = audio_folders(path)
-    for _, first, delimiter in (line for line in top if line.number == 1):
-        is_file = [os.path.isfile(resolve_audio(cell.strip('"'), folders)) for cell in first[:-1]]
-        if not any(is_file):
-            continue
-        audio = is_file.index(True)
-        rows = [line.cells for line in top if line.delimiter == delimiter and len(line.cells) == len(first)]
-        columns = {at: " ".join(row[at] for row in rows) for at in range(audio + 1, len(first))}
-        # FLEURS has a column in which the words are spelt out, l i k e | t h i s.
-        letters = {at: 0 if " | " in column else sum(map(str.isalpha, column)) for at, column in columns.items()}
-        text = max(at for at, count in letters.items() if count >= 0.8 * max(letters.values()))
-        log.info("%s has no header, so column %d is taken as the audio, and %d as the text.", path, audio + 1, text + 1)
-        names = [{audio: "audio", text: "text"}.get(at, f"column {at + 1}") for at in range(len(first))]
-        return _Line(0, names, delimiter)
-    return None
-
-
-def _named(cells: list[str], header: _Line) -> Row:
-    """Empty for an empty row, and for the header again where two files were joined."""
-    stripped = [cell.strip() for cell in cells]
-    if not any(stripped) or stripped == header.cells:
-        return {}
-    return {name: cell for name, cell in zip_longest(header.cells, cells, fillvalue="") if name}
 
 
 def read_arrow(path: Path, options: ReadOptions) -> Iterator[Clip]:

@@ -27,12 +27,12 @@ _HEADING = re.compile(rf"\s*{_NAME}(?:,? {_NAME}){{0,2}}\s+{_STAMP}\s*$")  # as 
 
 
 def format_suffix(path: Path) -> str:
-    """In lower case, and without any .gz after it."""
+    """The suffix that tells the format: ".csv" for a.CSV and for a.csv.gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def file_bytes(path: Path) -> bytes:
-    """Unpacked, if it is gzipped. A pipe is read once and remembered."""
+    """Decompressed, if the file is gzipped. A pipe can be read only once, so its bytes are cached."""
     try:
         data = _from_pipe(path) if is_stream(path) else path.read_bytes()
         return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
@@ -76,8 +76,16 @@ def numbered_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[in
         yield number, line
 
 
+def looks_like_json(text: str) -> bool:
+    """Whether it starts as JSON Lines or a JSON array of rows does."""
+    return bool(re.match(r'\s*(\[\s*)?{\s*"', text))
+
+
 def without_timestamps(lines: list[str]) -> tuple[list[str], list[str]]:
-    """-> the lines, and what was taken out of them. A time beside words may be said, unless many lines have one."""
+    """The lines without their timestamps, and those timestamps.
+
+    A time beside words may be speech, as in "10:30 suits me", so it goes only if the lines have one as a rule.
+    """
     patterns = [_ALONE]
     openings = [found[0] for line in lines if (found := _FIRST.match(line))]
     are_usual = len(openings) > len(list(filter(str.strip, lines))) / 2
