@@ -149,7 +149,8 @@ def command_line(arguments: list[str] | None) -> Iterator[argparse.Namespace]:
     with redirect_stderr(PipeSafeStream(sys.stderr)), ExitStack() as stack:  # type: ignore[type-var]
         try:
             options = parse(sys.argv[1:] if arguments is None else arguments)
-            if options.command in ("train", "eval") and _is_a_later_rank():  # only rank 0 prints
+            is_rank_zero = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+            if options.command in ("train", "eval") and not is_rank_zero:  # only rank 0 prints
                 log.setLevel(logging.ERROR)
                 stack.enter_context(redirect_stdout(io.StringIO()))
             if getattr(options, "fast", None) is not False:
@@ -166,10 +167,6 @@ def command_line(arguments: list[str] | None) -> Iterator[argparse.Namespace]:
         except OSError as error:  # such as a full disk
             log.error("%s: %s.", error.filename or "output", error.strerror or error)
             sys.exit(2)
-
-
-def _is_a_later_rank() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1" and os.environ.get("RANK", "0") != "0"
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

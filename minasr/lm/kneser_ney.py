@@ -98,12 +98,13 @@ def _count(sentences: Iterable[Sequence[int]], order: int, bits: int) -> tuple[n
 
 
 def _in_chunks(sentences: Iterable[Sequence[int]], order: int) -> Iterator[np.ndarray]:
+    """The padded sentences end to end, about TOKENS_AT_ONCE at a time, with room made for the ids of <s> and </s>."""
     chunk, starts, end = array("i"), [START - FIRST_TOKEN] * (order - 1), END - FIRST_TOKEN
     for sentence in sentences:
-        chunk.extend([*starts, *sentence, end])
         if len(chunk) >= TOKENS_AT_ONCE:
             yield (np.array(chunk) + FIRST_TOKEN).astype(np.uint64)
             chunk = array("i")
+        chunk.extend([*starts, *sentence, end])
     if chunk:
         yield (np.array(chunk) + FIRST_TOKEN).astype(np.uint64)
 
@@ -131,7 +132,7 @@ def _all_orders(keys: np.ndarray, counts: np.ndarray, order: int, bits: int) -> 
 
 
 def _pruning_threshold(tables: list[Counts]) -> int:
-    """An n-gram's parts occur at threshold as often as it does, so pruning by this leaves none without them."""
+    """An n-gram's parts occur at least as often as it does, so pruning by this leaves none without them."""
     counts = np.concatenate([table.counts for table in tables])
     return 1 if len(counts) <= MOST_NGRAMS else int(np.partition(counts, -MOST_NGRAMS - 1)[-MOST_NGRAMS - 1]) + 1
 

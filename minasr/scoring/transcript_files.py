@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -177,15 +178,23 @@ def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
 
 def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     """One hypothesis for each reference. A missing one is an error: leaving its clip out would flatter the system."""
-    if NO_AUDIO in (references[0].audio, hypotheses[0].audio):
-        return _by_shared_column(references, hypotheses) or _in_order(references, hypotheses)
-    exact = _with_times(lambda clip: (clip.audio, clip.embedded and clip.embedded[1]), references, hypotheses)
-    if list(map(exact, references)) == list(map(exact, hypotheses)) and _has_audio(references):
+    have_ids = NO_AUDIO not in (references[0].audio, hypotheses[0].audio)
+    matched = _by_audio_or_id(references, hypotheses) if have_ids else _by_shared_column(references, hypotheses)
+    if matched is None:
+        return _in_order(references, hypotheses)
+    if extra := len(hypotheses) - len(references):
+        log.warning("Leaving out %s with no reference.", plural(extra, "transcript"))
+    return matched
+
+
+def _by_audio_or_id(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
+    keys = [_with_times(key, references, hypotheses) for key in _keys(references, hypotheses)]
+    if list(map(keys[0], references)) == list(map(keys[0], hypotheses)) and _has_audio(references):
         return hypotheses  # as eval --hypotheses writes them, even if a clip is listed twice
 
     # Try ever looser keys. If none fits, the error is about the one that came closest.
     missing, repeated = references, None
-    for key in (exact, *_looser_keys(references, hypotheses)):
+    for key in keys:
         by_key = {key(clip): clip for clip in hypotheses}
         unmatched = [clip for clip in references if key(clip) not in by_key]
         if twice := _first_repeat(hypotheses, key) or _first_repeat(references, key):
@@ -193,7 +202,6 @@ def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
         elif unmatched:
             missing = min(missing, unmatched, key=len)
         else:
-            _warn_of_unmatched(len(hypotheses) - len(references))
             return [by_key[key(clip)] for clip in references]
     if repeated and len(missing) == len(references):
         first, second = repeated
@@ -215,14 +223,8 @@ def _by_shared_column(references: list[Clip], hypotheses: list[Clip]) -> list[Cl
         are_unique = len(set(wanted)) == len(references) and len(by_value) == len(hypotheses)
         if are_unique and not is_scored_text and set(wanted) <= by_value.keys():
             log.info("Matching the rows by their column %r.", name)
-            _warn_of_unmatched(len(hypotheses) - len(references))
             return [by_value[value] for value in wanted]
     return None
-
-
-def _warn_of_unmatched(count: int) -> None:
-    if count:
-        log.warning("Leaving out %s with no reference.", plural(count, "transcript"))
 
 
 def _in_order(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
@@ -238,15 +240,15 @@ def _in_order(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     return hypotheses
 
 
-def _looser_keys(references: list[Clip], hypotheses: list[Clip]) -> Iterator[Key]:
+def _keys(references: list[Clip], hypotheses: list[Clip]) -> Iterator[Key]:
     """Ways to tell which rows belong together, the surest first. A table with no audio column has its id as `audio`."""
-    for parts in (3, 2, 1):
-        yield _with_times(partial(_path_ending, parts=parts, with_suffix=True), references, hypotheses)
-        yield _with_times(partial(_path_ending, parts=parts, with_suffix=False), references, hypotheses)
+    yield lambda clip: (clip.audio, clip.embedded and clip.embedded[1])
+    for parts, with_suffix in product((3, 2, 1), (True, False)):
+        yield partial(_path_ending, parts=parts, with_suffix=with_suffix)
     # Where both files name recordings, ids that only number the rows must not overrule them.
     numbered = all(_id_of(clip).isdigit() for clip in references)
     if not (numbered and _has_audio(references) and _has_audio(hypotheses)):
-        yield _with_times(_id_of, references, hypotheses)
+        yield _id_of
 
 
 def _with_times(key: Key, references: list[Clip], hypotheses: list[Clip]) -> Key:

@@ -24,6 +24,7 @@ _ALONE = re.compile(rf"\s*{_STAMP}\s*$")
 _FIRST = re.compile(rf"\s*{_STAMP}(?=\s)")  # as in "0:06 text"
 _NAME = r"[^\W_a-z][\w.'’-]*"  # which does not start with a small letter
 _HEADING = re.compile(rf"\s*{_NAME}(?:,? {_NAME}){{0,2}}\s+{_STAMP}\s*$")  # as in "Anna Lee  0:03"
+_from_pipe = lru_cache(maxsize=3)(Path.read_bytes)
 
 
 def format_suffix(path: Path) -> str:
@@ -40,11 +41,6 @@ def file_bytes(path: Path) -> bytes:
         if cause := getattr(error, "strerror", None):
             raise UserError(f"{path} cannot be read: {cause}. Check the path.") from None
         raise UserError(f"{path} cannot be unpacked: {error}. Copy it again.") from None
-
-
-@lru_cache(maxsize=3)
-def _from_pipe(path: Path) -> bytes:
-    return path.read_bytes()
 
 
 def encoding_of(data: bytes, encoding: str | None = None) -> str:
