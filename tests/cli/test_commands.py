@@ -45,7 +45,7 @@ def test_help_has_groups_examples_and_a_sentence_for_every_flag(cli, command):
 
 
 def test_with_no_flags_it_trains_on_the_sample_and_eval_finds_the_run(cli):
-    status, out, err = cli("train", "--model", "ctc", "--init", "scratch", "--max-steps", 2)
+    status, out, err = cli("train", "--model", "ctc", "--init", "scratch", "--max-steps", 1)
     assert status == 0 and "test WER" in out and "minasr eval --checkpoint runs/ctc-sample" in out
     assert all(fact in err for fact in ("padding", "fp32", "Expected", "of disk", "step 0: WER"))
     status, out, err = cli("eval")

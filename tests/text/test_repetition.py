@@ -32,7 +32,7 @@ def scripted(quick, tmp_path, monkeypatch):
 
         def decode(*arguments):
             written = next(remaining)(texts)
-            return (result._replace(text=written[result.clip]) for result in real(*arguments))
+            return (result._replace(text=written[result.number]) for result in real(*arguments))
 
         monkeypatch.setattr(evaluation, "_decode", decode)
         return quick | {"valid": valid, "eval_every": 1}
