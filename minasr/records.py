@@ -11,7 +11,7 @@ import numpy as np
 # A recording of any length: each call starts again and yields it as blocks of 16 kHz mono float32.
 AudioStream = Callable[[], Iterator[np.ndarray]]
 Spans = list[tuple[float, float]]  # stretches of a recording, each as its start and end in seconds
-Progress = Callable[[float], object]  # is told the seconds of audio as they are done
+Progress = Callable[[float], object]  # a callback, given the seconds of audio as they are decoded
 
 
 class TrainingError(Exception):

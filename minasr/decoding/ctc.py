@@ -15,8 +15,7 @@ from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
 from minasr.decoding.decoder import Decoder
 from minasr.decoding.recordings import Piece, overlapping_windows
 from minasr.decoding.scorers import scorers_for
-from minasr.decoding.word_times import shifted, words_of
-from minasr.models.family import token_texts
+from minasr.decoding.word_times import shifted, token_texts, words_of
 from minasr.options import DecodeOptions, refuse_flags
 from minasr.records import Decoded, Progress, Recording, Results, Word
 from minasr.text.normalizers import join_texts
@@ -35,7 +34,7 @@ class CTCDecoder(Decoder):
         super().check(options)
 
     def default_batch_seconds(self) -> float:
-        has_few_frames = self.checkpoint.frame_seconds >= 0.08  # as Parakeet has
+        has_few_frames = self.checkpoint.frame_seconds >= 0.08  # as in Parakeet, so more audio fits
         return super().default_batch_seconds() * (2 if has_few_frames else 1)
 
     def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:

@@ -20,7 +20,7 @@ from minasr.text.normalizers import join_texts
 from minasr.utils import return_freed_memory, warn_no_effect
 
 P = TypeVar("P", bound=Piece)
-BYTES_A_SECOND = 25e6  # of audio: about what wav2vec2's front end needs, which is the most of any model
+BYTES_A_SECOND = 25e6  # GPU memory for a second of audio in wav2vec2's front end, which needs the most of any model
 
 
 class Decoder:
@@ -28,7 +28,7 @@ class Decoder:
 
     fusion_beam = 5  # the default beam with --lm or --hotwords
     hotword_weight = 1.0  # the default reward for each letter
-    times_from_attention = False  # if so, word times can stray into music beside the speech
+    times_from_attention = False  # whether word times come from cross-attention, which can stray into music
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.model, self.tokenizer = checkpoint, checkpoint.model, checkpoint.tokenizer
@@ -52,7 +52,7 @@ class Decoder:
     def default_batch_seconds(self) -> float:
         device = self.checkpoint.device
         if device.type == "cuda":
-            return seconds_that_fit(device, BYTES_A_SECOND, least=30, most=2000)
+            return seconds_that_fit(device, BYTES_A_SECOND, at_least=30, at_most=2000)
         return 60.0 if device.type == "cpu" else 240.0
 
     def cost(self, seconds: float) -> float:
@@ -81,11 +81,11 @@ class Decoder:
         return self.checkpoint.family.decode_long(self.checkpoint, recordings, options, progress)
 
 
-def seconds_that_fit(gpu: torch.device, bytes_a_second: float, least: float, most: float) -> float:
-    """In half of the free memory, since the figure for a second of audio is an estimate."""
+def seconds_that_fit(gpu: torch.device, bytes_a_second: float, at_least: float, at_most: float) -> float:
+    """The audio that fits in half of the free memory: only half, since `bytes_a_second` is an estimate."""
     unused_reserve = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
     free_bytes = torch.cuda.mem_get_info(gpu)[0] + unused_reserve
-    return min(max(free_bytes / 2 / bytes_a_second, least), most)
+    return min(max(free_bytes / 2 / bytes_a_second, at_least), at_most)
 
 
 class SegmentDecoder(Decoder):
@@ -123,7 +123,7 @@ class SegmentDecoder(Decoder):
         def finished(index: int) -> tuple[int, Decoded]:
             return index, replace(_joined(so_far.pop(index)), error=errors.get(index))
 
-        for batch in self.batches(all_segments(), options):  # not prefetched, which would hold 12 minutes more
+        for batch in self.batches(all_segments(), options):  # no prefetching, to hold less audio in memory
             return_freed_memory()
             results = with_skipped_speech(batch, self.decode_batch(batch, options), decode)
             for piece, result in zip(batch, results, strict=True):

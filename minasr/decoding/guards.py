@@ -5,7 +5,6 @@ Recognition via Large-Scale Weak Supervision", section 4.5.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import islice, pairwise
 from typing import Any
 
@@ -15,14 +14,16 @@ from minasr.core.seq2seq_decoding import Hypothesis
 from minasr.core.types import SAMPLE_RATE
 from minasr.decoding.recordings import Piece, quietest_moment
 from minasr.decoding.word_times import TracedHypothesis, shifted
-from minasr.options import DecodeOptions
 from minasr.records import Decoded, Spans, Word
 from minasr.text.normalizers import join_texts
 from minasr.text.repetition import is_loop, is_runaway, outside_loops
 
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
-# A retry must have this share of the first attempt's text, or of the characters that so much speech usually has.
-LEAST_COVERAGE, USUAL_SPEECH = 0.8, 10
+MIN_COVERAGE = 0.8  # a retry must have this share of the first attempt's text, or of the text that is usual
+USUAL_CHARACTERS_A_SECOND = 10
+MIN_SKIPPED_SECONDS = 0.8  # less speech than this between two words does not count as skipped
+MIN_CUT_SECONDS = 1.0  # no shorter piece is decoded again
+WORD_MARGIN = 0.2  # seconds on either side of a word, whose times are not exact
 
 
 def with_temperature_fallback(
@@ -43,15 +44,15 @@ def with_temperature_fallback(
 
     best, warnings, to_beat = first_attempt, [], mean_log_prob(first_attempt[0])
     if loops(best[0]):
-        # Every repeat makes the next one likelier, so a loop's likelihood says nothing. The threshold stands for it.
+        # Each repeat makes the next likelier, so a loop's likelihood means nothing. A retry must beat the threshold.
         best, warnings = [best[0].keeping(outside_loops(best[0].tokens))], ["a repetition loop was cut short"]
         to_beat = logprob_threshold
-    least_text = LEAST_COVERAGE * min(len(text_of(best[0])), USUAL_SPEECH * speech_seconds)
+    min_characters = MIN_COVERAGE * min(len(text_of(best[0])), USUAL_CHARACTERS_A_SECOND * speech_seconds)
     for temperature in TEMPERATURES:
         if not warnings and to_beat >= logprob_threshold:
             break
         retry = sample(temperature)
-        if not loops(retry[0]) and mean_log_prob(retry[0]) > to_beat and len(text_of(retry[0])) >= least_text:
+        if not loops(retry[0]) and mean_log_prob(retry[0]) > to_beat and len(text_of(retry[0])) >= min_characters:
             best, warnings, to_beat = retry, [], mean_log_prob(retry[0])
     return best, warnings
 
@@ -60,23 +61,7 @@ def mean_log_prob(hypothesis: Hypothesis) -> float:
     return hypothesis.log_prob / (len(hypothesis.tokens) + 1)
 
 
-def unfused_if_looping(
-    fused: list[TracedHypothesis],
-    search: Callable[[DecodeOptions], list[TracedHypothesis]],
-    tokenizer: Any,
-    options: DecodeOptions,
-) -> list[TracedHypothesis]:
-    """A language model or a hotword can lead a search into a loop. That clip is then decoded greedily without them."""
-    if not is_loop(tokenizer.decode(fused[0].tokens)):
-        return fused
-    return search(replace(options, lm=None, hotwords=(), beam=1, nbest=1))
-
-
 # Given 30 s of several sentences, a model sometimes stops early or jumps over one. Word times show where.
-
-MIN_SKIPPED_SECONDS = 0.8
-MIN_CUT_SECONDS = 1.0
-SLACK = 0.2  # seconds on either side of a word, whose times are not exact
 
 
 def spans_within(speech: Spans, start: float, seconds: float) -> Spans:
@@ -85,7 +70,7 @@ def spans_within(speech: Spans, start: float, seconds: float) -> Spans:
     return [(first, last) for first, last in clipped if first < last]
 
 
-def _longest_seconds(word: str) -> float:
+def _max_word_seconds(word: str) -> float:
     """How long it can take to say. Each digit of a numeral may be a word of its own."""
     return 0.8 + 0.12 * len(word.encode()) + 0.4 * sum(map(str.isdigit, word))
 
@@ -93,8 +78,9 @@ def _longest_seconds(word: str) -> float:
 def skipped_speech(speech: Spans, words: list[Word], duration: float) -> Spans:
     """The stretches between words that hold speech."""
     # Attention gives skipped speech to the word beside it, so a word that lasts too long counts for nothing.
-    plausible = [word for word in words if word.end - word.start < _longest_seconds(word.text)]
-    edges = [0.0, *(time for word in plausible for time in (word.start - SLACK, word.end + SLACK)), duration]
+    plausible = [word for word in words if word.end - word.start < _max_word_seconds(word.text)]
+    word_edges = (time for word in plausible for time in (word.start - WORD_MARGIN, word.end + WORD_MARGIN))
+    edges = [0.0, *word_edges, duration]
     stretches: list[tuple[float, float, float]] = []  # with their seconds of speech
     last_gap = -2
     for gap, (start, end) in enumerate(zip(np.maximum(edges[::2], 0).tolist(), edges[1::2], strict=True)):
@@ -119,7 +105,8 @@ def with_skipped_speech(
     shorter = [cut for own in cuts for cut in own]
     retried = iter(with_skipped_speech(shorter, decode(shorter), decode, rounds - 1))
     # Each piece takes back as many transcripts as it had cuts.
-    return [_fuller(first, own, list(islice(retried, len(own)))) for first, own in zip(first_tries, cuts, strict=True)]
+    pairs = zip(first_tries, cuts, strict=True)
+    return [_longer_text(first, own, list(islice(retried, len(own)))) for first, own in pairs]
 
 
 def _cut_around_skips(piece: Piece, first_try: Decoded) -> list[Piece]:
@@ -139,7 +126,7 @@ def _cut_around_skips(piece: Piece, first_try: Decoded) -> list[Piece]:
     return cuts if len(cuts) > 1 else []
 
 
-def _fuller(first_try: Decoded, cuts: list[Piece], retried: list[Decoded]) -> Decoded:
+def _longer_text(first_try: Decoded, cuts: list[Piece], retried: list[Decoded]) -> Decoded:
     """The cuts' transcripts joined, if they have clearly more text than the first try."""
     second_try = Decoded(join_texts(each.text for each in retried), language=first_try.language)
     for cut, each in zip(cuts, retried, strict=True):

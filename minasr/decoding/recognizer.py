@@ -19,7 +19,7 @@ from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.decoding import vad
 from minasr.decoding.ctc import CTCDecoder
 from minasr.decoding.decoder import Decoder
-from minasr.decoding.recordings import Piece, Reader, as_recording, audio_files
+from minasr.decoding.recordings import Piece, StreamReader, as_recording, audio_files
 from minasr.decoding.seq2seq import Seq2SeqDecoder
 from minasr.decoding.transducer import TransducerDecoder
 from minasr.decoding.vad import SpeechOnly, decode_speech_only, longest_gap
@@ -36,7 +36,7 @@ from minasr.records import Decoded, Progress, Recording, Results, Segment, Word
 from minasr.utils import log, prefetch, progress_bar, warn_no_effect
 
 LONG_GAP = 3.0  # seconds without speech, which are cut out even of a short clip
-SORTED_TOGETHER = 400  # recordings: so many are sorted by length, and a shard is still read nearly in order
+SORTED_TOGETHER = 400  # recordings are sorted by length in groups of this many, so a shard is read nearly in order
 
 # Each kind of family and its decoder. The first that fits is used.
 DECODERS: dict[type[Family], type[Decoder]] = {
@@ -225,7 +225,7 @@ class Recognizer:
             while left:
                 results = _decode(decoder, dict(left), options, lambda done: bar.update(min(done, total - bar.n)))
                 try:
-                    for index, result in iter(partial(self._next_result, results), None):
+                    for index, result in iter(partial(self._next_in_inference_mode, results), None):
                         yield index, replace(result, warnings=[*left.pop(index).warnings, *map(str, result.warnings)])
                     return
                 except (RuntimeError, MemoryError) as error:
@@ -233,7 +233,7 @@ class Recognizer:
                         raise UserError(advice) from None
                     if not devices.is_out_of_memory(error):
                         raise
-                    options = _with_half_the_batch(decoder, options)
+                    options = _halve_batch_seconds(decoder, options)
 
     def _for_language(self, language: str | None) -> "Recognizer":
         """This recogniser; or for MMS, one with that language's adapter."""
@@ -245,9 +245,9 @@ class Recognizer:
             other = self._other_adapter = Recognizer(checkpoint, self.device, self.precision, self.fast, self.compile)
         return other
 
-    def _next_result(self, results: Results) -> tuple[int, Decoded] | None:
-        """Torch's modes are set for one result at a time, so that they do not hold while the caller runs."""
-        precision = "fp32" if self.device.type == "cpu" else self.precision  # a CPU's is built into its packed layers
+    def _next_in_inference_mode(self, results: Results) -> tuple[int, Decoded] | None:
+        """Inference mode and autocast are set for one result at a time, so that they are off in the caller's code."""
+        precision = "fp32" if self.device.type == "cpu" else self.precision  # on a CPU, the fast layers cast
         with (
             torch.inference_mode(),
             autocast(self.device, precision),
@@ -285,7 +285,7 @@ def _read_if_short(decoder: Decoder, index: int, recording: Recording, options: 
     """None for a recording that is too long for one pass. Only reading tells, since a header may be wrong."""
     limit, language = int(decoder.one_pass_seconds(options) * SAMPLE_RATE), recording.language
     try:
-        wave = Reader(recording.stream()).read(0, limit + 1)
+        wave = StreamReader(recording.stream()).read(0, limit + 1)
     except UserError as error:
         return _ShortClip(index, np.zeros(0), result=Decoded("", error=str(error)))
     if len(wave) > limit:
@@ -300,7 +300,7 @@ def _read_if_short(decoder: Decoder, index: int, recording: Recording, options: 
     return _ShortClip(index, wave, language)
 
 
-def _with_half_the_batch(decoder: Decoder, options: DecodeOptions) -> DecodeOptions:
+def _halve_batch_seconds(decoder: Decoder, options: DecodeOptions) -> DecodeOptions:
     seconds = (options.batch_seconds or decoder.default_batch_seconds()) / 2
     if seconds < 1:
         raise UserError("Decoding ran out of memory, even one clip at a time. Use a smaller model or --beam.")

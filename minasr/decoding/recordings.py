@@ -17,7 +17,7 @@ from minasr.records import Recording, Spans
 FRAME = SAMPLE_RATE // 100
 PAUSE_FRAMES = 20  # 0.2 s: longer than the silence inside a word
 PAUSE_DEPTH = 10 ** (-30 / 10)  # 30 dB below the loudest speech nearby
-LATE_BONUS = 1.0  # dB a second: a fuller window has more context, and costs Whisper no more
+LATE_BONUS = 1.0  # dB a second in favour of a later cut: a longer piece has more context, and costs Whisper no more
 
 
 @dataclass
@@ -64,12 +64,12 @@ def as_recording(
             recording.warnings.add(error.reason)
 
     recording = Recording(stream, 0.0)
-    with suppress(UserError):  # decoding meets the same fault, and reports it
+    with suppress(UserError):  # decoding meets the same error, and reports it
         recording.seconds = audio.header_seconds(clip)
     return recording
 
 
-class Reader:
+class StreamReader:
     """Random access to a stream of blocks, for a caller that only ever moves forward."""
 
     def __init__(self, blocks: Iterator[np.ndarray]) -> None:
@@ -90,7 +90,7 @@ class Reader:
 
 def overlapping_windows(blocks: Iterator[np.ndarray], size: int, margin: int) -> Iterator[tuple[np.ndarray, int, int]]:
     """(window, start, end) in samples. The parts from start to end tile the recording; the rest is context."""
-    reader, position = Reader(blocks), 0
+    reader, position = StreamReader(blocks), 0
     while len(window := reader.read(position, size + 1)) > size:
         yield window[:size], margin if position else 0, size - margin
         position += size - 2 * margin
@@ -105,7 +105,7 @@ def cut_at_pauses(
     A model trained on short clips stops early on long ones. For it, any clear pause ends a piece of at
     least `min_seconds`.
     """
-    reader, position, size = Reader(blocks), 0, int(limit * SAMPLE_RATE)
+    reader, position, size = StreamReader(blocks), 0, int(limit * SAMPLE_RATE)
     while len(window := reader.read(position, size + 1)):
         cut = None if min_seconds is None else _first_pause(window, int(min_seconds * 100))
         if cut is None and len(window) > size:

@@ -1,7 +1,8 @@
 """Shallow fusion: language models and hotwords, which add their scores to the model's during a search.
 
 The core's `Scorer` is their protocol, and all that a search knows of them. A scorer sees a token as the bytes that it
-adds to the text, so it serves characters and subwords alike. `scorers_for`, at the end, makes them from the options.
+adds to the text, so it serves characters and subwords alike. `scorers_for` makes them from the options.
+After it come the three kinds: an n-gram model of tokens, one of words, and hotwords.
 """
 
 import gzip
@@ -18,21 +19,86 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from minasr.core.ctc_decoding import Scorer
 from minasr.core.text import is_punctuation
 from minasr.core.types import UserError, cause_of
+from minasr.core.whisper_tokenizer import WhisperTokenizer
+from minasr.decoding.word_times import token_texts
 from minasr.migrate import check_format
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
 from minasr.text.normalizers import written_without_spaces
 from minasr.utils import log, require
 
-# An n-gram model over a checkpoint's own tokens, as `minasr lm` writes it: ARPA, after one line of comment.
-
-HEADER = "# minasr "  # and then JSON
+HEADER = "# minasr "  # starts the first line of a token model's file; JSON follows
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+WORD_INSERTION_BONUS = 3.0  # offsets the cost of each word, or the search would prefer fewer and longer ones
+UNKNOWN_WORD_PENALTY = -8.0  # on top of a word model's own log-probability for <unk>
+MAX_REWARDED_LETTERS = 8  # of a hotword, or a long one would be written whatever is said
+APOSTROPHE = ord("'")  # it does not begin a word, but may end one, as in "Ada's"
+
+
+def scorers_for(checkpoint: Checkpoint, options: DecodeOptions) -> list[Scorer]:
+    scorers: list[Scorer] = []
+    if options.lm:
+        try:
+            version = os.stat(options.lm).st_mtime_ns
+        except OSError as error:
+            raise UserError(f"{options.lm} cannot be read: {error.strerror}. Check --lm.") from None
+        model = _language_model(options.lm, version, checkpoint.tokenizer, pieces_of(checkpoint))
+        weight = model.weight if options.lm_weight is None else options.lm_weight
+        bonus = model.bonus(weight) if options.lm_bonus is None else options.lm_bonus
+        if not isinstance(model, TokenModel):
+            scorers.append(WordScorer(model, weight, bonus))
+        elif weight or bonus:  # with neither, the search is the plain one
+            scorers.append(TokenScorer(model, weight, bonus))
+    if options.hotwords:
+        hotwords, pieces, letters = tuple(options.hotwords), pieces_of(checkpoint), checkpoint.meta.orthography.letters
+        scorers.append(_hotword_scorer(hotwords, checkpoint.tokenizer, pieces, options.hotword_weight, letters))
+    return scorers
+
+
+@lru_cache(maxsize=1)
+def _language_model(path: str, version: int, tokenizer: Any, pieces: Sequence[bytes]) -> "TokenModel | WordModel":
+    """`version` is only a key of the cache, so that a file which has changed is read again."""
+    if header := read_header(Path(path)):
+        return TokenModel(Path(path), header, pieces)
+    return WordModel(Path(path), getattr(tokenizer, "fold", str), pieces)
+
+
+@lru_cache(maxsize=1)
+def _hotword_scorer(
+    hotwords: Sequence[str], tokenizer: Any, pieces: Sequence[bytes], weight: float, letters: str
+) -> "HotwordScorer":
+    phrases = []
+    for word in hotwords:
+        try:
+            phrases.append(tokenizer.decode(tokenizer.encode(word)))  # as the model would write it
+        except UserError as error:
+            raise UserError(f"The hotword {word!r} cannot be written: {error}. Spell it out.") from None
+    return HotwordScorer(phrases, pieces, weight, letters)
+
+
+def pieces_of(checkpoint: Checkpoint) -> tuple[bytes, ...]:
+    """What each token adds to a text, in UTF-8. Most control tokens add nothing."""
+    return _token_bytes(checkpoint.tokenizer, checkpoint.model.config.vocab_size)
+
+
+@lru_cache(maxsize=4)
+def _token_bytes(tokenizer: Any, count: int) -> tuple[bytes, ...]:
+    if isinstance(tokenizer, WhisperTokenizer):  # byte-level BPE: the vocabulary spells each byte as a printable one
+        unprintable = [*range(33), *range(127, 161), 173]
+        byte_of = dict(enumerate(unprintable, 256))
+        names = (tokenizer.bpe.id_to_token(token) or "" for token in range(tokenizer.end))
+        text = (name.translate(byte_of).encode("latin-1") for name in names)
+        return *text, *(tokenizer.added.get(token, "").encode() for token in range(tokenizer.end, count))
+    # A token such as <unk> counts as an unknown character. If it cost nothing, searches would pick it.
+    texts = token_texts(tokenizer, count)
+    return tuple(("\ufffd" if re.fullmatch(r"<.+>|\[.+]", text) else text).encode() for text in texts)
+
+
+# An n-gram model over a checkpoint's own tokens, as `minasr lm` writes it: ARPA, after one line of comment.
 
 
 def token_name(piece: bytes) -> str:
@@ -82,7 +148,7 @@ class TokenModel:
         self.score = lru_cache(maxsize=1 << 17)(self._score)
 
     def _code_of(self, name: str) -> str | None:
-        """None for a token that the model has no say in: a control token, or punctuation that its text lacked."""
+        """None for a token that the model does not score: a control token, or punctuation that its text lacked."""
         if name in self.codes:
             return self.codes[name]
         return None if all(map(is_punctuation, name)) and "\\" not in name else self.unknown
@@ -105,7 +171,7 @@ class TokenModel:
         raise ValueError("its end is missing")
 
     def bonus(self, weight: float) -> float:
-        """For each token. It offsets what the model charges for one, so it follows the weight."""
+        """For each token. It offsets a token's mean cost under the model, so it scales with the weight."""
         return self.default_bonus * weight / self.weight if self.weight else 0.0
 
     def _score(self, context: str, token: str) -> tuple[str, float]:
@@ -129,7 +195,7 @@ class TokenScorer:
     def extend(self, state: str, token: int) -> tuple[str, float]:
         model = self.model
         code = model.tokens[token]
-        if code is None or (code == model.space and state[-1:] in (code, model.start)):  # no text has a spare space
+        if code is None or (code == model.space and state[-1:] in (code, model.start)):  # a repeated or leading space
             return state, 0.0
         state, log_prob = model.score(state, code)
         return state, self.weight * log_prob + self.bonus
@@ -143,9 +209,6 @@ class TokenScorer:
 
 
 # A word n-gram model from KenLM or a like tool, as ARPA or in KenLM's binary form.
-
-WORD_INSERTION_BONUS = 3.0  # offsets the cost of each word, or the search would prefer fewer and longer ones
-UNKNOWN_WORD_PENALTY = -8.0  # on top of the model's own log-probability for <unk>
 
 
 class WordModel:
@@ -241,9 +304,6 @@ class WordScorer:
 
 # Hotwords: a reward for each letter of a listed word, which is taken back unless the word is completed.
 
-MOST_REWARDED_LETTERS = 8  # of a hotword, or a long one would be written whatever is said
-APOSTROPHE = ord("'")  # which does not begin a word, but may end one, as in "Ada's"
-
 # The bytes since a match began, which are a node of the trie; or None in the middle of some other word.
 State = bytes | None
 
@@ -267,7 +327,7 @@ class HotwordScorer:
         self.extend = lru_cache(maxsize=1 << 16)(self._extend)
 
     def bonus(self, state: State) -> float:
-        return self.weight * min(len((state or b"").decode(errors="ignore")), MOST_REWARDED_LETTERS)
+        return self.weight * min(len((state or b"").decode(errors="ignore")), MAX_REWARDED_LETTERS)
 
     def start(self) -> State:
         return b""
@@ -333,52 +393,3 @@ class OnceEach:
     def finish(self, state: tuple[State, frozenset[bytes]]) -> float:
         before, written = state
         return -self.scorer.bonus(before) if before in written else self.scorer.finish(before)
-
-
-_pieces: "WeakKeyDictionary[Any, tuple[bytes, ...]]" = WeakKeyDictionary()  # by tokenizer
-
-
-def pieces_of(checkpoint: Checkpoint) -> tuple[bytes, ...]:
-    if checkpoint.tokenizer not in _pieces:
-        _pieces[checkpoint.tokenizer] = tuple(checkpoint.family.token_bytes(checkpoint))
-    return _pieces[checkpoint.tokenizer]
-
-
-def scorers_for(checkpoint: Checkpoint, options: DecodeOptions) -> list[Scorer]:
-    scorers: list[Scorer] = []
-    if options.lm:
-        try:
-            version = os.stat(options.lm).st_mtime_ns
-        except OSError as error:
-            raise UserError(f"{options.lm} cannot be read: {error.strerror}. Check --lm.") from None
-        model = _language_model(options.lm, version, checkpoint.tokenizer, pieces_of(checkpoint))
-        weight = model.weight if options.lm_weight is None else options.lm_weight
-        bonus = model.bonus(weight) if options.lm_bonus is None else options.lm_bonus
-        if not isinstance(model, TokenModel):
-            scorers.append(WordScorer(model, weight, bonus))
-        elif weight or bonus:  # with neither, the search is the plain one
-            scorers.append(TokenScorer(model, weight, bonus))
-    if options.hotwords:
-        hotwords, pieces, letters = tuple(options.hotwords), pieces_of(checkpoint), checkpoint.meta.orthography.letters
-        scorers.append(_hotword_scorer(hotwords, checkpoint.tokenizer, pieces, options.hotword_weight, letters))
-    return scorers
-
-
-@lru_cache(maxsize=1)
-def _language_model(path: str, version: int, tokenizer: Any, pieces: Sequence[bytes]) -> TokenModel | WordModel:
-    if header := read_header(Path(path)):
-        return TokenModel(Path(path), header, pieces)
-    return WordModel(Path(path), getattr(tokenizer, "fold", str), pieces)
-
-
-@lru_cache(maxsize=1)
-def _hotword_scorer(
-    hotwords: Sequence[str], tokenizer: Any, pieces: Sequence[bytes], weight: float, letters: str
-) -> HotwordScorer:
-    phrases = []
-    for word in hotwords:
-        try:
-            phrases.append(tokenizer.decode(tokenizer.encode(word)))  # as the model would write it
-        except UserError as error:
-            raise UserError(f"The hotword {word!r} cannot be written: {error}. Spell it out.") from None
-    return HotwordScorer(phrases, pieces, weight, letters)

@@ -6,7 +6,6 @@ Shapes: B clips, T encoder frames, D model width, V vocabulary size.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from minasr.core.masking import to_device
 from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, encode, suppression, token_search
 from minasr.core.types import UserError
 from minasr.decoding.decoder import SegmentDecoder
-from minasr.decoding.guards import mean_log_prob, unfused_if_looping, with_temperature_fallback
+from minasr.decoding.guards import mean_log_prob, with_temperature_fallback
 from minasr.decoding.recordings import Piece, sounding_seconds
 from minasr.decoding.scorers import HotwordScorer, OnceEach, scorers_for
 from minasr.decoding.word_times import TokenTrace, TracedHypothesis, from_attention
@@ -27,19 +26,20 @@ from minasr.fast.kernels import top_indices
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
 from minasr.records import Decoded
+from minasr.text.repetition import is_loop
 from minasr.utils import warn_no_effect
 
-FUSED_TOKENS = 24  # of each row's tokens, fusion scores so many of the likeliest, and rules the others out
+FUSED_TOKENS = 24  # shallow fusion scores each hypothesis's likeliest tokens, this many, and rules the others out
 
 
 class Seq2SeqDecoder(SegmentDecoder):
     hotword_weight = 0.5  # it is less sure of each token than CTC is, so a full reward would put stray words in
     times_from_attention = True
-    refused: tuple[str, ...] = ("prompt", "task")  # the options that the model cannot follow
+    unsupported_options: tuple[str, ...] = ("prompt", "task")
     logprob_threshold = -math.inf  # with guards on, a transcript whose tokens are less likely is decoded again
 
     def check(self, options: DecodeOptions) -> None:
-        options.refuse(type(self.model).__name__, *self.refused)
+        options.refuse(type(self.model).__name__, *self.unsupported_options)
         if options.long_form == "timestamps" and not self.checkpoint.meta.timestamps:
             raise UserError("This model was trained without timestamps. Use --long-form pauses.")
         super().check(options)
@@ -61,7 +61,7 @@ class Seq2SeqDecoder(SegmentDecoder):
         return [piece.language for piece in batch]
 
     def prompt(self, language: str | None, options: DecodeOptions) -> list[int]:
-        """What the decoder reads before its first word."""
+        """The tokens that the decoder is given before its first word."""
         return [self.tokenizer.start]
 
     def predicts_no_speech(self, memory: Tensor, frames: Tensor) -> bool:
@@ -78,7 +78,7 @@ class Seq2SeqDecoder(SegmentDecoder):
 
         for at, found in enumerate(search(self.checkpoint, memory, frames, prompts, options)):
             wave, own_memory = batch[rows[at]].wave, memory[at : at + 1, : frames[at]]
-            hypotheses, warnings = self.guarded(found, wave, own_memory, frames[at : at + 1], prompts[at], options)
+            hypotheses, warnings = self.apply_guards(found, wave, own_memory, frames[at : at + 1], prompts[at], options)
             if hypotheses[0].truncated:
                 warnings.append(f"the transcript reached the limit of {self.model.max_length} tokens")
             texts = [(self.tokenizer.decode(each.tokens), each.score) for each in hypotheses[: options.nbest]]
@@ -86,7 +86,7 @@ class Seq2SeqDecoder(SegmentDecoder):
             results[rows[at]] = replace(Decoded.best_of(texts), words=words, language=languages[at], warnings=warnings)
         return results
 
-    def guarded(
+    def apply_guards(
         self,
         found: list[TracedHypothesis],
         wave: np.ndarray,
@@ -98,18 +98,19 @@ class Seq2SeqDecoder(SegmentDecoder):
     ) -> tuple[list[TracedHypothesis], list[str]]:
         """One clip's hypotheses after the guards, and their warnings. `memory` is its (1, T, D) encoder output."""
 
-        def search_again(temperature: float, options: DecodeOptions) -> list[TracedHypothesis]:
+        def search_again(options: DecodeOptions, temperature: float) -> list[TracedHypothesis]:
             return search(self.checkpoint, memory, frames, [prompt], options, filters, temperature)[0]
 
-        def checked(found: list[TracedHypothesis], temperature: float) -> list[TracedHypothesis]:
-            if not scorers_for(self.checkpoint, options):
-                return found
-            return unfused_if_looping(found, partial(search_again, temperature), self.tokenizer, options)
+        def unfused_if_looping(found: list[TracedHypothesis], temperature: float) -> list[TracedHypothesis]:
+            """A language model or a hotword can lead a search into a loop. It is then done greedily without them."""
+            if scorers_for(self.checkpoint, options) and is_loop(self.tokenizer.decode(found[0].tokens)):
+                return search_again(replace(options, lm=None, hotwords=(), beam=1, nbest=1), temperature)
+            return found
 
         def sample(temperature: float) -> list[TracedHypothesis]:
-            return checked(search_again(temperature, options), temperature)
+            return unfused_if_looping(search_again(options, temperature), temperature)
 
-        found = checked(found, 0.0)
+        found = unfused_if_looping(found, 0.0)
         if not options.guards:
             return found, []
         # A model's own guess that nobody speaks is often wrong for one short word, so the voice detector outranks it.
@@ -156,7 +157,7 @@ def search(
         layers = len(model.decoder.layers)
         by_step = [torch.stack(queries[at : at + layers], dim=1) for at in range(0, len(queries), layers)]
         for best, *_ in results:
-            best.steps = _steps(best, by_step)
+            best.steps = _trace(best, by_step)
     return results
 
 
@@ -171,7 +172,7 @@ def _sampler(temperature: float, device: torch.device) -> Chooser:
     return sample
 
 
-def _steps(hypothesis: Hypothesis, queries: list[Tensor]) -> list[TokenTrace]:
+def _trace(hypothesis: Hypothesis, queries: list[Tensor]) -> list[TokenTrace]:
     """Follow one hypothesis through each step's (rows, layers, D) queries."""
     steps, log_prob_before = [], 0.0
     for candidate, of_all_rows in zip(hypothesis.path, queries, strict=False):

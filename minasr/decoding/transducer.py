@@ -56,7 +56,7 @@ class Hypothesis:
 
 class TransducerDecoder(SegmentDecoder):
     fusion_beam = 4
-    hotword_weight = 0.7  # a full reward puts more stray words in than it mends
+    hotword_weight = 0.7  # at 1, it inserts more wrong words than it corrects
 
     def check(self, options: DecodeOptions) -> None:
         options.refuse("transducer", "prompt", "task")
@@ -66,7 +66,7 @@ class TransducerDecoder(SegmentDecoder):
         super().check(options)
 
     def default_batch_seconds(self) -> float:
-        return 2 * super().default_batch_seconds()  # it has so few frames
+        return 2 * super().default_batch_seconds()  # Parakeet has few frames a second, so more audio fits
 
     def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
         scorers = scorers_for(self.checkpoint, options)
@@ -128,12 +128,12 @@ def _best_arcs(model: Transducer, encoded: Tensor, predicted: Tensor) -> list[tu
     """For each row: the likeliest token, the likeliest duration, and the token's log-probability."""
     tokens, durations = model.log_probs(encoded, predicted)
     best = tokens.max(dim=1)
-    index = durations.argmax(dim=2).gather(1, (best.indices != model.blank).long()[:, None])[:, 0]  # by its kind
+    index = durations.argmax(dim=2).gather(1, (best.indices != model.blank).long()[:, None])[:, 0]  # blank's or token's
     found = torch.stack([best.indices, index, best.values], dim=1).tolist()  # one copy to the host
     return [(int(token), model.durations[int(k)], log_prob) for token, k, log_prob in found]
 
 
-class _Predictions:
+class _PredictionCache:
     """The prediction network's output for each label so far, which is computed once."""
 
     def __init__(self, model: Transducer, device: torch.device) -> None:
@@ -151,15 +151,15 @@ class _Predictions:
 
 def beam_search(model: Transducer, encoded: Tensor, beam: int, scorers: Sequence[Scorer] = ()) -> list[Hypothesis]:
     """(T, J) -> up to `beam` hypotheses, best first. Only those that have reached the same frame compete."""
-    end, predictions = len(encoded), _Predictions(model, encoded.device)
+    end, predictions = len(encoded), _PredictionCache(model, encoded.device)
     at_frame: dict[int, dict[tuple[int, ...], Hypothesis]] = defaultdict(dict)  # each by its tokens
     at_frame[0][()] = Hypothesis(states=[scorer.start() for scorer in scorers])
 
     def arrive(frame: int, tokens: tuple[int, ...], hypothesis: Hypothesis) -> None:
-        """Alignments of one label add up, and the likelier lends it its times."""
-        if rival := at_frame[frame].get(tokens):
-            likelier = max(hypothesis, rival, key=lambda each: each.log_prob)
-            hypothesis = replace(likelier, log_prob=float(np.logaddexp(hypothesis.log_prob, rival.log_prob)))
+        """Merge alignments of one label: their probabilities add up, and the likelier one's times are kept."""
+        if same_label := at_frame[frame].get(tokens):
+            likelier = max(hypothesis, same_label, key=lambda each: each.log_prob)
+            hypothesis = replace(likelier, log_prob=float(np.logaddexp(hypothesis.log_prob, same_label.log_prob)))
         at_frame[frame][tokens] = hypothesis
 
     for t in range(end):
@@ -174,7 +174,7 @@ def beam_search(model: Transducer, encoded: Tensor, beam: int, scorers: Sequence
                 for token, log_prob in choices:
                     is_blank = token == model.blank
                     must_move = is_blank or symbols == model.config.max_symbols_per_step
-                    after = before if is_blank else _fused(before, token, scorers)
+                    after = before if is_blank else _with_fusion(before, token, scorers)
                     if after.score + log_prob < best - BEAM_WIDTH and not is_blank:
                         continue
                     for duration, duration_score in _likely_durations(model, by_kind[BLANK if is_blank else TOKEN]):
@@ -192,7 +192,7 @@ def beam_search(model: Transducer, encoded: Tensor, beam: int, scorers: Sequence
 
 
 def _likely_tokens(scores: Tensor, blank: int, count: int) -> list[list[tuple[int, float]]]:
-    """(rows, V) -> each row's best (token, log-probability), and always the blank, so that no search is stranded."""
+    """(rows, V) -> each row's best (token, log-probability), and always the blank, so that the search can move on."""
     best = scores.topk(min(count, scores.shape[1]))
     rows = zip(best.indices.tolist(), best.values.tolist(), scores[:, blank].tolist(), strict=True)
     found = []
@@ -209,7 +209,7 @@ def _likely_durations(model: Transducer, scores: list[float]) -> list[tuple[int,
     return [(duration, score) for duration, score in zip(model.durations, scores, strict=True) if score >= floor]
 
 
-def _fused(before: Hypothesis, token: int, scorers: Sequence[Scorer]) -> Hypothesis:
+def _with_fusion(before: Hypothesis, token: int, scorers: Sequence[Scorer]) -> Hypothesis:
     """The same hypothesis, with the scorers' states and scores after one more token."""
     steps = [scorer.extend(state, token) for scorer, state in zip(scorers, before.states, strict=True)]
     fusion_score = before.fusion_score + sum(score for _, score in steps)

@@ -17,16 +17,16 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from minasr.core.types import SAMPLE_RATE, UserError
-from minasr.decoding.recordings import Reader, overlapping_windows
-from minasr.records import AudioStream, Decoded, Recording, Results, Spans, Word
+from minasr.decoding.recordings import StreamReader, overlapping_windows
+from minasr.records import AudioStream, Decoded, Recording, Results, Spans, TimedWarning, Word
 
 FRAME, CONTEXT = 512, 64  # samples: each frame also sees the end of the one before
 FRAME_SECONDS = FRAME / SAMPLE_RATE
 WINDOW_FRAMES, MARGIN_FRAMES = 500, 30  # of a long recording; each window gets its own gain
 ONSET, OFFSET = 0.5, 0.3  # a run of speech reaches the first probability, and lasts while above the second
-# Barks and cries also reach the onset. So a run needs some frames that are sure, or must be close to one that has them.
-SURE, SURE_FRAMES, CLOSE_SECONDS = 0.85, 3, 1.0
-PEAK, MIN_GAIN, MAX_GAIN = 0.15, 0.3, 300.0
+# Barks and cries also reach the onset. So a run needs a few confident frames, or a close neighbour that has them.
+CONFIDENT, MIN_CONFIDENT_FRAMES, CLOSE_SECONDS = 0.85, 3, 1.0
+PEAK, MIN_GAIN, MAX_GAIN = 0.15, 0.3, 300.0  # audio is scaled to this peak, within these limits
 
 
 class Silero(nn.Module):
@@ -83,7 +83,7 @@ def speech_runs(probs: np.ndarray) -> Spans:
         if not groups or (first - groups[-1][-1][1]) * FRAME_SECONDS > CLOSE_SECONDS:
             groups.append([])
         groups[-1].append((first, last))
-    sure = (group for group in groups if (probs[group[0][0] : group[-1][1]] > SURE).sum() >= SURE_FRAMES)
+    sure = (group for group in groups if (probs[group[0][0] : group[-1][1]] > CONFIDENT).sum() >= MIN_CONFIDENT_FRAMES)
     return [(first * FRAME_SECONDS, last * FRAME_SECONDS) for group in sure for first, last in group]
 
 
@@ -123,7 +123,7 @@ class SpeechOnly:
         self.speech = [(start + shift, end + shift) for (start, end), shift in zip(runs, shifts, strict=True)]
 
     def stream(self) -> Iterator[np.ndarray]:
-        reader = Reader(self.source())
+        reader = StreamReader(self.source())
         for number, (first, last) in enumerate(self.parts):
             if number:
                 yield np.zeros(self.SPLICE, np.float32)
@@ -139,12 +139,10 @@ class SpeechOnly:
 
     def with_source_times(self, result: Decoded) -> Decoded:
         words = [Word(word.text, *self.source_times(word.start, word.end), word.confidence) for word in result.words]
-        warnings = [
-            each
-            if isinstance(each, str)
-            else each._replace(seconds=self.source_times(each.seconds, each.seconds + 1)[0])
-            for each in result.warnings
-        ]
+        warnings = list(result.warnings)
+        for at, warning in enumerate(warnings):
+            if isinstance(warning, TimedWarning):
+                warnings[at] = TimedWarning(self.source_times(warning.seconds, warning.seconds + 1)[0], warning.text)
         return replace(result, words=words, warnings=warnings)
 
 

@@ -18,7 +18,7 @@ from minasr.core.seq2seq_decoding import LogitFilter, encode
 from minasr.core.types import UserError
 from minasr.core.whisper_tokenizer import WhisperTokenizer
 from minasr.decoding.decoder import seconds_that_fit
-from minasr.decoding.recordings import Piece, Reader
+from minasr.decoding.recordings import Piece, StreamReader
 from minasr.decoding.seq2seq import Seq2SeqDecoder, search
 from minasr.decoding.word_times import from_attention, shifted
 from minasr.models.checkpoint import Checkpoint
@@ -31,11 +31,11 @@ MIN_DETECTION_SECONDS = 4.0  # a shorter segment of a recording takes the langua
 MAX_GPU_CLIPS = 256
 # Off CUDA, a batch has this many clips, or fewer if their cross-attention keys and values would be larger.
 MAX_BATCH_CLIPS, MAX_CACHE_BYTES = 25, 1.5e9
-EDGE = WINDOW // 2  # samples: how far a feature frame reaches to either side
+HALF_WINDOW = WINDOW // 2  # samples: how far a feature frame reaches to either side
 
 
 class WhisperDecoder(Seq2SeqDecoder):
-    refused = ()
+    unsupported_options = ()
     logprob_threshold = -1.0
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -56,10 +56,10 @@ class WhisperDecoder(Seq2SeqDecoder):
         cache_bytes = 2 * config.decoder_layers * config.max_source_positions * config.d_model * 4  # of one clip
         if device.type != "cuda":
             return window * min(max(MAX_CACHE_BYTES // cache_bytes, 4), MAX_BATCH_CLIPS)
-        own_tokens = cache_bytes * config.max_target_positions / config.max_source_positions
+        self_attention_bytes = cache_bytes * config.max_target_positions / config.max_source_positions
         temporaries = 4 * config.max_source_positions * config.encoder_ffn_dim * 4
-        clip_bytes = cache_bytes + own_tokens + temporaries
-        return seconds_that_fit(device, clip_bytes / window, least=window, most=MAX_GPU_CLIPS * window)
+        clip_bytes = cache_bytes + self_attention_bytes + temporaries
+        return seconds_that_fit(device, clip_bytes / window, at_least=window, at_most=MAX_GPU_CLIPS * window)
 
     def prompt(self, language: str | None, options: DecodeOptions, timestamps: bool = False) -> list[int]:
         context, room = self.tokenizer.encode(options.prompt or ""), self.model.max_length // 2 - 1
@@ -117,17 +117,17 @@ class WhisperDecoder(Seq2SeqDecoder):
         bins, size = model.config.num_mel_bins, 2 * model.config.max_source_positions
         filters = [timestamp_rules(tokenizer, model.generation.max_initial_timestamp_index)]
         prompt = self.prompt(language, options, timestamps=True)
-        peak = _loudest(stream, bins, size)
+        peak = _max_log_mel(stream, bins, size)
 
         result, all_tokens = Decoded("", language=language), []
-        reader, seek = Reader(_mirrored(stream)), 0  # in mel frames, 100 a second
-        while len(samples := _window(reader, seek, size)) >= WINDOW:
+        reader, seek = StreamReader(_reflect_padded(stream)), 0  # in mel frames, 100 a second
+        while len(samples := _read_frames(reader, seek, size)) >= WINDOW:
             mel = log_mel(torch.from_numpy(samples)[None], bins)
             advance = mel.shape[1]
             features = F.pad(whisper_scale(mel, peak), (0, 0, 0, size - advance))
             memory, frames = model.encoder(features.to(checkpoint.device), torch.tensor([size]))
             (hypotheses,) = search(checkpoint, memory, frames, [prompt], options, filters)
-            hypotheses, warnings = self.guarded(hypotheses, samples, memory, frames, prompt, options, filters)
+            hypotheses, warnings = self.apply_guards(hypotheses, samples, memory, frames, prompt, options, filters)
             result.warnings += [TimedWarning(seek / 100, warning) for warning in warnings]
             tokens, advance = closed_segments(hypotheses[0].tokens, tokenizer.first_timestamp, advance)
             text = hypotheses[0].keeping([at for at, token in enumerate(tokens) if token < tokenizer.end])
@@ -166,26 +166,26 @@ def timestamp_rules(tokenizer: WhisperTokenizer, max_initial_timestamp: int) -> 
     return apply
 
 
-def _mirrored(stream: AudioStream) -> Iterator[np.ndarray]:
+def _reflect_padded(stream: AudioStream) -> Iterator[np.ndarray]:
     """The recording with a reflection at each end, which centres the frames."""
-    reader, size = Reader(stream()), 1000 * HOP
+    reader, size = StreamReader(stream()), 1000 * HOP
     tail = np.zeros(0, np.float32)
     for position in count(0, size):
         if not len(block := reader.read(position, size)):
             break
-        yield np.pad(block, (0 if position else EDGE, 0), "reflect")
-        tail = np.concatenate([tail, block])[-EDGE - 1 :]
-    yield tail[-2::-1][: WINDOW - HOP - EDGE]  # a whole reflection would add the frame that Whisper drops
+        yield np.pad(block, (0 if position else HALF_WINDOW, 0), "reflect")
+        tail = np.concatenate([tail, block])[-HALF_WINDOW - 1 :]
+    yield tail[-2::-1][: WINDOW - HOP - HALF_WINDOW]  # a whole reflection would add the frame that Whisper drops
 
 
-def _window(reader: Reader, first_frame: int, frames: int) -> np.ndarray:
+def _read_frames(reader: StreamReader, first_frame: int, frames: int) -> np.ndarray:
     return reader.read(first_frame * HOP, (frames - 1) * HOP + WINDOW)
 
 
-def _loudest(stream: AudioStream, bins: int, frames: int) -> Tensor:
+def _max_log_mel(stream: AudioStream, bins: int, frames: int) -> Tensor:
     """The features' floor is set by the loudest moment of the whole recording, which takes a pass to find."""
-    reader, seek, peak = Reader(_mirrored(stream)), 0, torch.tensor(LOG_MEL_FLOOR)
-    while len(samples := _window(reader, seek, frames)) >= WINDOW:
+    reader, seek, peak = StreamReader(_reflect_padded(stream)), 0, torch.tensor(LOG_MEL_FLOOR)
+    while len(samples := _read_frames(reader, seek, frames)) >= WINDOW:
         peak = peak.maximum(log_mel(torch.from_numpy(samples)[None], bins).max())
         seek += frames
     return peak

@@ -6,9 +6,10 @@ Shapes: T encoder frames, D model width, H heads, L tokens.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from functools import lru_cache
+from itertools import groupby, pairwise
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,15 @@ from minasr.core.seq2seq_decoding import Hypothesis
 from minasr.models.checkpoint import Checkpoint
 from minasr.records import Word
 from minasr.text.normalizers import written_without_spaces
+
+
+@lru_cache(maxsize=4)
+def token_texts(tokenizer: Any, count: int) -> list[str]:
+    """What each token adds to a text. `decode` strips spaces, so each token is decoded between two letters."""
+    letter = next((token for token in range(count) if tokenizer.decode([token]).isalpha()), 0)
+    before = len(tokenizer.decode([letter]))
+    after = len(tokenizer.decode([letter, letter])) - before
+    return [tokenizer.decode([letter, token, letter])[before : -after or None] for token in range(count)]
 
 
 def shifted(words: list[Word], seconds: float) -> list[Word]:
@@ -40,14 +50,19 @@ def group_words(pieces: Sequence[str]) -> list[list[int]]:
     return words
 
 
+def _spoken(word: list[int], pieces: Sequence[str]) -> list[int]:
+    """A word's tokens without its punctuation, which has no sound and so no time."""
+    return [at for at in word if any(map(str.isalnum, pieces[at]))] or word
+
+
 def words_of(tokens: Sequence[Word]) -> list[Word]:
-    """Each token comes as a `Word` whose text has any space before it. A full stop has no sound, and so no time."""
-    words = []
-    for group in group_words([token.text for token in tokens]):
-        own = [tokens[at] for at in group]
-        spoken = [token for token in own if any(map(str.isalnum, token.text))] or own
-        start, end = round(spoken[0].start, 3), round(max(spoken[-1].end, spoken[0].start), 3)
-        words.append(Word("".join(token.text for token in own).strip(), start, end, fmean(t.confidence for t in own)))
+    """Timed tokens -> timed words. Each token comes as a `Word` whose text has any space before it."""
+    pieces, words = [token.text for token in tokens], []
+    for word in group_words(pieces):
+        spoken = _spoken(word, pieces)
+        start, end = tokens[spoken[0]].start, tokens[spoken[-1]].end
+        text, confidence = "".join(pieces[at] for at in word).strip(), fmean(tokens[at].confidence for at in word)
+        words.append(Word(text, round(start, 3), round(max(start, end), 3), confidence))
     return words
 
 
@@ -84,10 +99,10 @@ def from_attention(
     starts = dynamic_time_warping(attention)
 
     texts = [checkpoint.tokenizer.decode(tokens[:count]) for count in range(len(tokens) + 1)]
-    pieces = [text[len(before) :] for before, text in zip(texts, texts[1:], strict=False)]
+    pieces = [text[len(before) :] for before, text in pairwise(texts)]
     words = []
     for word in group_words(pieces):
-        spoken = [at for at in word if any(map(str.isalnum, pieces[at]))] or word  # a full stop has no sound
+        spoken = _spoken(word, pieces)
         first = starts[spoken[0]]
         last = max(starts[spoken[-1] + 1], first + 1)
         weights = attention[spoken[0] : spoken[-1] + 1, first:last].max(axis=0).clip(min=0)
@@ -109,7 +124,7 @@ def _cross_attention(checkpoint: Checkpoint, memory: Tensor, frames: int, querie
     maps = []
     for layer, pairs in groupby(sorted(alignment_heads or upper_half), key=lambda pair: pair[0]):
         attention = decoder.layers[layer].encoder_attn
-        # Whisper's padding is cut off afterwards, since torch keeps a kernel of a megabyte for each shape it meets.
+        # The padding is cut off after the projection, since torch caches a kernel of a megabyte for each new shape.
         all_keys = attention.split_heads(attention.k_proj(memory))[0, :, :frames].float()  # (H, frames, D/H)
         all_queries = attention.split_heads(queries[None, :, layer])[0].float() / all_keys.shape[2] ** 0.5
         for _, head in pairs:

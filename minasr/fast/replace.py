@@ -31,7 +31,7 @@ KNOWN_TYPES = {
     *(whisper.Whisper, whisper.Encoder, whisper.FixedPositions, whisper.Decoder),
     *(conformer.PointwiseConv, frozen.SplitEncoder),
     *(parakeet.ParakeetForCTC, parakeet.Encoder, parakeet.Subsampling, parakeet.FeedForward, parakeet.SelfAttention),
-    *(parakeet.ConvolutionBlock, parakeet.FixedBatchNorm),
+    *(parakeet.ConvolutionBlock, parakeet.FrozenBatchNorm),
     *(transducer.Transducer, transducer.PredictionNetwork, transducer.JointNetwork),
     *(w2v_bert.W2vBertForCTC, w2v_bert.W2vBert, w2v_bert.SelfAttention, w2v_bert.ConvolutionBlock),
     *(w2v_bert.Adapter, w2v_bert.AdapterLayer),
@@ -47,7 +47,7 @@ def is_all_known(module: nn.Module) -> bool:
 
 
 def init_from(new: nn.Module, old: nn.Module) -> None:
-    """Stands for `super().__init__`: `new` shares the submodules and parameters of the module that it replaces."""
+    """Called in place of `super().__init__`: `new` shares the submodules and parameters of `old`."""
     nn.Module.__init__(new)
     for name, part in (*old.named_children(), *old.named_parameters(recurse=False)):
         setattr(new, name, part)

@@ -19,7 +19,7 @@ from minasr.fast.replace import init_from
 SILENT_FRAMES = 8  # enough for one position whose receptive field is all silence, with a position on either side
 MERGED = 4  # silent encoder frames that merge into one. With 8, whisper-tiny's WER on LibriSpeech rises by 0.6 points.
 MARGIN, TAIL = 16, 32  # silent encoder frames that stay unmerged: just after the speech, and at the very end
-MOST_ATTENDED_FRAMES = 1024  # of the 1,500, in int8. With 768, the decoder's output moves several times as far.
+MAX_ATTENDED_FRAMES = 1024  # of the 1,500, in int8. With 768, the decoder's output moves several times as far.
 
 
 def _frames_before_silence(features: Tensor) -> int:
@@ -153,7 +153,7 @@ class DirectDecoder(whisper.Decoder):
     def new_cache(self, memory: Tensor, frames: Tensor, beam: int = 1, capacity: int = 0) -> KVCache:
         mask = attention_mask(frames, memory)
         if self.merging and mask is None:
-            memory, mask = merge_similar_frames(memory, MOST_ATTENDED_FRAMES)
+            memory, mask = merge_similar_frames(memory, MAX_ATTENDED_FRAMES)
         teacher_forcing = capacity == 0
         if beam > 1 or len(memory) == 1 or teacher_forcing or self.heads == 1:
             return replace(super().new_cache(memory, frames, beam, capacity), cross_mask=mask)

@@ -11,7 +11,6 @@ import torch
 from minasr.core import hf
 from minasr.core.batching import collate
 from minasr.core.hf_files import META, ModelFiles
-from minasr.core.hf_weights import write_weights
 from minasr.core.types import SAMPLE_RATE, Batch, UserError
 from minasr.data import audio
 from minasr.files import FORMAT_VERSION
@@ -51,9 +50,9 @@ class Checkpoint:
     files: ModelFiles  # the folder's other files
     meta: Meta
     family: "Family"
-    random_weights: str = "none"  # or "head", or "all": the default recipe depends on it
+    random_weights: str = "none"  # or "head", or "all": which weights were initialised at random, and not loaded
     takes_language: bool = False  # whether --language means anything to it
-    adapter_language: str | None = None  # that these weights are for, if the folder has others for other languages
+    adapter_language: str | None = None  # MMS: the language of the adapter that is loaded
     has_own_style: bool = False  # whether it writes case and punctuation, so that labels without them are restyled
 
     @property
@@ -86,5 +85,3 @@ class Checkpoint:
         known = {key: value for key, value in asdict(self.meta).items() if value is not None}
         self.files.set(META, {"format": FORMAT_VERSION, "normalizer": None} | known)
         hf.save(Path(folder), self.model, self.files, without)
-        for name, weights in self.family.other_weight_files(self).items():
-            write_weights(Path(folder, name), weights)

@@ -45,21 +45,19 @@ class CTCFamily(Family):
         files.set("config.json", asdict(self.config_type()) | {"model_type": self.model_types[0]})
         return files
 
-    def start(
-        self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
-    ) -> Checkpoint:
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
         if weights is None:
             write_new_alphabet(files, corpus, config.orthography)
             return self.build(files, None)
-        keep_head = keep_head and "lm_head.weight" in weights
-        if keep_head and fit_head(files, weights, corpus, config.orthography):
+        has_head = "lm_head.weight" in weights
+        if has_head and fit_head(files, weights, corpus, config.orthography):
             return self.build(files, weights)
 
-        size = write_new_alphabet(files, corpus, config.orthography, surveyed=keep_head)
+        size = write_new_alphabet(files, corpus, config.orthography, quietly=has_head)
         files.contents.pop(META, None)
         with torch.device("meta"):  # a model that takes no memory, only to see how wide its head is
-            width = self.load(files, None)[0].lm_head.in_features
-        weights |= {"lm_head.weight": torch.randn(size, width) * 0.02, "lm_head.bias": torch.zeros(size)}
+            hidden_size = self.load(files, None)[0].lm_head.in_features
+        weights |= {"lm_head.weight": torch.randn(size, hidden_size) * 0.02, "lm_head.bias": torch.zeros(size)}
         return replace(self.build(files, weights), random_weights="head")
 
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
@@ -67,7 +65,7 @@ class CTCFamily(Family):
         if clip.text and not label:
             raise UserError("the transcript has no letters; write one")
         frames = checkpoint.model.frame_count(round((clip.seconds or 0) * SAMPLE_RATE))
-        if 2 * len(label) > frames and frames_needed(label) > frames:  # the first test is the quick one
+        if 2 * len(label) > frames and frames_needed(label) > frames:  # the first test only saves time
             raise UserError(
                 f"the label needs {frames_needed(label)} frames (repeats need a blank between them) and the "
                 f"audio has {frames}; check that they belong together"
@@ -77,11 +75,11 @@ class CTCFamily(Family):
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:
-        width = next(checkpoint.model.lm_head.parameters()).shape[1]
+        hidden_size = next(checkpoint.model.lm_head.parameters()).shape[1]
         long_run = bool(corpus.seconds.sum() >= 3600)
         batch_seconds = scaled_batch_seconds(corpus.seconds, 8, min_clips=2)
         if checkpoint.random_weights == "all":
-            return Recipe(2e-3 * 128 / width, batch_seconds, epochs=25, min_steps=1500, augment=long_run)
+            return Recipe(2e-3 * 128 / hidden_size, batch_seconds, epochs=25, min_steps=1500, augment=long_run)
         # SpecAugment and LayerDrop pay off over many steps. In a short run they only slow learning down.
         if long_run:
             chosen = Recipe(1e-4, batch_seconds, epochs=10, min_steps=60, augment=True)
@@ -89,9 +87,9 @@ class CTCFamily(Family):
             chosen = Recipe(1e-4, batch_seconds, epochs=2, min_steps=60, layerdrop=0.0)
         if "front-end" in self.freezable:
             chosen.freeze = "front-end"
-        if checkpoint.random_weights == "head":  # which writes only blanks for its first few hundred steps
+        if checkpoint.random_weights == "head":  # a new head writes only blanks for its first few hundred steps
             chosen.epochs, chosen.min_steps = 15, 1500
-            chosen.lr = 1e-3 if width <= 256 else 1e-4
+            chosen.lr = 1e-3 if hidden_size <= 256 else 1e-4
         return chosen
 
 
@@ -110,7 +108,7 @@ def fit_head(files: ModelFiles, weights: Weights, corpus: Corpus, orthography: O
         files.update("tokenizer_config.json", do_lower_case=False)
     tokenizer = read_ctc_tokenizer(files)
 
-    counts = survey_labels((clip.text for clip in corpus), _keeping(tokenizer, orthography, written))
+    counts = survey_labels((clip.text for clip in corpus), _with_orthography(tokenizer, orthography, written))
     missing = Counter({letter: count for letter, count in counts.items() if letter not in tokenizer.vocabulary})
     if 2 * missing.total() > counts.total() or tokenizer.delimiter in orthography.letters:
         log.info("The labels' letters are too unlike the model's alphabet, so its head is replaced.")
@@ -127,8 +125,8 @@ def _written_characters(corpus: Corpus) -> set[str]:
     return characters
 
 
-def _keeping(tokenizer: CharacterTokenizer, orthography: Orthography, written: set[str]) -> CharacterTokenizer:
-    """The same tokenizer, but that its folding leaves the orthography's letters alone, as it does its alphabet's."""
+def _with_orthography(tokenizer: CharacterTokenizer, orthography: Orthography, written: set[str]) -> CharacterTokenizer:
+    """The same tokenizer, made to keep what --letters and --keep-case ask for when it turns a text into a label."""
     cased = (each for each in written if orthography.keep_case and each.lower() != each.upper())
     kept = dict.fromkeys([*orthography.letters, *cased], -1)
     return CharacterTokenizer(kept | tokenizer.vocabulary, tokenizer.blank, tokenizer.delimiter)
@@ -147,15 +145,13 @@ def _extend_head(files: ModelFiles, weights: Weights, tokenizer: CharacterTokeni
         weights[name] = torch.cat([weights[name], new_rows])
 
 
-def write_new_alphabet(files: ModelFiles, corpus: Corpus, orthography: Orthography, surveyed: bool = False) -> int:
+def write_new_alphabet(files: ModelFiles, corpus: Corpus, orthography: Orthography, quietly: bool = False) -> int:
     """The labels' characters become the model's alphabet. Returns its size."""
-    delimiter = "▁" if "|" in orthography.letters else "|"  # which is a click in some languages
+    delimiter = "▁" if "|" in orthography.letters else "|"  # "|" is a letter, a click, in some languages
     special = (*SPECIAL_TOKENS[:-1], delimiter)
-    empty_alphabet = CharacterTokenizer({delimiter: 0, "'": 1}, blank=0, delimiter=delimiter)
-    empty_alphabet = _keeping(
-        empty_alphabet, orthography, _written_characters(corpus) if orthography.keep_case else set()
-    )
-    letters = sorted(survey_labels((clip.text for clip in corpus), empty_alphabet, quietly=surveyed))
+    written = _written_characters(corpus) if orthography.keep_case else set()
+    empty_alphabet = _with_orthography(CharacterTokenizer({delimiter: 0, "'": 1}, 0, delimiter), orthography, written)
+    letters = sorted(survey_labels((clip.text for clip in corpus), empty_alphabet, quietly=quietly))
     log.info("A new alphabet of %s, from the labels: %s", plural(len(letters), "character"), "".join(letters)[:200])
     vocabulary = {token: index for index, token in enumerate([*special, *letters])}
 

@@ -1,13 +1,12 @@
-"""A family is all that differs from one kind of model to another in loading and training.
+"""A `Family` holds all that differs from one kind of model to another in loading and training.
 
-A new model usually subclasses `CTCFamily` or `Seq2SeqFamily`, and overrides a few of these methods.
+A new model usually subclasses `CTCFamily` or `Seq2SeqFamily`, and overrides a few methods. A training run calls them
+in this order: `start` (which calls `build`, and that `load`), `adapt`, `targets`, `recipe` and `configure`.
 """
 
 import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ class Recipe:
     epochs: int
     min_steps: int  # a small corpus gets more epochs, to reach this many
     freeze: str = "none"
-    start_share: float = 0.0
+    start_share: float = 0.0  # weight interpolation: the starting model's share of the saved weights
     weight_decay: float = 0.01
     augment: bool = False
     layerdrop: float | None = None
@@ -50,10 +49,10 @@ class Recipe:
     train_layers: int | None = None  # None trains all that `freeze` leaves
 
 
-def scaled_batch_seconds(costs: np.ndarray, smallest: float, min_clips: int) -> int:
-    """More data can afford larger and steadier batches: `smallest` up to 20 minutes, then growing."""
-    growth = math.sqrt(max(float(costs.sum()) / 3600 * 3, 1))
-    return round(max(min(smallest * growth, 320), min_clips * float(costs.mean())))
+def scaled_batch_seconds(seconds: np.ndarray, smallest: float, min_clips: int) -> int:
+    """The seconds of audio in a batch: `smallest` for up to 20 minutes of data, then growing as the square root."""
+    growth = math.sqrt(max(float(seconds.sum()) / 3600 * 3, 1))
+    return round(max(min(smallest * growth, 320), min_clips * float(seconds.mean())))
 
 
 def preset(presets: dict[str, dict[str, Any]], size: str) -> dict[str, Any]:
@@ -63,31 +62,22 @@ def preset(presets: dict[str, dict[str, Any]], size: str) -> dict[str, Any]:
 
 
 def with_prefix(weights: Weights, model_type: str) -> Weights:
-    """The file of a model with no head has no prefix on its names."""
+    """Hugging Face saves a model with no head without the prefix, such as "wav2vec2.", on its parameters' names."""
     if any(name.startswith(f"{model_type}.") for name in weights):
         return weights
     return {f"{model_type}.{name}": tensor for name, tensor in weights.items()}
 
 
-@lru_cache(maxsize=4)
-def token_texts(tokenizer: Any, count: int) -> list[str]:
-    """What each token adds to a text. Decoding drops a space at either end, so each is put between two others."""
-    letter = next((token for token in range(count) if tokenizer.decode([token]).isalpha()), 0)
-    before = len(tokenizer.decode([letter]))
-    after = len(tokenizer.decode([letter, letter])) - before
-    return [tokenizer.decode([letter, token, letter])[before : -after or None] for token in range(count)]
-
-
 class Examples:
     """How clips become a model's training examples. Here each clip is one, and takes only its own length in a batch."""
 
-    noise_only_seconds = 0.0  # with --noise, the length of examples that are noise alone, against invented words
+    noise_only_seconds = 0.0  # with --noise, the length of examples of noise alone, against hallucination
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
 
     def longest(self, max_seconds: float | None) -> float:
-        """In seconds, given --max-seconds. Audio with no text can be cropped, so it has no limit."""
+        """The longest example in seconds, given --max-seconds. Audio with no text is cropped, so it has no limit."""
         family = self.checkpoint.family
         return (max_seconds or family.max_seconds) if family.needs_text else math.inf
 
@@ -118,41 +108,31 @@ class Family:
     default_init = "scratch"
     max_seconds = 30.0  # the default for --max-seconds
     needs_text = True  # if not, it learns from audio alone, and long recordings are cropped instead of refused
-    options: tuple[str, ...] = ()  # the settings that only some families have
+    options: tuple[str, ...] = ()  # of the settings that only some families have, those that this one has
     freezable: dict[str, str] = {}  # each value of --freeze -> a pattern for the start of its parameters' names
     heads: tuple[str, ...] = ()  # the names of small output layers, which --lora trains in full
     outside_layers: tuple[str, ...] = ()  # for --shard: name endings of modules that run outside their layer
-    space: dict[str, Any] = {}  # what `minasr tune` varies besides the learning rate
+    space: dict[str, Any] = {}  # the search space of `minasr tune`, besides the learning rate
 
     # Model folders
 
     def takes(self, weights: Weights) -> bool:
-        """Where families share an architecture, the heads in its weights tell them apart."""
+        """Whether these weights are its own. Where families share an architecture, the heads tell them apart."""
         return True
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
-        """The model and its tokenizer. None asks for random weights."""
+        """The model and its tokenizer. With no `weights`, the model is randomly initialised."""
         raise NotImplementedError
 
     def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
-        """The checkpoint around what `load` gives. An override sets its facts, such as `takes_language`."""
+        """`load`'s model and tokenizer as a `Checkpoint`. An override may set its fields, such as `takes_language`."""
         model, tokenizer = self.load(files, weights)
         random_weights = "all" if weights is None else "none"
         return Checkpoint(model, tokenizer, files, files.record(Meta, META), self, random_weights)
 
-    def other_weight_files(self, checkpoint: Checkpoint) -> dict[str, Weights]:
-        """What to save besides model.safetensors, by file name."""
-        return {}
-
     def encoder_parts(self, model: Any) -> EncoderParts | None:
         """With this, the layers that --train-layers freezes are computed once for each clip."""
         return None
-
-    def token_bytes(self, checkpoint: Checkpoint) -> Sequence[bytes]:
-        """For --lm and --hotwords: what each token adds to a text, in UTF-8. Most control tokens add nothing."""
-        texts = token_texts(checkpoint.tokenizer, checkpoint.model.config.vocab_size)
-        # One that is written out, such as <unk>, is an unknown character. If it were free, searches would pick it.
-        return [("\ufffd" if re.fullmatch(r"<.+>|\[.+]", text) else text).encode() for text in texts]
 
     # Starting a run
 
@@ -174,7 +154,7 @@ class Family:
         raise NotImplementedError
 
     def configure(self, checkpoint: Checkpoint, config: TrainConfig) -> None:
-        """Set in the model what applies only while training."""
+        """Apply the run's settings to the model, such as label smoothing."""
 
     # Training examples
 
@@ -189,10 +169,10 @@ class Family:
         """For --retain: the starting model's counterpart of `output.logits`."""
         return teacher(batch).logits
 
-    # Watching a run
+    # Validating and saving
 
     def default_normalizer(self, checkpoint: Checkpoint, languages: list[str | None], task: str | None = None) -> str:
-        """The one to score with, for clips in these languages."""
+        """The text normaliser to score with, for clips in these languages."""
         return "basic"
 
     def record_training(self, checkpoint: Checkpoint, config: TrainConfig, seconds: np.ndarray) -> None:
@@ -203,6 +183,7 @@ class Family:
         return None
 
     def model_card_notes(self, checkpoint: Checkpoint, config: TrainConfig, trained: bool) -> list[str]:
+        """Paragraphs to add to the saved model's README.md."""
         return []
 
     # Decoding, only for a new kind of model: decoding/ serves CTC models, transducers and encoder-decoders

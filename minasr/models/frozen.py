@@ -1,4 +1,4 @@
-"""`--train-layers`: an encoder in two parts, of which the lower is frozen and so runs only once for each clip.
+"""`--train-layers`: an encoder in two parts, of which the lower is frozen, so that its activations can be cached.
 
 Shapes: B batch, T frames, D model width.
 """
@@ -32,7 +32,7 @@ class EncoderParts(NamedTuple):
 
 
 def encoder_stack(model: nn.Module) -> tuple[str, LayerStack]:
-    """The encoder's layers and their name. They are a model's first."""
+    """The encoder's layers and their name. They are the model's first `LayerStack`."""
     for name, module in model.named_modules():
         if isinstance(module, LayerStack):
             return name, module
@@ -60,7 +60,7 @@ class SplitEncoder(nn.Module):
     """The same encoder. Its lower part has no dropout and no LayerDrop, so a clip always gives it the same output."""
 
     def __init__(self, encoder: nn.Module, parts: EncoderParts, trained_layers: int) -> None:
-        """`encoder` is taken apart for the purpose."""
+        """`encoder` is changed in place: it loses its upper layers, and becomes the lower part."""
         super().__init__()
         name, stack = encoder_stack(encoder)
         frozen = len(stack) - trained_layers
@@ -68,8 +68,8 @@ class SplitEncoder(nn.Module):
         self.masks: SpecAugmentConfig | None = None  # for the lower part's output, in training
         self.layers = LayerStack(list(stack)[frozen:], stack.layerdrop)
         self.layers.checkpointing = stack.checkpointing
-        self.final_norm = _take(encoder, parts.final_norm, nn.Identity()) or nn.Identity()
-        self.adapter = _take(encoder, parts.adapter, None)
+        self.final_norm = _swap_out(encoder, parts.final_norm, nn.Identity()) or nn.Identity()
+        self.adapter = _swap_out(encoder, parts.adapter, None)
         encoder.set_submodule(name, LayerStack(list(stack)[:frozen], layerdrop=0.0))
         for module in encoder.modules():
             if isinstance(module, nn.Dropout):
@@ -87,11 +87,12 @@ class SplitEncoder(nn.Module):
         return self.adapter(x, lengths) if self.adapter else x, lengths
 
 
-def _take(encoder: nn.Module, name: str | None, stand_in: nn.Module | None) -> nn.Module | None:
+def _swap_out(encoder: nn.Module, name: str | None, replacement: nn.Module | None) -> nn.Module | None:
+    """Take the submodule of this name out of the encoder, and return it."""
     if name is None:
         return None
     part, (owner, _, attribute) = encoder.get_submodule(name), name.rpartition(".")
-    setattr(encoder.get_submodule(owner), attribute, stand_in)
+    setattr(encoder.get_submodule(owner), attribute, replacement)
     return part
 
 
@@ -123,16 +124,16 @@ def mask_frozen_output(model: nn.Module, frame_seconds: float) -> None:
 class ActivationCache:
     """Frozen layers' outputs, in memory. Once it is full, further clips are computed each time."""
 
-    room: float  # in bytes
+    free_bytes: float
     outputs: dict[tuple[str, bytes], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict) -> "ActivationCache":
         return self  # copies of a model share it
 
     def keep_only(self, weights: str) -> None:
-        """A run's second round may freeze other layers than its first."""
+        """Drop what other weights than these computed, since a run's second round may freeze other layers."""
         for key in [key for key in self.outputs if not key[0].startswith(weights)]:
-            self.room += self.outputs.pop(key)[0].nbytes
+            self.free_bytes += self.outputs.pop(key)[0].nbytes
 
 
 class Variant(NamedTuple):
@@ -143,33 +144,33 @@ class Variant(NamedTuple):
 
 
 class CachedEncoder(nn.Module):
-    """Stands for the lower part, and runs it only on clips that the cache lacks.
+    """Replaces the lower part, and runs it only on clips that the cache lacks.
 
     Each goes through alone, so that its output is the same to the last bit whatever batch it first came in. A resumed
     run, whose cache starts empty, depends on that.
     """
 
-    def __init__(self, plain: nn.Module, in_training: Variant, otherwise: Variant, cache: ActivationCache) -> None:
+    def __init__(self, plain: nn.Module, in_training: Variant, in_eval: Variant, cache: ActivationCache) -> None:
         super().__init__()
-        self.plain, self.in_training, self.otherwise, self.cache = plain, in_training, otherwise, cache
+        self.plain, self.in_training, self.in_eval, self.cache = plain, in_training, in_eval, cache
 
     def forward(self, x: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         if states is not None:  # only the last layer's output is kept
             return self.plain(x, lengths, states)
         rows = zip(x, x.cpu(), lengths.tolist(), strict=True)
-        outputs, counts = zip(*(self._one(row, on_cpu, length) for row, on_cpu, length in rows), strict=True)
+        outputs, counts = zip(*(self._encode_clip(row, on_cpu, length) for row, on_cpu, length in rows), strict=True)
         return pad_sequence(list(outputs), batch_first=True).to(x.device), torch.cat(counts)
 
     @torch.inference_mode(False)  # what validation has put into the cache may be trained on
     @torch.no_grad()
-    def _one(self, row: Tensor, on_cpu: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        variant = self.in_training if self.training else self.otherwise
+    def _encode_clip(self, row: Tensor, on_cpu: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        variant = self.in_training if self.training else self.in_eval
         key = variant.key, hashlib.sha1(on_cpu[:length].contiguous().numpy().tobytes()).digest()
         if found := self.cache.outputs.get(key):
             return found
         output, count = variant.compute(row[None, : max(length, 1)].clone(), torch.tensor([length]))
         found = output[0].float().cpu(), count
-        if found[0].nbytes <= self.cache.room:
-            self.cache.room -= found[0].nbytes
+        if found[0].nbytes <= self.cache.free_bytes:
+            self.cache.free_bytes -= found[0].nbytes
             self.cache.outputs[key] = found
         return found

@@ -18,14 +18,24 @@ from minasr.core.hf_weights import WEIGHTS, Weights, read_weights, weight_files
 from minasr.core.types import UserError, cause_of
 from minasr.data.corpus import Corpus
 from minasr.files import read_json
-from minasr.migrate import check_format
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.family import Family
 from minasr.models.registry import families, family_named
 from minasr.utils import log
 
 CPU = torch.device("cpu")
-OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".nemo")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".nemo")
+PEFT = "adapter_config.json"  # marks the folder of a PEFT adapter
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+NEMO_CURE = (
+    "Convert it to a Hugging Face folder with models/parakeet/convert_nemo_to_hf.py from Transformers' source, or name "
+    "one that is converted already, such as nvidia/parakeet-tdt-0.6b-v3."
+)
 
 
 def load_checkpoint(
@@ -54,7 +64,8 @@ def starting_checkpoint(config: TrainConfig, corpus: Corpus, device: torch.devic
         files = family.new_files(corpus, config)
     else:
         family, files, weights = _open(init, config.model, may_be_random=True)
-    if weights is not None and config.letters is None and config.keep_case is None:  # it goes on spelling as it did
+    if weights is not None and config.letters is None and config.keep_case is None:
+        # The run keeps the --letters and --keep-case that its starting model was trained with.
         earlier = files.record(Meta, META)
         config = replace(config, letters=earlier.letters, keep_case=earlier.keep_case)
     return adapted(family.start(files, weights, corpus, config), corpus, config, device)
@@ -69,8 +80,35 @@ def adapted(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, device:
     return checkpoint
 
 
+# Reading a model folder
+
+
+def _open(
+    checkpoint: str | os.PathLike, wanted: str | None, may_be_random: bool
+) -> tuple[Family, ModelFiles, Weights | None]:
+    """A model folder's family, its small files and its weights. None stands for random weights."""
+    candidates, folder = list(families_for(checkpoint, wanted)), locate(checkpoint)
+    files = ModelFiles.read(folder, os.fspath(checkpoint))
+    _add_processor_from_above(files, folder)
+    step = migrate.check_format(files.json(META), folder / META).get("step")
+    if step == 0 and folder.name == "best":
+        last = folder.with_name("last")
+        advice = f" The trained weights are in {last}." if last.exists() else ""
+        log.warning(
+            "%s is the model that its run started from: no trained checkpoint has beaten it on validation.%s",
+            *(folder, advice),
+        )
+    # A run's folder that has lost its weights, or a download that lacks them, is an error and not a new model.
+    never_had_weights = step is None and not any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir())
+    if may_be_random and never_had_weights and Path(checkpoint).expanduser().exists() and not weight_files(folder):
+        log.warning("%s has a config and no %s, so the model starts from random weights.", folder, WEIGHTS)
+        return candidates[0], files, None
+    weights = read_weights(folder)
+    return next((family for family in candidates if family.takes(weights)), candidates[0]), files, weights
+
+
 def families_for(checkpoint: str | os.PathLike, wanted: str | None = None) -> Iterator[Family]:
-    """Those that read its architecture. Only config.json is fetched, so that no download is in vain."""
+    """The families that read its architecture. Only config.json is fetched, so that no download is in vain."""
     folder = locate(checkpoint, config_only=True)
     if (folder / PEFT).is_file() and not (folder / "config.json").is_file():
         base = read_json(folder / PEFT).get("base_model_name_or_path")
@@ -81,44 +119,18 @@ def families_for(checkpoint: str | os.PathLike, wanted: str | None = None) -> It
     if not (folder / "config.json").is_file():
         raise UserError(f"{checkpoint} has no config.json. If it is a .nemo model: {NEMO_CURE}")
     model_type = read_json(folder / "config.json").get("model_type")
-
-    def matching(name: str | None) -> Iterator[Family]:
-        return (family for family in families() if model_type in family.model_types and name in (None, family.name))
-
-    if (first := next(matching(None), None)) is None:
+    readers = [family for family in families() if model_type in family.model_types]
+    if not readers:
         known = ", ".join(sorted({name for family in families() for name in family.model_types}))
         raise UserError(
             f"{checkpoint} holds a {model_type!r} model (see its config.json). minasr reads: {known}. "
             "For a model of your own, add its --plugin."
         )
-    if next(matching(wanted), None) is None:
+    if wanted not in (None, *(family.name for family in readers)):
         raise UserError(
-            f"{checkpoint} holds a {model_type} model, not one for --model {wanted}. Use --model {first.name}."
+            f"{checkpoint} holds a {model_type} model, not one for --model {wanted}. Use --model {readers[0].name}."
         )
-    return matching(wanted)
-
-
-def _open(
-    checkpoint: str | os.PathLike, wanted: str | None, may_be_random: bool
-) -> tuple[Family, ModelFiles, Weights | None]:
-    first, folder = next(families_for(checkpoint, wanted)), locate(checkpoint)
-    files = ModelFiles.read(folder, os.fspath(checkpoint))
-    _add_processor_from_above(files, folder)
-    step = check_format(files.json(META), folder / META).get("step")
-    if step == 0 and folder.name == "best":
-        last = folder.with_name("last")
-        advice = f" The trained weights are in {last}." if last.exists() else ""
-        log.warning(
-            "%s is the model that its run started from: no trained checkpoint has beaten it on validation.%s",
-            *(folder, advice),
-        )
-    # A run's folder that has lost its weights, or a download that lacks them, is a fault and not a new model.
-    never_had_weights = step is None and not any(path.suffix in OTHER_WEIGHTS for path in folder.iterdir())
-    if may_be_random and never_had_weights and Path(checkpoint).expanduser().exists() and not weight_files(folder):
-        log.warning("%s has a config and no %s, so the model starts from random weights.", folder, WEIGHTS)
-        return first, files, None
-    weights = read_weights(folder)
-    return next((family for family in families_for(checkpoint, wanted) if family.takes(weights)), first), files, weights
+    return (family for family in readers if wanted in (None, family.name))
 
 
 def _add_processor_from_above(files: ModelFiles, folder: Path) -> None:
@@ -133,17 +145,7 @@ def _add_processor_from_above(files: ModelFiles, folder: Path) -> None:
         files.contents |= {name: above[name] for name in missing}
 
 
-PEFT = "adapter_config.json"
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-NEMO_CURE = (
-    "Convert it to a Hugging Face folder with models/parakeet/convert_nemo_to_hf.py from Transformers' source, or name "
-    "one that is converted already, such as nvidia/parakeet-tdt-0.6b-v3."
-)
+# Finding a model folder
 
 
 def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only: bool = False) -> Path:

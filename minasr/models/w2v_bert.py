@@ -1,12 +1,14 @@
 """w2v-BERT 2.0: a Conformer that was pre-trained without labels, on 4.5 million hours of speech in over 140 languages.
 
+The model comes first, from the features up; and then its family, which loads and fine-tunes it.
+
 Chung et al., 2021, "W2v-BERT". Seamless Communication, 2023, "Seamless: Multilingual Expressive and Streaming Speech
 Translation". Relative positions: Shaw et al., 2018, "Self-Attention with Relative Position Representations".
 
 Shapes: B batch, S samples, T frames, D model width, H heads, V alphabet size.
 
 Each frame is two filterbank frames side by side. An odd one that is left over makes half a frame, which nothing attends
-to but which the adapter's convolutions do see. So up to the adapter, lengths are counted in `halves`.
+to but which the adapter's convolutions do see. So up to the adapter, lengths count filterbank frames: `mel_lengths`.
 """
 
 import math
@@ -36,6 +38,23 @@ from minasr.models.ctc import CTCFamily
 from minasr.models.family import Recipe, scaled_batch_seconds, with_prefix
 from minasr.models.frozen import EncoderParts
 from minasr.utils import log, warn_no_effect
+
+PREFIX = "wav2vec2_bert"  # of the encoder's parameters
+ADAPTER_WIDTH = 256  # of an adapter that fine-tuning adds
+
+
+class Tier(NamedTuple):
+    """How much of the encoder to keep and to train, by the size of the corpus."""
+
+    hours: float  # for a corpus below this size
+    kept: float  # the share of the layers to keep. The top ones serve the pre-training task, and say less about sounds.
+    trained: float  # the share of those to train
+    lr: float
+    epochs: int
+
+
+TIERS = [Tier(2, 16 / 24, 2 / 16, 4e-4, 5), Tier(20, 18 / 24, 6 / 18, 2e-4, 8), Tier(math.inf, 1.0, 1.0, 5e-5, 10)]
+FROZEN_ENCODER = Tier(math.inf, 14 / 24, 0.0, 1.5e-3, 12)  # with an adapter
 
 
 @dataclass
@@ -74,12 +93,13 @@ class W2vBertConfig(CTCConfig, SpecAugmentConfig):
 
 
 def features(audio: Tensor, lengths: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-    """(B, S) -> (B, T, 2 * bins), with each bin standardised over its clip, and (B,) halves."""
+    """(B, S) -> (B, T, 2 * bins), with each bin standardised over its clip, and (B,) mel_lengths."""
     # Telephone audio has next to nothing in its upper bins, and float32's rounding would show in their logarithms.
-    energies, halves = kaldi_filterbank(audio if audio.is_mps else audio.double(), lengths, bins)
-    count = to_device(halves, audio.device).clamp(min=1)[:, None, None]
-    x = standardize(energies, halves, epsilon=1e-7) * ((count - 1) / count).sqrt()  # its variance divides by count - 1
-    return F.pad(x, (0, 0, 0, x.shape[1] % 2)).reshape(len(x), -1, 2 * bins), halves
+    energies, mel_lengths = kaldi_filterbank(audio if audio.is_mps else audio.double(), lengths, bins)
+    count = to_device(mel_lengths, audio.device).clamp(min=1)[:, None, None]
+    x = standardize(energies, mel_lengths, epsilon=1e-7)
+    x = x * ((count - 1) / count).sqrt()  # Hugging Face's variance divides by count - 1
+    return F.pad(x, (0, 0, 0, x.shape[1] % 2)).reshape(len(x), -1, 2 * bins), mel_lengths
 
 
 def layer_norm(config: W2vBertConfig) -> nn.LayerNorm:
@@ -94,7 +114,7 @@ def feed_forward(config: Any) -> FeedForward:
 class SelfAttention(RelativeAttention):
     """Each distance up to 64 frames back and 8 ahead has a vector, which is added to the key."""
 
-    def __init__(self, config: W2vBertConfig, knows_distances: bool = True) -> None:
+    def __init__(self, config: W2vBertConfig, relative_positions: bool = True) -> None:
         width = config.hidden_size
         super().__init__(width, config.num_attention_heads, config.attention_dropout)
         self.linear_q = nn.Linear(width, width)
@@ -103,7 +123,7 @@ class SelfAttention(RelativeAttention):
         self.linear_out = nn.Linear(width, width)
         self.back, self.ahead = config.left_max_position_embeddings, config.right_max_position_embeddings
         table = nn.Embedding(self.back + self.ahead + 1, width // self.heads)
-        self.distance_embedding = table if knows_distances else None
+        self.distance_embedding = table if relative_positions else None
 
     def project(self, x: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.split_heads(projection(x)) for projection in (self.linear_q, self.linear_k, self.linear_v))
@@ -113,12 +133,9 @@ class SelfAttention(RelativeAttention):
         if self.distance_embedding is None:
             return None
         scores = queries * self.scale @ self.distance_embedding.weight.T  # (B, H, T, distances)
-        return scores.gather(3, self.distances(queries).expand(*queries.shape[:2], -1, -1))
-
-    def distances(self, queries: Tensor) -> Tensor:
-        """(T, T): the row of the table for each query and key."""
         frames = torch.arange(queries.shape[2], device=queries.device)
-        return (frames[None, :] - frames[:, None]).clamp(-self.back, self.ahead) + self.back
+        distances = (frames[None, :] - frames[:, None]).clamp(-self.back, self.ahead) + self.back  # (T, T) table rows
+        return scores.gather(3, distances.expand(*queries.shape[:2], -1, -1))
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         queries, keys, values = self.project(x)
@@ -155,8 +172,8 @@ class Layer(nn.Module):
         return self.final_layer_norm(x)
 
 
-def layer_inputs(x: Tensor, halves: Tensor) -> tuple[Tensor, ...]:
-    return (halves // 2,)
+def layer_inputs(x: Tensor, mel_lengths: Tensor) -> tuple[Tensor, ...]:
+    return (mel_lengths // 2,)
 
 
 class AdapterLayer(nn.Module):
@@ -168,18 +185,16 @@ class AdapterLayer(nn.Module):
         shape = width, 2 * width, self.kernel, self.stride, self.stride // 2
         self.residual_layer_norm, self.residual_conv = layer_norm(config), nn.Conv1d(*shape)
         self.self_attn_layer_norm, self.self_attn_conv = layer_norm(config), nn.Conv1d(*shape)
-        self.self_attn = SelfAttention(config, knows_distances=False)
+        self.self_attn = SelfAttention(config, relative_positions=False)
         self.ffn_layer_norm, self.ffn = layer_norm(config), feed_forward(config)
-        self.dropout, self.attention_dropout = (
-            nn.Dropout(config.hidden_dropout),
-            nn.Dropout(config.conformer_conv_dropout),
-        )
+        self.dropout = nn.Dropout(config.hidden_dropout)
+        self.attention_dropout = nn.Dropout(config.conformer_conv_dropout)
 
-    def forward(self, x: Tensor, seen: Tensor, lengths: Tensor) -> Tensor:
-        """`seen` counts the frames of x that the convolutions see, and `lengths` the frames that come out."""
+    def forward(self, x: Tensor, conv_lengths: Tensor, lengths: Tensor) -> Tensor:
+        """`conv_lengths` counts the frames of x that the convolutions see, and `lengths` the frames that come out."""
 
         def pooled(norm: nn.Module, conv: nn.Module) -> Tensor:
-            padded = F.pad(zero_padding(norm(x), seen), (0, 0, 0, max(self.kernel - x.shape[1], 0)))
+            padded = F.pad(zero_padding(norm(x), conv_lengths), (0, 0, 0, max(self.kernel - x.shape[1], 0)))
             return F.glu(conv(padded.transpose(1, 2)).transpose(1, 2))
 
         attended = self.self_attn(pooled(self.self_attn_layer_norm, self.self_attn_conv), lengths)
@@ -187,14 +202,15 @@ class AdapterLayer(nn.Module):
         return x + self.dropout(self.ffn(self.ffn_layer_norm(x)))
 
 
-def adapter_lengths(config: W2vBertConfig, halves: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Before each of the adapter's layers and after the last: the frames that there are, and those that count."""
+def adapter_lengths(config: W2vBertConfig, mel_lengths: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Before each adapter layer and after the last: how many frames a convolution sees, and attention sees."""
     kernel, stride = config.adapter_kernel_size, config.adapter_stride
-    counts = [((halves + 1) // 2, halves // 2)]
+    counts = [((mel_lengths + 1) // 2, mel_lengths // 2)]
     for _ in range(config.num_adapter_layers if config.add_adapter else 0):
-        seen, lengths = counts[-1]
-        seen = ((seen + stride // 2 * 2 - kernel) // stride + 1).clamp(min=0)
-        counts.append((seen, seen.minimum((lengths + kernel // 2 * 2 - kernel) // stride + 1).clamp(min=0)))
+        conv_lengths, lengths = counts[-1]
+        conv_lengths = ((conv_lengths + stride // 2 * 2 - kernel) // stride + 1).clamp(min=0)
+        lengths = conv_lengths.minimum((lengths + kernel // 2 * 2 - kernel) // stride + 1).clamp(min=0)
+        counts.append((conv_lengths, lengths))
     return counts
 
 
@@ -210,11 +226,11 @@ class Adapter(nn.Module):
         self.proj_layer_norm = layer_norm(self.config) if narrower else nn.Identity()
         self.layers = nn.ModuleList(AdapterLayer(self.config) for _ in range(config.num_adapter_layers))
 
-    def forward(self, x: Tensor, halves: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mel_lengths: Tensor) -> Tensor:
         """(B, T, D) -> (B, fewer frames, its own width)."""
-        x, counts = self.proj_layer_norm(self.proj(self.dropout(x))), adapter_lengths(self.config, halves)
-        for layer, (seen, _), (_, lengths) in zip(self.layers, counts, counts[1:], strict=False):
-            x = layer(x, seen, lengths)
+        x, counts = self.proj_layer_norm(self.proj(self.dropout(x))), adapter_lengths(self.config, mel_lengths)
+        for layer, (conv_lengths, _), (_, lengths) in zip(self.layers, counts, counts[1:], strict=False):
+            x = layer(x, conv_lengths, lengths)
         return x
 
 
@@ -235,16 +251,16 @@ class W2vBert(nn.Module):
         self.adapter = Adapter(config) if config.add_adapter else None
 
     def forward(self, audio: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """(B, S) -> (B, frames, width) and (B,) halves."""
-        x, halves = features(audio, lengths, self.config.feature_projection_input_dim // 2)
+        """(B, S) -> (B, frames, width) and (B,) mel_lengths."""
+        x, mel_lengths = features(audio, lengths, self.config.feature_projection_input_dim // 2)
         x = self.feature_projection(x).float()
         if self.training and self.config.apply_spec_augment:
-            x = spec_augment(x, halves // 2, self.config, fill=getattr(self, "masked_spec_embed", 0.0))
-        x = self.dropout(zero_padding(x, halves // 2))
-        x = self.encoder["layers"](x, *layer_inputs(x, halves), states=states)
+            x = spec_augment(x, mel_lengths // 2, self.config, fill=getattr(self, "masked_spec_embed", 0.0))
+        x = self.dropout(zero_padding(x, mel_lengths // 2))
+        x = self.encoder["layers"](x, *layer_inputs(x, mel_lengths), states=states)
         if self.intermediate_ffn:
             x = x.add(self.dropout(self.intermediate_ffn(x)), alpha=0.5)
-        return self.adapter(x, halves) if self.adapter else x, halves
+        return self.adapter(x, mel_lengths) if self.adapter else x, mel_lengths
 
 
 class W2vBertForCTC(CTCModel):
@@ -257,8 +273,8 @@ class W2vBertForCTC(CTCModel):
         self.lm_head = nn.Linear(config.output_width, config.vocab_size)
 
     def encode(self, audio: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        hidden, halves = self.wav2vec2_bert(audio, lengths, states)
-        return hidden, adapter_lengths(self.config, halves)[-1][1]
+        hidden, mel_lengths = self.wav2vec2_bert(audio, lengths, states)
+        return hidden, adapter_lengths(self.config, mel_lengths)[-1][1]
 
     def frame_count(self, samples: int) -> int:
         return int(adapter_lengths(self.config, filterbank_lengths(torch.tensor(samples)))[-1][1])
@@ -267,27 +283,9 @@ class W2vBertForCTC(CTCModel):
         return self.lm_head(self.dropout(hidden))
 
 
-# `--model ctc` for w2v-BERT: how much of it to use and to train, by the size of the corpus.
-
-PREFIX = "wav2vec2_bert"
-ADAPTER_WIDTH = 256
-
-
-class Tier(NamedTuple):
-    hours: float  # for a corpus below this size
-    kept: float  # the share of the layers to keep. The top ones serve the pre-training task, and say less about sounds.
-    trained: float  # the share of those to train
-    lr: float
-    epochs: int
-
-
-TIERS = [Tier(2, 16 / 24, 2 / 16, 4e-4, 5), Tier(20, 18 / 24, 6 / 18, 2e-4, 8), Tier(math.inf, 1.0, 1.0, 5e-5, 10)]
-HEAD_ALONE = Tier(math.inf, 14 / 24, 0.0, 1.5e-3, 12)  # with an adapter
-
-
 def tier_of(corpus: Corpus, config: TrainConfig) -> Tier:
     if config.train_layers == 0 or config.freeze == "encoder":
-        return HEAD_ALONE
+        return FROZEN_ENCODER
     return next(tier for tier in TIERS if corpus.seconds.sum() / 3600 < tier.hours)
 
 
@@ -316,18 +314,16 @@ class W2vBertFamily(CTCFamily):
             return None
         return EncoderParts(PREFIX, layer_inputs, adapter="adapter" if model.config.add_adapter else None)
 
-    def start(
-        self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
-    ) -> Checkpoint:
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
         if weights is not None and "lm_head.weight" not in weights:
             weights = with_prefix(weights, PREFIX)
-            _cut_top_off(files, weights, config, tier_of(corpus, config).kept)
+            _drop_top_layers(files, weights, config, tier_of(corpus, config).kept)
             files.update("config.json", hidden_dropout=0.1)
-            if tier_of(corpus, config) is HEAD_ALONE:
+            if tier_of(corpus, config) is FROZEN_ENCODER:
                 _add_adapter(files, weights)
         elif config.keep_layers:
             warn_no_effect(["keep_layers"], "on a model that has a head already, or no weights")
-        return super().start(files, weights, corpus, config, keep_head)
+        return super().start(files, weights, corpus, config)
 
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
@@ -337,7 +333,7 @@ class W2vBertFamily(CTCFamily):
         tier, layers = tier_of(corpus, config), checkpoint.model.config.num_hidden_layers
         chosen = Recipe(tier.lr, scaled_batch_seconds(corpus.seconds, 8, min_clips=1), tier.epochs, min_steps=400)
         asked = layers if config.freeze in ("none", "front-end") else config.train_layers or 0
-        if asked > math.ceil(tier.trained * layers):  # more layers need smaller steps
+        if asked > math.ceil(tier.trained * layers):  # more layers need a lower learning rate
             rates = (each.lr for each in TIERS if asked <= math.ceil(each.trained * layers))
             chosen.lr = min(tier.lr, next(rates, TIERS[-1].lr))
         if checkpoint.random_weights == "none":
@@ -349,7 +345,7 @@ class W2vBertFamily(CTCFamily):
         return replace(chosen, train_layers=math.ceil(round(tier.trained * layers, 6)), layerdrop=0.0)
 
 
-def _cut_top_off(files: ModelFiles, weights: Weights, config: TrainConfig, share: float) -> None:
+def _drop_top_layers(files: ModelFiles, weights: Weights, config: TrainConfig, share: float) -> None:
     layers, asked = files.config(W2vBertConfig).num_hidden_layers, config.keep_layers
     if (asked or 0) > layers:
         raise UserError(f"--keep-layers is {asked}, and {files.source} has only {layers} layers.")
@@ -363,11 +359,11 @@ def _cut_top_off(files: ModelFiles, weights: Weights, config: TrainConfig, share
 
 
 def _add_adapter(files: ModelFiles, weights: Weights) -> None:
-    """A linear head sees one frame. Where the encoder learns nothing, the adapter gives it context."""
+    """A linear head sees one frame. With a frozen encoder, the adapter gives it context."""
     config = files.config(W2vBertConfig)
     if config.add_adapter:
         return
-    width = ADAPTER_WIDTH if config.hidden_size > ADAPTER_WIDTH else config.hidden_size
+    width = min(config.hidden_size, ADAPTER_WIDTH)
     shape = {"output_hidden_size": width, "num_adapter_layers": 1, "adapter_kernel_size": 3, "adapter_stride": 2}
     files.update("config.json", (), add_adapter=True, **shape)
     adapter = Adapter(files.config(W2vBertConfig))

@@ -34,6 +34,22 @@ from minasr.models.family import UNKNOWN_LANGUAGE, Examples, Recipe, Seq2SeqFami
 from minasr.records import Clip
 from minasr.utils import log, plural
 
+DETECTION_CLIPS = 16  # so many vote on a corpus's language
+LANGUAGE_SWITCH_PROB = 0.9  # another language than the expected one must be this likely
+
+# With --packing, the shares of the windows that:
+SINGLE_SHARE = 0.1  # hold one clip, as a short recording does in use
+SHORT_SHARE = 0.1  # end at a random length
+TIMESTAMP_SHARE = 0.5  # have timestamps in their label
+CONTEXT_SHARE = 0.25  # have earlier text as their prompt
+
+MAX_CLIPS = 16  # in a window
+OPEN_WINDOWS = 8  # a clip goes into the first of this many that has room
+CONTROL_TOKENS = 4  # of the decoder's positions, for the prompt
+TIMESTAMP_SECONDS = 0.02
+LATEST_FIRST_TIMESTAMP = 50  # decoding allows no later one, so a label must not have it
+SPEECH_LEVEL = 10 ** (-30 / 10)  # a frame within 30 dB of the clip's loudest counts as speech
+
 
 class WhisperFamily(Seq2SeqFamily):
     name = "whisper"
@@ -52,17 +68,6 @@ class WhisperFamily(Seq2SeqFamily):
             checkpoint.meta.label_language = checkpoint.tokenizer.resolve_language(language or "en")
             set_prompt(checkpoint, checkpoint.meta.label_language, checkpoint.model.generation.task)
         return checkpoint
-
-    def token_bytes(self, checkpoint: Checkpoint) -> Sequence[bytes]:
-        """A token can be part of a character. The vocabulary spells each byte as a character that can be printed."""
-        tokenizer, printable = checkpoint.tokenizer, [*range(33, 127), *range(161, 173), *range(174, 256)]
-        others = [byte for byte in range(256) if byte not in printable]
-        byte_of = {256 + number: byte for number, byte in enumerate(others)}
-        pieces = [
-            tokenizer.bpe.id_to_token(token).translate(byte_of).encode("latin-1") for token in range(tokenizer.end)
-        ]
-        later = range(tokenizer.end, checkpoint.model.config.vocab_size)
-        return pieces + [tokenizer.added.get(token, "").encode() for token in later]
 
     def default_normalizer(self, checkpoint: Checkpoint, languages: list[str | None], task: str | None = None) -> str:
         """Whisper's own only for English text, since it deletes other scripts' marks."""
@@ -140,9 +145,6 @@ class WhisperFamily(Seq2SeqFamily):
 
 # The language and the task in the prompt
 
-DETECTION_CLIPS = 16
-SURE_OF_LANGUAGE = 0.9
-
 
 def set_prompt(checkpoint: Checkpoint, language: str | None, task: str) -> None:
     """Record the language and the task, so that decoding gives the prompt that training gave."""
@@ -169,7 +171,7 @@ def choose_languages(checkpoint: Checkpoint, corpus: Corpus, asked: str | None, 
 
     default = asked or generation.language
     if None in languages and not default:
-        default = commonest_language(checkpoint, corpus)
+        default = majority_language(checkpoint, corpus)
     default = default and tokenizer.resolve_language(default)
     if asked and (others := languages - {None, default}):
         log.warning("Rows with a language of their own (%s) keep it, whatever --language says.", min(map(str, others)))
@@ -180,7 +182,7 @@ def choose_languages(checkpoint: Checkpoint, corpus: Corpus, asked: str | None, 
 
 
 @torch.no_grad()
-def commonest_language(checkpoint: Checkpoint, corpus: Corpus) -> str:
+def majority_language(checkpoint: Checkpoint, corpus: Corpus) -> str:
     window = checkpoint.model.window_seconds
     clips = corpus.select(corpus.seconds <= window).sample(DETECTION_CLIPS)
     votes = Counter[str]()
@@ -211,34 +213,13 @@ def detect_language(
     language_probs = probs[:, list(languages.values())]
     for row, language in enumerate(expected):
         if language in languages:
-            sure_of_another = language_probs[row].max() > SURE_OF_LANGUAGE * language_probs[row].sum()
+            sure_of_another = language_probs[row].max() > LANGUAGE_SWITCH_PROB * language_probs[row].sum()
             language_probs[row, list(languages).index(language)] += 0 if sure_of_another else 1
     best = language_probs.argmax(dim=-1).tolist()
     return [list(languages)[index] for index in best], probs[:, tokenizer.no_speech].tolist()
 
 
 # Training examples
-
-# Shares of the windows:
-SINGLE_SHARE = 0.1  # hold one clip, as a short recording does in use
-SHORT_SHARE = 0.1  # close at a random length
-TIMESTAMP_SHARE = 0.5
-CONTEXT_SHARE = 0.25  # have earlier text as their prompt
-
-MAX_CLIPS = 16  # in a window
-OPEN_WINDOWS = 8  # a clip goes into the first of this many that has room
-CONTROL_TOKENS = 4  # of the decoder's positions, for the prompt
-TIMESTAMP_SECONDS = 0.02
-LATEST_FIRST_TIMESTAMP = 50  # decoding allows no later one, so a label must not have it
-LOUD = 10 ** (-30 / 10)  # a frame within 30 dB of the clip's loudest counts as speech
-
-
-@dataclass
-class _Window:
-    seconds: float  # the room that is left
-    tokens: int
-    max_clips: int
-    clips: list[int] = field(default_factory=list)
 
 
 class Windows(Examples):
@@ -259,14 +240,14 @@ class Windows(Examples):
     def packer(self, clips: Corpus, room: float = 1.0) -> Callable[..., EpochPlan]:
         """Each window has clips of one language and one corpus."""
         model, numbers = self.checkpoint.model, dict[tuple[str | None, int], int]()
-        kinds = np.array([numbers.setdefault((self.language(clip), clip.corpus), len(numbers)) for clip in clips])
+        group_ids = np.array([numbers.setdefault((self.language(clip), clip.corpus), len(numbers)) for clip in clips])
         tokens = np.array([len(self.checkpoint.tokenizer.encode(clip.text)) for clip in clips])
         # A little is held back, since a length from a header or a manifest can be slightly short.
         max_seconds = model.window_seconds * room - 0.2
 
         def windows(indices: np.ndarray, random: Random | None) -> EpochPlan:
             rows = indices % len(clips)
-            sizes = clips.seconds[rows], tokens[rows], kinds[rows]
+            sizes = clips.seconds[rows], tokens[rows], group_ids[rows]
             groups = pack(indices, *sizes, max_seconds, model.config.max_target_positions, random)
             seconds = np.add.reduceat(clips.seconds[groups.order % len(clips)], groups.bounds[:, 0])
             return EpochPlan(groups, self.cost(seconds))
@@ -287,35 +268,45 @@ class Windows(Examples):
     def with_languages(self, clips: Corpus) -> Corpus:
         if not self.checkpoint.tokenizer.multilingual or all(clip.language for clip in clips):
             return clips
-        language = commonest_language(self.checkpoint, clips)
+        language = majority_language(self.checkpoint, clips)
         return Corpus(clip._replace(language=clip.language or language) for clip in clips)
+
+
+@dataclass
+class _OpenWindow:
+    """A window that is being filled."""
+
+    seconds: float  # the room that is left
+    tokens: int  # the same, in the decoder
+    max_clips: int
+    clips: list[int] = field(default_factory=list)
 
 
 def pack(
     indices: np.ndarray,
     seconds: np.ndarray,
     tokens: np.ndarray,
-    kinds: np.ndarray,
+    group_ids: np.ndarray,
     max_seconds: float,
     max_tokens: int,
     random: Random | None,
 ) -> Groups:
-    """First-fit packing of the clips at `indices`, whose lengths and kinds are in the next three arrays.
+    """First-fit packing of the clips at `indices`, whose lengths and groups are in the next three arrays.
 
-    A window holds clips of one kind, such as one language. With no `random`, clips keep their order.
+    A window holds clips of one group, such as one language. With no `random`, clips keep their order.
     """
 
-    def new_window() -> _Window:
+    def new_window() -> _OpenWindow:
         draw = random.random() if random else 1.0
-        short = random is not None and SINGLE_SHARE <= draw < SINGLE_SHARE + SHORT_SHARE
+        short = SINGLE_SHARE <= draw < SINGLE_SHARE + SHORT_SHARE
         limit = max_seconds * (random.random() if random and short else 1.0)
-        return _Window(limit, max_tokens - CONTROL_TOKENS, 1 if draw < SINGLE_SHARE else MAX_CLIPS)
+        return _OpenWindow(limit, max_tokens - CONTROL_TOKENS, 1 if draw < SINGLE_SHARE else MAX_CLIPS)
 
-    windows: list[_Window] = []
-    recent: dict[int, list[_Window]] = {}  # for each kind, the windows that are still open
+    windows: list[_OpenWindow] = []
+    recent: dict[int, list[_OpenWindow]] = {}  # for each group, the windows that are still open
     for row in (random.permutation(len(indices)) if random else np.arange(len(indices))).tolist():
         length, size = seconds[row], tokens[row] + 2  # with its two timestamps
-        candidates = recent.setdefault(kinds[row], [])
+        candidates = recent.setdefault(group_ids[row], [])
         with_room = (w for w in candidates if length <= w.seconds and size <= w.tokens and len(w.clips) < w.max_clips)
         window = next(with_room, None)
         if window is None:  # a new window always takes its first clip
@@ -333,7 +324,7 @@ def speech_span(wave: np.ndarray) -> tuple[float, float]:
     """The seconds at which a clip's first loud frame starts, and its last one ends."""
     frame = round(TIMESTAMP_SECONDS * SAMPLE_RATE)
     power = np.pad(wave, (0, frame - len(wave) % frame)).reshape(-1, frame).var(axis=1)
-    loud = np.flatnonzero(power >= power.max() * LOUD)
+    loud = np.flatnonzero(power >= power.max() * SPEECH_LEVEL)
     return loud[0] * TIMESTAMP_SECONDS, min((loud[-1] + 1) * TIMESTAMP_SECONDS, len(wave) / SAMPLE_RATE)
 
 
@@ -375,7 +366,7 @@ class WindowLoader(Loader):
         return Example(clips, wave, context + targets, context_length=len(context))
 
     def text_before(self, indices: list[int]) -> str:
-        """That of the two rows above the window's first clip: in a recording cut into rows, what was said before it."""
+        """The text of the two rows above the first clip. In a recording cut into rows, it is what was said before."""
         first = self.clips[indices[0]]
         above = (self.clips[index] for index in range(max(indices[0] - 2, 0), indices[0]) if index not in indices)
         return " ".join(clip.text for clip in above if (clip.language, clip.corpus) == (first.language, first.corpus))

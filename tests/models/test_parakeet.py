@@ -95,7 +95,7 @@ def test_the_loss_equals_enumeration(frames, tokens, durations, seed):
 
 
 def test_the_loss_never_holds_all_the_logits(folders, monkeypatch):
-    monkeypatch.setattr("minasr.models.parakeet.transducer.CELLS_AT_ONCE", 64)
+    monkeypatch.setattr("minasr.models.parakeet.transducer.CHUNK_CELLS", 64)
     checkpoint, rows, kept = minasr.load_checkpoint(folders["tdt"]), [], []
     checkpoint.model.joint.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
     batch, outputs = checkpoint.collate([noise(64_000)], ["do re mi fa " * 8]), checkpoint.model.joint.head.out_features

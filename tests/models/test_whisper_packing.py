@@ -127,7 +127,9 @@ def test_packing_keeps_timestamps_and_the_model_card_says_so(whisper, changes, k
     best_is_trained = json.loads((run / "best" / "minasr.json").read_text())["step"] > 0
     assert ("keeps Whisper's timestamps" in (run / "best" / "README.md").read_text()) == (kept or not best_is_trained)
     if kept:
-        assert minasr.load(run / "last").transcribe(sung("do re " * 80), 16000, long_form="timestamps").error is None
+        asr = minasr.load(run / "last")
+        asr.checkpoint.model.max_length = 32  # a random model writes up to the limit
+        assert asr.transcribe(sung("do re " * 80), 16000, long_form="timestamps").error is None
 
 
 def test_a_run_begun_without_packing_keeps_to_single_clips(whisper):

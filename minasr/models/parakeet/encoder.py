@@ -113,7 +113,7 @@ class FeedForward(nn.Module):
         return self.linear2(self.dropout(self.activation(self.linear1(x))))
 
 
-def distance_embeddings(x: Tensor) -> Tensor:
+def relative_positional_encoding(x: Tensor) -> Tensor:
     """(B, T, D) -> (1, 2T - 1, D): sinusoids for each distance from a key to a query, from T - 1 down to 1 - T."""
     _, frames, width = x.shape
     distances = torch.arange(frames - 1, -frames, -1, device=x.device)
@@ -121,7 +121,7 @@ def distance_embeddings(x: Tensor) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[None]
 
 
-def by_key(scores: Tensor) -> Tensor:
+def relative_shift(scores: Tensor) -> Tensor:
     """(B, H, T, 2T - 1) scores for each distance -> (B, H, T, T) for each key.
 
     Query i finds its keys from column T - 1 - i on. In rows that are cut one shorter, that is the same column for all.
@@ -150,11 +150,11 @@ class SelfAttention(RelativeAttention):
     def forward(self, x: Tensor, lengths: Tensor, distances: Tensor) -> Tensor:
         queries, keys, values = self.project(x)  # each (B, H, T, D/H)
         distance_keys = self.split_heads(self.relative_k_proj(distances))  # (1, H, 2T - 1, D/H)
-        distance_scores = by_key((queries + self.bias_v[:, None]) * self.scale @ distance_keys.mT)
+        distance_scores = relative_shift((queries + self.bias_v[:, None]) * self.scale @ distance_keys.mT)
         return self.o_proj(self.attend(queries + self.bias_u[:, None], keys, values, distance_scores, lengths))
 
 
-class FixedBatchNorm(nn.BatchNorm1d):
+class FrozenBatchNorm(nn.BatchNorm1d):
     """It keeps to its stored statistics while training too. A batch's own would make a clip depend on the others."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ class FixedBatchNorm(nn.BatchNorm1d):
 class ConvolutionBlock(Convolution):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__(config.hidden_size, config.conv_kernel_size, config.convolution_bias, causal=False)
-        self.norm = FixedBatchNorm(config.hidden_size)
+        self.norm = FrozenBatchNorm(config.hidden_size)
         self.activation = ACTIVATIONS[config.hidden_act]()
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ class Layer(nn.Module):
 
 
 def layer_inputs(x: Tensor, lengths: Tensor) -> tuple[Tensor, ...]:
-    return lengths, distance_embeddings(x)
+    return lengths, relative_positional_encoding(x)
 
 
 class Encoder(nn.Module):

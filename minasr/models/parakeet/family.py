@@ -33,8 +33,11 @@ from minasr.models.parakeet.transducer import Transducer, TransducerConfig
 from minasr.records import Clip
 from minasr.text.labels import survey_folding, survey_labels, survey_markup
 
+# config.json's model_type -> Transformers' class for it, and what its processor calls that kind
+ARCHITECTURES = {"parakeet_tdt": ("ParakeetForTDT", "tdt"), "parakeet_rnnt": ("ParakeetForRNNT", "rnnt")}
 
-class PieceTokenizer:
+
+class SubwordTokenizer:
     """BPE pieces, in which "▁" stands for the space before a word."""
 
     def __init__(self, stored: dict[str, Any], blank: int) -> None:
@@ -78,8 +81,8 @@ class PieceTokenizer:
 
 
 def load_parakeet(
-    make: Callable[[Any], Any], config: ParakeetConfig, blank: int, files: ModelFiles, weights: Weights | None
-) -> tuple[Any, PieceTokenizer]:
+    model_class: Callable[[Any], Any], config: ParakeetConfig, blank: int, files: ModelFiles, weights: Weights | None
+) -> tuple[Any, SubwordTokenizer]:
     nested = ModelFiles(files.source, {})  # so that the encoder's settings are checked as any others are
     nested.set("config.json", config.encoder_config)
     nested.require(
@@ -90,9 +93,9 @@ def load_parakeet(
     files.require("preprocessor_config.json", **settings, preemphasis=PREEMPHASIS)
     files.update("preprocessor_config.json", (), **settings, feature_extractor_type="ParakeetFeatureExtractor")
     with files.reading("tokenizer.json", Exception):  # the tokenizers package has no narrower type
-        tokenizer = PieceTokenizer(files.json("tokenizer.json", required=True), blank)
+        tokenizer = SubwordTokenizer(files.json("tokenizer.json", required=True), blank)
     files.check_vocabulary("tokenizer.json", tokenizer.vocabulary.values(), config.vocab_size)
-    return build_model(lambda: make(config), files, weights), tokenizer
+    return build_model(lambda: model_class(config), files, weights), tokenizer
 
 
 class ParakeetFamily(Family):
@@ -124,10 +127,6 @@ class ParakeetFamily(Family):
         return Recipe(1e-4, batch_seconds, epochs=3, min_steps=60, layerdrop=0.0, train_layers=top_quarter)
 
 
-# config.json's model_type -> Transformers' class for it, and what its processor calls that kind
-ARCHITECTURES = {"parakeet_tdt": ("ParakeetForTDT", "tdt"), "parakeet_rnnt": ("ParakeetForRNNT", "rnnt")}
-
-
 class TransducerFamily(ParakeetFamily):
     name = "transducer"
     model_types = tuple(ARCHITECTURES)
@@ -151,7 +150,7 @@ class TransducerFamily(ParakeetFamily):
     ) -> Recipe:
         chosen = super().recipe(checkpoint, corpus, config, error_rate)
         if chosen.train_layers and config.train_layers != 0 and error_rate() < UNKNOWN_LANGUAGE:
-            chosen.freeze = "decoder"  # which would learn a small corpus's sentences by heart
+            chosen.freeze = "decoder"  # the prediction network would memorise a small corpus's sentences
         return chosen
 
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
@@ -159,8 +158,8 @@ class TransducerFamily(ParakeetFamily):
         if clip.text and not label:
             raise UserError("the transcript has no letters; write one")
         frames = model.frame_count(round((clip.seconds or 0) * SAMPLE_RATE))
-        room = frames * model.config.max_symbols_per_step if 0 in model.durations else frames - 1
-        if not frames or len(label) > room:
+        max_tokens = frames * model.config.max_symbols_per_step if 0 in model.durations else frames - 1
+        if not frames or len(label) > max_tokens:
             raise UserError(
                 f"the label has {len(label)} tokens and the audio {frames} frames; check that they belong together"
             )
@@ -172,7 +171,7 @@ class TransducerFamily(ParakeetFamily):
 
 
 class ParakeetCTCFamily(ParakeetFamily, CTCFamily):
-    """Its tokens are pieces of words. The vocabulary comes with the model, and stays as it is."""
+    """Its tokens are subwords. The vocabulary comes with the model, and stays as it is."""
 
     model_types = ("parakeet_ctc",)
     heads = ("ctc_head",)
@@ -182,9 +181,7 @@ class ParakeetCTCFamily(ParakeetFamily, CTCFamily):
         files.update("config.json", architectures=["ParakeetForCTC"])
         return load_parakeet(ParakeetForCTC, config, config.pad_token_id, files, weights)
 
-    def start(
-        self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
-    ) -> Checkpoint:
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
         checkpoint = self.build(files, weights)
         survey_labels((clip.text for clip in corpus), checkpoint.tokenizer)
         return checkpoint

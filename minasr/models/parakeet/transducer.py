@@ -28,8 +28,8 @@ from minasr.core.types import Batch, Output
 from minasr.models.parakeet.encoder import Encoder, ParakeetConfig, frame_count
 
 BLANK, TOKEN = 0, 1  # the two kinds of arc
-IMPOSSIBLE = -1e9  # stands for log(0), which would make gradients NaN
-CELLS_AT_ONCE = 2048  # their logits take 67 MB for Parakeet, where all those of one 30 s clip would take 1.5 GB
+LOG_ZERO = -1e9  # stands for log(0), which would make gradients NaN
+CHUNK_CELLS = 2048  # their logits take 67 MB for Parakeet, where all those of one 30 s clip would take 1.5 GB
 NEGLIGIBLE = 1e-8  # a cell that alignments pass with less than this probability has no gradient to speak of
 
 # (N, 3) cells, each as (clip, t, u) -> (N, 2, K) log-probabilities of the arcs that leave them
@@ -66,27 +66,27 @@ class PredictionNetwork(nn.Module):
         state, outputs = self.empty_state(len(tokens)), []
         with torch.autocast(tokens.device.type, enabled=False):  # a recurrence piles up rounding errors
             for x in self.embedding(tokens).unbind(1):
-                hidden, state = self.recur(x, state)
+                hidden, state = self.lstm_step(x, state)
                 outputs.append(hidden)
         return self.decoder_projector(torch.stack(outputs, dim=1))
 
     def step(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """For decoding: (B,) tokens and the state before them -> (B, J) and the state after them."""
-        hidden, state = self.recur(self.embedding(tokens), state)
+        hidden, state = self.lstm_step(self.embedding(tokens), state)
         return self.decoder_projector(hidden).float(), state
 
     def empty_state(self, rows: int) -> Tensor:
         """(B, layers, 2, J): each layer's hidden state and cell state."""
         return self.embedding.weight.new_zeros(rows, self.depth, 2, self.embedding.embedding_dim)
 
-    def recur(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One token's (B, J) goes up through the layers."""
+    def lstm_step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """One step of the LSTM: a token's (B, J) embedding goes up through the layers."""
         layers = []
         for layer, before in enumerate(state.unbind(1)):
             hidden, cell = before.unbind(1)
-            admit, keep, new, show = self.gates(layer, x, hidden).float().chunk(4, dim=1)
-            cell = keep.sigmoid() * cell + admit.sigmoid() * new.tanh()
-            x = show.sigmoid() * cell.tanh()
+            input_gate, forget_gate, cell_gate, output_gate = self.gates(layer, x, hidden).float().chunk(4, dim=1)
+            cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * cell_gate.tanh()
+            x = output_gate.sigmoid() * cell.tanh()
             layers.append(torch.stack([x, cell], dim=1))
         return x, torch.stack(layers, dim=1)
 
@@ -140,7 +140,7 @@ class Transducer(nn.Module):
         if self.predicts_durations:
             durations = logits[:, None, vocabulary:].log_softmax(dim=-1).expand(-1, 2, -1)
         else:  # a blank always moves one frame on, and a token never does
-            durations = (IMPOSSIBLE * torch.eye(2, device=logits.device)).expand(len(logits), 2, 2)
+            durations = (LOG_ZERO * torch.eye(2, device=logits.device)).expand(len(logits), 2, 2)
         return logits[:, :vocabulary].log_softmax(dim=-1), durations
 
     def predict(self, targets: Tensor) -> Tensor:
@@ -190,16 +190,17 @@ def transducer_loss(
     cells = to_device((in_time & in_label).nonzero(), device)
 
     # 1. Score every cell, with no gradient. The lattice is in float64, since it subtracts long sums from each other.
-    arcs = torch.zeros(*shape, 2, len(durations), dtype=torch.float64, device=_has_float64(device))
+    lattice_device = torch.device("cpu") if device.type == "mps" else device  # Apple's GPUs have no float64
+    arcs = torch.zeros(*shape, 2, len(durations), dtype=torch.float64, device=lattice_device)
     with torch.no_grad():
         arcs = _with_scores(arcs, cells, score_arcs)
 
     if torch.is_grad_enabled():
-        # 2. The gradient of an arc is the probability that an alignment takes it. For most cells that is nothing.
+        # 2. The gradient of an arc is the probability that an alignment takes it. For most cells that is about 0.
         log_likelihood, _ = forward_algorithm(arcs.requires_grad_(), frames, lengths, durations)
         (taken,) = torch.autograd.grad(log_likelihood.sum(), arcs)
         visited = (taken.sum(dim=(3, 4)) > NEGLIGIBLE).nonzero().to(device)
-        # 3. Score only the others again, for the backward pass to go through.
+        # 3. Score again, with gradients, only the cells that alignments do visit.
         arcs = _with_scores(arcs.detach(), visited, score_arcs)
 
     log_likelihood, alpha = forward_algorithm(arcs, frames, lengths, durations)
@@ -207,13 +208,9 @@ def transducer_loss(
     return -log_likelihood.sum().float().to(device), positions.to(device)
 
 
-def _has_float64(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "mps" else device
-
-
 def _with_scores(arcs: Tensor, cells: Tensor, score_arcs: ArcScorer) -> Tensor:
     """A copy of (B, T, U + 1, 2, K) with these cells scored. The backward pass computes each part's logits anew."""
-    scores = [checkpoint(score_arcs, part, use_reentrant=False) for part in cells.split(CELLS_AT_ONCE)]
+    scores = [checkpoint(score_arcs, part, use_reentrant=False) for part in cells.split(CHUNK_CELLS)]
     return arcs.index_put(cells.to(arcs.device).unbind(1), torch.cat(scores).to(arcs.device).double())
 
 
@@ -224,7 +221,7 @@ def forward_algorithm(arcs: Tensor, frames: Tensor, lengths: Tensor, durations: 
     departures: list[Tensor] = []  # for each frame so far: (B, U + 1, K), by the u that is reached and the duration
     for t, frame in enumerate(arcs.unbind(1)):
         blank, token = frame.unbind(2)  # each (B, U + 1, K)
-        alpha = torch.full_like(blank[..., 0], IMPOSSIBLE)
+        alpha = torch.full_like(blank[..., 0], LOG_ZERO)
         if t == 0:
             alpha[:, 0] = 0.0  # every path starts here
         if arrivals := [departures[t - duration][..., k] for k, duration in moving if duration <= t]:
@@ -233,7 +230,7 @@ def forward_algorithm(arcs: Tensor, frames: Tensor, lengths: Tensor, durations: 
             # Tokens that take no time lead on from any v to u, and score the sum of the arcs between: run[u] - run[v].
             run = F.pad(token[:, :-1, durations.index(0)].cumsum(dim=1), (1, 0))
             alpha = run + (alpha - run).logcumsumexp(dim=1)
-        by_token = F.pad((alpha[..., None] + token)[:, :-1], (0, 0, 1, 0), value=IMPOSSIBLE)  # from u to u + 1
+        by_token = F.pad((alpha[..., None] + token)[:, :-1], (0, 0, 1, 0), value=LOG_ZERO)  # from u to u + 1
         departures.append(torch.logaddexp(alpha[..., None] + blank, by_token))
         alphas.append(alpha)
 
@@ -243,5 +240,5 @@ def forward_algorithm(arcs: Tensor, frames: Tensor, lengths: Tensor, durations: 
     endings = []
     for k, duration in moving:
         last = clips, (ends - duration).clamp(min=0), written
-        endings.append(torch.where(ends >= duration, alpha[last] + arcs[..., BLANK, k][last], IMPOSSIBLE))
+        endings.append(torch.where(ends >= duration, alpha[last] + arcs[..., BLANK, k][last], LOG_ZERO))
     return torch.stack(endings).logsumexp(dim=0), alpha

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from minasr.config import TrainConfig
@@ -16,7 +16,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily, alphabet_language
 from minasr.models.family import Family, Recipe, preset, scaled_batch_seconds, with_prefix
 from minasr.models.frozen import EncoderParts
-from minasr.models.wav2vec2.mms import MMSConfig, MMSEncoder, adapter_files, has_adapters, load_adapter, start_adapter
+from minasr.models.wav2vec2.mms import MMSCheckpoint, MMSConfig, MMSEncoder, has_adapters, load_adapter, start_adapter
 from minasr.models.wav2vec2.pretraining import PretrainConfig, Wav2Vec2ForPreTraining
 from minasr.models.wav2vec2.wavlm import WavLMConfig, WavLMEncoder
 from minasr.records import Clip
@@ -55,6 +55,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "intermediate_size": 4096,
     },
 }
+# config.json's model_type -> Transformers' class for it, and minasr's config and encoder
+ARCHITECTURES: dict[str, tuple[str, type[Wav2Vec2Config], type[Encoder]]] = {
+    "wav2vec2": ("Wav2Vec2ForCTC", Wav2Vec2Config, Encoder),
+    "hubert": ("HubertForCTC", Wav2Vec2Config, Encoder),
+    "wavlm": ("WavLMForCTC", WavLMConfig, WavLMEncoder),
+}
 
 
 def preset_files(corpus: Corpus, size: str | None) -> ModelFiles:
@@ -63,14 +69,6 @@ def preset_files(corpus: Corpus, size: str | None) -> ModelFiles:
     files = ModelFiles(f"the {size} preset", {})
     files.set("config.json", asdict(PretrainConfig(**preset(PRESETS, size))))
     return files
-
-
-# config.json's model_type -> Transformers' class for it, and minasr's config and encoder
-ARCHITECTURES: dict[str, tuple[str, type[Wav2Vec2Config], type[Encoder]]] = {
-    "wav2vec2": ("Wav2Vec2ForCTC", Wav2Vec2Config, Encoder),
-    "hubert": ("HubertForCTC", Wav2Vec2Config, Encoder),
-    "wavlm": ("WavLMForCTC", WavLMConfig, WavLMEncoder),
-}
 
 
 class Wav2Vec2Family(CTCFamily):
@@ -92,7 +90,8 @@ class Wav2Vec2Family(CTCFamily):
         if weights is not None and has_adapters(files):
             load_adapter(files, weights, language)
         checkpoint = super().build(files, weights)
-        return replace(checkpoint, takes_language=has_adapters(files), adapter_language=alphabet_language(files))
+        checkpoint.takes_language, checkpoint.adapter_language = has_adapters(files), alphabet_language(files)
+        return MMSCheckpoint(**vars(checkpoint)) if has_adapters(files) else checkpoint
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
         architecture, config_type, encoder = ARCHITECTURES[files.json("config.json")["model_type"]]
@@ -110,15 +109,10 @@ class Wav2Vec2Family(CTCFamily):
             name, encoder.attention_inputs, final_norm="encoder.layer_norm" if encoder.pre_norm else None
         )
 
-    def other_weight_files(self, checkpoint: Checkpoint) -> dict[str, Weights]:
-        return adapter_files(checkpoint)
-
     def new_files(self, corpus: Corpus, config: TrainConfig) -> ModelFiles:
         return preset_files(corpus, config.size)
 
-    def start(
-        self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig, keep_head: bool = True
-    ) -> Checkpoint:
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
         if config.init in (None, self.default_init) and not looks_english(clip.text for clip in corpus.sample(2000)):
             log.warning(
                 "The labels do not look like English, and %s knows no other language. "
@@ -127,8 +121,9 @@ class Wav2Vec2Family(CTCFamily):
             )
         if weights is not None:
             weights = with_prefix(weights, files.json("config.json")["model_type"])
-            keep_head = not has_adapters(files) or start_adapter(files, weights, config.language)
-        return super().start(files, weights, corpus, config, keep_head)
+            if has_adapters(files):
+                start_adapter(files, weights, config.language)
+        return super().start(files, weights, corpus, config)
 
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]

@@ -7,14 +7,17 @@ Pratap et al., 2023, "Scaling Speech Technology to 1,000+ Languages".
 """
 
 import difflib
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minasr.core.hf_files import ModelFiles
-from minasr.core.hf_weights import Weights, read_weight_file
+from minasr.core.hf_weights import Weights, read_weight_file, write_weights
 from minasr.core.layers import Attention
 from minasr.core.types import UserError
 from minasr.core.wav2vec2 import Encoder, Layer, Wav2Vec2Config
@@ -89,20 +92,21 @@ def load_adapter(files: ModelFiles, weights: Weights, language: str | None) -> N
     set_vocabulary(files, files.json("vocab.json")[language])
 
 
-def start_adapter(files: ModelFiles, weights: Weights, language: str | None) -> bool:
-    """The same before training. Returns whether the head suits the language; a new one needs a new head."""
+def start_adapter(files: ModelFiles, weights: Weights, language: str | None) -> None:
+    """The same before training. For a language that MMS lacks, the head is dropped, so that a new one is made."""
     if not language or language in _languages(files) or not _languages(files):
         load_adapter(files, weights, language)
-        return True
-    log.warning("%s A new adapter and head are trained for it.", _no_adapter(files, language))
-    files.update("tokenizer_config.json", target_lang=language)
-    return False
+    else:
+        log.warning("%s A new adapter and head are trained for it.", _no_adapter(files, language))
+        files.update("tokenizer_config.json", target_lang=language)
+        weights.pop("lm_head.weight", None)
 
 
-def adapter_files(checkpoint: Checkpoint) -> dict[str, Weights]:
-    """The file that Transformers' `load_adapter` reads."""
-    weights, language = checkpoint.model.state_dict(), alphabet_language(checkpoint.files)
-    if not language or not has_adapters(checkpoint.files):
-        return {}
-    adapter = {name: tensor for name, tensor in weights.items() if "adapter_layer." in name or "lm_head." in name}
-    return {f"adapter.{language}.safetensors": adapter}
+class MMSCheckpoint(Checkpoint):
+    def save(self, folder: str | os.PathLike, without: Sequence[str] = ()) -> None:
+        """Also writes the language's own file, which Transformers' `load_adapter` reads."""
+        super().save(folder, without)
+        if self.adapter_language:
+            weights = self.model.state_dict()
+            own = {name: tensor for name, tensor in weights.items() if "adapter_layer." in name or "lm_head." in name}
+            write_weights(Path(folder, f"adapter.{self.adapter_language}.safetensors"), own)
