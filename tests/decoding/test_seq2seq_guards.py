@@ -31,6 +31,7 @@ def test_a_numeral_may_take_longer_to_say_than_a_word_of_its_length():
 
 def test_a_loop_is_retried_and_then_cut_short(folders, monkeypatch):
     asr = minasr.load(folders["whisper-448"])
+    asr.checkpoint.model.max_length = 100  # a loop runs up to the limit, in each of three searches
     script = asr.checkpoint.tokenizer.encode("do re " * 300)
 
     def dictate(log_probs, histories):
