@@ -1,4 +1,4 @@
-"""A teacher labels recordings: clips whole, and long ones in rows that are cut at pauses."""
+"""A teacher labels recordings. A short clip gets one label, and a long recording is cut into rows at its pauses."""
 
 import os
 from collections import defaultdict
@@ -98,14 +98,18 @@ def label_recordings(
     def label(group: list[int]) -> list[list[Row]]:
         some = [clips[index] for index in group]
         is_short = clips.seconds[group[0]] <= longest
-        found = _whole(some, teacher(), options()) if is_short else [_in_rows(some[0], teacher(), options(), longest)]
+        found = (
+            _label_short_clips(some, teacher(), options())
+            if is_short
+            else [_label_long_recording(some[0], teacher(), options(), longest)]
+        )
         if config.trust == "consistent":
             _measure_disagreement(some, found, teacher(), options())
         return found
 
     parts = []
     for group in groups:
-        versions = [_version(clips[index]) for index in group]
+        versions = [_file_version(clips[index]) for index in group]
         parts.append(Part(digest((key, versions)), clips.seconds[group].sum(), partial(label, group)))
     results = folder.work_through(parts, "Labelling")
     by_clip = dict(zip(chain.from_iterable(groups), chain.from_iterable(results), strict=True))
@@ -117,7 +121,7 @@ def teacher_options(teacher: Recognizer, config: TrainConfig) -> DecodeOptions:
     return teacher.options(lm=config.lm, hotwords=config.hotwords, language=language)
 
 
-def _version(clip: Clip) -> tuple:
+def _file_version(clip: Clip) -> tuple:
     status = os.stat(clip.audio)
     return identity(clip), status.st_size, status.st_mtime_ns
 
@@ -126,7 +130,7 @@ def _recording(clip: Clip) -> Recording:
     return Recording(partial(audio.stream, clip), clip.seconds or 0.0, clip.language)
 
 
-def _whole(clips: list[Clip], asr: Recognizer, options: DecodeOptions) -> list[list[Row]]:
+def _label_short_clips(clips: list[Clip], asr: Recognizer, options: DecodeOptions) -> list[list[Row]]:
     found: list[list[Row]] = [[] for _ in clips]
     for at, result in asr.decode(list(map(_recording, clips)), options, None):
         if result.words and not result.warnings and not is_runaway(result.text, clips[at].seconds or 0):
@@ -135,7 +139,7 @@ def _whole(clips: list[Clip], asr: Recognizer, options: DecodeOptions) -> list[l
     return found
 
 
-def _in_rows(clip: Clip, asr: Recognizer, options: DecodeOptions, longest: float) -> list[Row]:
+def _label_long_recording(clip: Clip, asr: Recognizer, options: DecodeOptions, longest: float) -> list[Row]:
     phrases, _ = asr.phrases(_recording(clip), options)
     speech = longest - 2 * long_rows.MARGIN
     passages = long_rows.model_labelled(phrases, min_confidence=0.0, longest=speech)

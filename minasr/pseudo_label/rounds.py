@@ -29,6 +29,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import adapted, load_trained, locate
 from minasr.options import ReadOptions
 from minasr.pseudo_label import labelling
+from minasr.records import Clip
 from minasr.scoring.evaluation import score_corpus
 from minasr.training.activation_cache import cache_frozen_layers
 from minasr.training.corpora import Checker, label_problem, read_corpora, read_test_set
@@ -39,14 +40,14 @@ from minasr.training.state import Report
 from minasr.training.train import held_folder, train, train_in
 from minasr.utils import digest, human_time, log, plural, quiet
 
-FIRST_ROUND, MANIFEST, ACCOUNT = "first-round", "model-labelled.jsonl", "unlabelled.json"
+FIRST_ROUND, MANIFEST, LABELLING_RECORD = "first-round", "model-labelled.jsonl", "unlabelled.json"
 LEAST_HUMAN_SHARE = 1 / 3  # of an epoch's audio: a few true labels are repeated, or the teacher's mistakes drown them
 SCORED_CLIPS = 50  # of the validation set, on which the teacher is scored
 
 
 @torch.inference_mode(False)
 def train_with_teacher(request: Request) -> Generator[Report, None, None]:
-    """The first round's reports but for its last, and then the second round's."""
+    """Yields the reports of both rounds, except the first round's "end"."""
     with held_folder(request.config) as folder:
         has_begun = folder.recover() is not None
         first_best = folder.path / FIRST_ROUND / "best" if request.config.train or "train" in request.rows else None
@@ -57,13 +58,13 @@ def train_with_teacher(request: Request) -> Generator[Report, None, None]:
             human = _read_human_labels(request, first_best, folder.world)
         if not has_begun:
             _write_teachers_labels(request, human, folder)
-        facts = read_json(folder.path / ACCOUNT)["facts"]
+        facts = read_json(folder.path / LABELLING_RECORD)["facts"]
 
-        with closing(train_in(folder, _second_round(request, human, facts, folder))) as reports:
+        with closing(train_in(folder, _second_round_request(request, human, facts, folder))) as reports:
             for report in reports:
                 if report.kind == "validation" and report.step == 0 < report.total_steps:
-                    if doubt := _doubt_about_teacher(facts, report.metrics):
-                        log.warning("This round is unlikely to help. %s", doubt)
+                    if problem := _teacher_problem(facts, report.metrics):
+                        log.warning("This round is unlikely to help. %s", problem)
                 elif report.kind == "end":
                     _add_to_summary(report.metrics, facts, folder)
                 yield report
@@ -110,7 +111,7 @@ def _first_round(request: Request, folder: RunFolder) -> Iterator[Report]:
                 yield report
 
 
-def _second_round(request: Request, human: HumanLabels, facts: dict[str, Any], folder: RunFolder) -> Request:
+def _second_round_request(request: Request, human: HumanLabels, facts: dict[str, Any], folder: RunFolder) -> Request:
     number = max((clip.corpus for clip in human.train), default=-1) + 1
     listed = open_corpus(folder.path / MANIFEST, "train", ReadOptions(precut=False)) if facts["rows"] else ()
     by_model = Corpus(clip._replace(corpus=number) for clip in listed)
@@ -148,21 +149,23 @@ def _read_human_labels(request: Request, first_best: Path | None, world: World) 
 
 
 def _write_teachers_labels(request: Request, human: HumanLabels, folder: RunFolder) -> None:
-    """Write the manifest and an account of it, unless they are there already."""
+    """Write the manifest and a record of how it was made, unless they are there already."""
     config, world = replace(request.config, trust=request.config.trust or "all"), folder.world
+    known = {use: corpus for use in ("valid", "test", "train") if (corpus := getattr(human, use))}
     checker = Checker(config, folder.listing("unusable-unlabelled.jsonl"), "all", world)
     checker.needs_text = False
     recordings = checker.read(config.unlabelled, "train")
     checker.enforce_limit("unlabelled", len(recordings))
-    known = {use: corpus for use in ("valid", "test", "train") if (corpus := getattr(human, use))}
     clips, held_out = labelling.without_known_audio(recordings, known, human.digests | checker.digests, world)
 
+    # The keys change with the teacher, its options or the audio, so that stale labels are never reused.
     name = config.teacher or str(human.first_best)
     options = config.lm and digest(Path(config.lm).read_bytes()), config.hotwords, config.language, config.trust
     teacher_key = digest((name, ModelFiles.read(locate(name), name).contents, options, config.max_seconds))
     fingerprints = [corpus.fingerprint() for corpus in (clips, *known.values())]
-    key, account = digest((teacher_key, fingerprints, audio_checksums([clips]))), folder.path / ACCOUNT
-    if folder.on_rank_zero(lambda: account.exists() and read_json(account).get("key") == key):
+    key = digest((teacher_key, fingerprints, audio_checksums([clips])))
+    record = folder.path / LABELLING_RECORD
+    if folder.on_rank_zero(lambda: record.exists() and read_json(record).get("key") == key):
         return
 
     log.info("Labelling %s of audio with %s.", human_time(clips.seconds.sum()), name)
@@ -172,9 +175,21 @@ def _write_teachers_labels(request: Request, human: HumanLabels, folder: RunFold
     wer, cer = _score_teacher(teacher(), config, human.valid, world) if human.valid else (None, None)
     teacher.cache_clear()  # which frees it, so that it and its student never need memory together
 
+    usable, counts = _filter_labels(labelled, config, human, cer)
+    facts |= {"teacher_wer": wer, "teacher_cer": cer} | counts
+    manifest = json_lines(labelling.manifest_line(clip, name) for clip in usable)
+    folder.on_rank_zero(lambda: write_atomically(folder.path / MANIFEST, manifest))
+    folder.write(LABELLING_RECORD, {"key": key, "facts": facts})
+    folder.discard_journal("Labelling")
+
+
+def _filter_labels(
+    labelled: list[Clip], config: TrainConfig, human: HumanLabels, teacher_cer: float | None
+) -> tuple[list[Clip], dict[str, float]]:
+    """The rows that pass --trust and that the student can train on, and how many did and did not."""
     usable = kept = labelling.trusted(labelled, config.trust or "")
     if kept:
-        student = Student(human, Corpus(kept), cer).load_copy(config, Corpus(kept))
+        student = Student(human, Corpus(kept), teacher_cer).load_copy(config, Corpus(kept))
         usable = [clip for clip in kept if not label_problem(student, clip, config.max_seconds)]
     seconds = sum(clip.seconds or 0 for clip in usable)
     distrusted, unspellable = len(labelled) - len(kept), len(kept) - len(usable)
@@ -182,12 +197,7 @@ def _write_teachers_labels(request: Request, human: HumanLabels, folder: RunFold
         "Of the teacher's %s, %d are kept (%s); %d are not trusted, and the student cannot train on %d.",
         *(plural(len(labelled), "label"), len(usable), human_time(seconds), distrusted, unspellable),
     )
-    facts |= {"teacher_wer": wer, "teacher_cer": cer, "rows": len(usable), "rows_seconds": seconds}
-    facts |= {"distrusted": distrusted, "unspellable": unspellable}
-    manifest = json_lines(labelling.manifest_line(clip, name) for clip in usable)
-    folder.on_rank_zero(lambda: write_atomically(folder.path / MANIFEST, manifest))
-    folder.write(ACCOUNT, {"key": key, "facts": facts})
-    folder.discard_journal("Labelling")
+    return usable, {"rows": len(usable), "rows_seconds": seconds, "distrusted": distrusted, "unspellable": unspellable}
 
 
 def _load_teacher(name: str, request: Request, clips: Corpus, world: World) -> Recognizer:
@@ -221,8 +231,8 @@ def _score_teacher(teacher: Recognizer, config: TrainConfig, valid: Corpus, worl
     return result.capped_wer, result.capped_cer
 
 
-def _doubt_about_teacher(facts: dict[str, Any], first_validation: dict[str, Any]) -> str | None:
-    """A reason to expect nothing from its labels."""
+def _teacher_problem(facts: dict[str, Any], first_validation: dict[str, Any]) -> str | None:
+    """Why the teacher's labels are unlikely to help, or None."""
     if not facts["rows"]:
         return "The teacher gave no label that could be trained on. Check that it knows this language."
     teacher, student = facts["teacher_wer"], first_validation.get("capped_wer")
@@ -238,5 +248,5 @@ def _add_to_summary(summary: dict[str, Any], facts: dict[str, Any], folder: RunF
     helped = bool(summary["best"]["step"])
     summary["unlabelled"] = facts | {"helped": helped}
     if not helped:
-        summary["likely_cause"] = _doubt_about_teacher(facts, summary["first"]) or summary["likely_cause"]
+        summary["likely_cause"] = _teacher_problem(facts, summary["first"]) or summary["likely_cause"]
     folder.write("summary.json", summary)

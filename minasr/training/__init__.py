@@ -1,1 +1,1 @@
-"""A training run round the core's loop. Start at train.py for its stages, and trainer.py for a step."""
+"""A training run, built on the core's loop. Start at train.py for its stages, and trainer.py for a step."""

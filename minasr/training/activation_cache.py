@@ -46,11 +46,11 @@ class CachedLayers:
         self.low = self.float32 if self.precision == "fp32" else variant(self.precision)
 
     def attach(self, checkpoint: Checkpoint, low_precision: bool = False) -> Checkpoint:
-        """The same checkpoint, reading from the cache. Out of training it gets float32, as `eval.py` does."""
+        """The same checkpoint, reading from the cache. In eval mode it gets float32, as `eval.py` does."""
         model, encoder = split(checkpoint, self.trained_layers)
         assert encoder is not None
-        out_of_training = self.low if low_precision else self.float32
-        encoder.lower = CachedEncoder(encoder.lower, self.low, out_of_training, self.outputs).train(model.training)
+        in_eval_mode = self.low if low_precision else self.float32
+        encoder.lower = CachedEncoder(encoder.lower, self.low, in_eval_mode, self.outputs).train(model.training)
         return replace(checkpoint, model=model)
 
 

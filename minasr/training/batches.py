@@ -82,7 +82,7 @@ class Loaders:
         return self.train.load_step(StepPlan(0, [[clips[row] for row in rows]], Position())).batches
 
     def any_batch(self) -> Batch:
-        """Of one short example."""
+        """A batch of the shortest example that can be read."""
         shortest_first = np.argsort(self.sampler.examples(0).costs, kind="stable")
         return next(batch for row in shortest_first for batch in self.batch_of([row]))
 
@@ -112,7 +112,7 @@ def training_clips(checkpoint: Checkpoint, data: Data) -> Corpus:
 
 
 def make_sampler(batching: Batching, checkpoint: Checkpoint, clips: Corpus, world: World) -> Sampler:
-    draw, examples = _epoch_drawer(batching, clips), checkpoint.family.examples(checkpoint)
+    draw, examples = _epoch_sampler(batching, clips), checkpoint.family.examples(checkpoint)
     room = min(augmentation.SPEEDS) if batching.speed_perturb else 1.0  # so that a window may be slowed down
     pack = examples.packer(clips, room) if batching.packing else None
     blocks = shard_blocks(clips) if batching.in_order else None
@@ -132,8 +132,8 @@ def make_sampler(batching: Batching, checkpoint: Checkpoint, clips: Corpus, worl
     return Sampler(plan_of, batching.batch_seconds, batching.seed, batching.accumulate, world)
 
 
-def _epoch_drawer(batching: Batching, clips: Corpus) -> Callable[[Random], np.ndarray]:
-    """A function that gives the indices of an epoch's clips."""
+def _epoch_sampler(batching: Batching, clips: Corpus) -> Callable[[Random], np.ndarray]:
+    """A function that draws the indices of an epoch's clips, so that each corpus gets its share of the audio."""
     if not batching.weights and not batching.noise:
         return lambda random: np.arange(len(clips))
     corpora = np.array([clip.corpus for clip in clips]) - NOISE_CORPUS  # so noise is 0, and the first corpus 1

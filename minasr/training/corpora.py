@@ -1,4 +1,4 @@
-"""From corpora to checked training and validation sets: all that `minasr check` and a run's start have in common."""
+"""Read the corpora, and check them into training, validation and test sets. `minasr check` uses this too."""
 
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -27,7 +27,7 @@ SHORTEST_CROP = 0.25  # seconds, unless --min-seconds says otherwise
 
 @dataclass
 class Data:
-    """A run's clips, and the account of those that were left out."""
+    """A run's clips. Its `checker` lists those that were left out."""
 
     train: Corpus
     valid: Corpus
@@ -45,7 +45,7 @@ class Data:
 
 class TestSet(NamedTuple):
     clips: Corpus
-    skipped: int  # more that were listed, and cannot be read
+    skipped: int  # how many more were listed, but cannot be read
 
 
 def is_model_labelled(clip: Clip) -> bool:
@@ -53,7 +53,7 @@ def is_model_labelled(clip: Clip) -> bool:
 
 
 def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None = None) -> str | None:
-    """Why the model cannot train on a clip."""
+    """Why the model cannot train on a clip, or None if it can."""
     try:
         check_duration(clip, checkpoint.family.examples(checkpoint).longest(max_seconds))
         checkpoint.family.targets(checkpoint, clip)
@@ -63,7 +63,7 @@ def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None 
 
 
 class Checker:
-    """Reads corpora, and keeps the account of the rows that it leaves out."""
+    """Reads corpora, and keeps a list of the rows that it leaves out."""
 
     def __init__(
         self, config: TrainConfig, listing: Path | None, decode: str = "brief", world: World | None = None
@@ -96,7 +96,7 @@ class Checker:
         return self.unusable.remove_from(corpus, problems)
 
     def within_limits(self, corpus: Corpus) -> Corpus:
-        """What the user asked to leave out is not counted as unusable."""
+        """Apply --min-seconds and --max-seconds. The clips that they leave out are not counted as unusable."""
         shortest = self.config.min_seconds or (0 if self.needs_text else SHORTEST_CROP)
         longest = (self.config.max_seconds or np.inf) if self.needs_text else np.inf
         keep = (corpus.seconds >= shortest) & (corpus.seconds <= longest)
@@ -134,18 +134,11 @@ def validation_sources(config: TrainConfig) -> list[str]:
 
 def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None, world: World | None = None) -> Data:
     """The clips whose audio can be used. `rows` may hold "train" and "valid" rows, in place of the config's."""
-    checker, valid = Checker(config, listing, world=world), None
+    checker = Checker(config, listing, world=world)
     if listing:
         listing.unlink(missing_ok=True)  # an earlier attempt's rows may have been mended
     valid_sources = rows["valid"] if "valid" in rows else validation_sources(config) or None
-    if valid_sources is not None:
-        valid = checker.read(valid_sources, "valid")
-        checker.enforce_limit("validation", len(valid))
-        warn_of_model_labels(valid)
-        if not checker.needs_text:
-            valid = checker.within_limits(valid)
-        elif blank := sum(not clip.text for clip in valid):
-            log.warning("The text is empty for %s, so any word there is an error.", plural(blank, "validation clip"))
+    valid = None if valid_sources is None else _read_validation_set(valid_sources, checker)
     valid_rows_read = checker.rows_read
 
     train = checker.read(rows.get("train", config.train), "train")
@@ -168,11 +161,22 @@ def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None
     rows_read = valid_rows_read + checker.rows_read
     data = Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, rows_read, test)
     if noises is not None:
-        name_held_out_audio("--noise", noises, data, checker.digests)
+        warn_of_leaks("--noise", noises, data, checker.digests)
     return data
 
 
-def name_held_out_audio(name: str, clips: Corpus, data: Data, digests: dict[Any, bytes]) -> int:
+def _read_validation_set(sources: Any, checker: Checker) -> Corpus:
+    valid = checker.read(sources, "valid")
+    checker.enforce_limit("validation", len(valid))
+    warn_of_model_labels(valid)
+    if not checker.needs_text:
+        return checker.within_limits(valid)
+    if blank := sum(not clip.text for clip in valid):
+        log.warning("The text is empty for %s, so any word there is an error.", plural(blank, "validation clip"))
+    return valid
+
+
+def warn_of_leaks(name: str, clips: Corpus, data: Data, digests: dict[Any, bytes]) -> int:
     """Warn if audio that is trained on is also scored. Returns how many of the validation clips it holds."""
     counts = []
     for use, held_out in (("validation", data.valid), *([("test", data.test.clips)] if data.test else [])):
@@ -187,7 +191,7 @@ def name_held_out_audio(name: str, clips: Corpus, data: Data, digests: dict[Any,
 
 
 def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
-    """The same, without the clips whose labels this model cannot train on."""
+    """The data without the clips whose labels this model cannot train on."""
     checker = data.checker
     train = checker.trainable(data.train, checkpoint)
     checker.enforce_limit("training", len(train))
@@ -195,7 +199,7 @@ def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
         raise UserError("No training row has a transcript. Check the text column.")
     if config.weights:
         _check_each_corpus_has_rows(config, train)
-    count_shared = partial(name_held_out_audio, "The training set", train, data, checker.digests)
+    count_shared = partial(warn_of_leaks, "The training set", train, data, checker.digests)
     shared = 0 if config.max_steps == 0 else checker.world.on_rank_zero(count_shared)
     # Validation decodes every clip, but only those with a usable label have a loss.
     has_loss = np.array([not label_problem(checkpoint, clip, config.max_seconds) for clip in data.loss_clips])
@@ -221,7 +225,7 @@ def _read_noises(config: TrainConfig, digests: dict[Any, bytes]) -> Corpus:
 
 
 def read_test_set(config: TrainConfig, others: Checker) -> TestSet | None:
-    """Its unusable rows have an account of their own. Its digests join those of the `others`."""
+    """Its unusable rows are counted apart. Its audio digests are added to `others`, to find leaks into training."""
     if not config.test:
         return None
     checker = Checker(config, None, world=others.world)

@@ -3,13 +3,13 @@
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from minasr import migrate
+from minasr import devices, migrate
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
 from minasr.distributed import World
@@ -30,15 +30,15 @@ from minasr.training.state import RunState
 from minasr.utils import human_time, log, progress_bar
 
 STATE, TENSORS, RECORDINGS = "training_state.json", "training_state.pt", "recordings.json"
-MOST_CHECKSUMS = 50_000  # rows: in a larger corpus, the files' sizes have to do
+MOST_CHECKSUMS = 50_000  # in a corpus with more rows than this, only the files' sizes are compared
 
 
 class Part(NamedTuple):
-    """Some of a long piece of work before step 1, such as labelling."""
+    """One piece of a long pass over a corpus, such as labelling it. Its result is stored as soon as it is done."""
 
     key: str  # changes when its result would
     seconds: float  # of audio, for the progress bar
-    work: Callable[[], Any]  # gives plain data
+    work: Callable[[], Any]  # returns something that JSON can hold
 
 
 @dataclass
@@ -59,7 +59,7 @@ class RunFolder:
         return self.world.on_rank_zero(writing_to(self.path)(write))
 
     def listing(self, name: str) -> Path | None:
-        """Where this rank lists the rows that it leaves out."""
+        """The file in which to list unusable rows. Only rank 0 has one."""
         return self.path / name if self.world.rank == 0 else None
 
     def write(self, name: str, values: dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ class RunFolder:
                 file.write(line.encode(errors="replace"))
                 state.steps_file_size = file.tell()
 
-    # Checkpoints. last/ is the one source of truth: all else is derived from it, and can be again after a kill.
+    # Checkpoints. best/ and metrics.jsonl are derived from last/, so they can be rebuilt after a kill.
 
     def stored(self) -> dict[str, Any] | None:
         """What last/ records: the settings, the resume keys and the state. None before step 1."""
@@ -92,8 +92,21 @@ class RunFolder:
         stored = migrate.training_state(stored, self.last / STATE)
         return stored if stored["state"]["step"] else None
 
+    @contextmanager
+    def reading_tensors(self) -> Iterator[Path]:
+        """Yields the path of last/training_state.pt, and blames that file for an error inside."""
+        try:
+            yield self.last / TENSORS
+        except Exception as error:  # a damaged file fails in many ways
+            if devices.is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{self.last / TENSORS} is missing or damaged ({type(error).__name__}). Restore it, or use "
+                f"--init {self.last} with a new --out."
+            ) from None
+
     def recover(self) -> dict[str, Any] | None:
-        """Finish whatever a killed run was doing, and return what is stored."""
+        """Complete any save that a kill cut short, and return `stored()`."""
 
         def finish() -> dict[str, Any] | None:
             migrate.model_folders(self.path)
@@ -102,7 +115,7 @@ class RunFolder:
             stored = self.stored()
             state = RunState(**stored["state"]) if stored else RunState()
             if stored:
-                self._follow_last(state, stored["settings"]["keep"])
+                self._update_from_last(state, stored["settings"]["keep"])
             if (steps := self.path / "steps.jsonl").exists():
                 os.truncate(steps, min(state.steps_file_size, steps.stat().st_size))
             return stored
@@ -115,9 +128,10 @@ class RunFolder:
             write_json(folder / STATE, {"format": FORMAT_VERSION, **record, "state": asdict(state)})
 
         self.on_rank_zero(lambda: replace_folder(self.last, fill))
-        self.on_rank_zero(lambda: self._follow_last(state, record["settings"]["keep"]))
+        self.on_rank_zero(lambda: self._update_from_last(state, record["settings"]["keep"]))
 
-    def _follow_last(self, state: RunState, keep: int) -> None:
+    def _update_from_last(self, state: RunState, keep: int) -> None:
+        """Bring metrics.jsonl, best/ and the kept checkpoints up to date."""
         write_atomically(self.path / "metrics.jsonl", json_lines(state.history))
         if not state.validated:
             return

@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 
 class InitialModel:
-    """`corpus` is always the training corpus, to which a model's vocabulary and language are fitted."""
+    """Loads the model that `--init` names. `corpus` is the training corpus, to which its vocabulary is fitted."""
 
     training_only: Sequence[str] = ()  # attributes of the model that its folder has no place for
     description: str | None = None  # for the model card, if `config.init` does not say what the run starts from
@@ -43,8 +43,8 @@ class InitialModel:
             return self.resume(folder, config, corpus) if folder else self.load(config, corpus)
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """A run takes place inside this."""
+    def restoring_requires_grad(self) -> Iterator[None]:
+        """A run takes place inside this. A model that it loads for itself has nothing to restore."""
         yield
 
 
@@ -56,7 +56,7 @@ class CallersModel(InitialModel):
         self.checkpoint = replace(given, model=copy_sharing_weights(given.model), files=files, meta=replace(given.meta))
         files.set_config(given.model.config)
         self.training_only = _training_only_parts(self.checkpoint)
-        self.untouched = copy.deepcopy(given.model) if config.test or config.retain else None
+        self.initial_copy = copy.deepcopy(given.model) if config.test or config.retain else None
 
     def load(self, config: TrainConfig, corpus: Corpus, device: torch.device = CPU) -> Checkpoint:
         return adapted(self.checkpoint, corpus, config, device)
@@ -66,13 +66,15 @@ class CallersModel(InitialModel):
             return self._with_weights(self.load(config, corpus), folder)
 
     def load_copy(self, config: TrainConfig, corpus: Corpus, folder: Path | None = None) -> Checkpoint:
-        checkpoint = replace(self.checkpoint, model=copy.deepcopy(self.untouched), meta=replace(self.checkpoint.meta))
+        checkpoint = replace(
+            self.checkpoint, model=copy.deepcopy(self.initial_copy), meta=replace(self.checkpoint.meta)
+        )
         with quiet():
             checkpoint.family.adapt(checkpoint, corpus, config)
         return self._with_weights(checkpoint, folder) if folder else checkpoint
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def restoring_requires_grad(self) -> Iterator[None]:
         """--freeze and --lora last only for the run."""
         was_trainable = {parameter: parameter.requires_grad for parameter in self.checkpoint.model.parameters()}
         try:

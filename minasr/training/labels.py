@@ -1,4 +1,4 @@
-"""Restyle a corpus's labels for a model that has a style of its own. It is paid for once, and kept in the run."""
+"""Restyling gives a corpus's labels the case and punctuation that the model writes. The run stores the result."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ from minasr.training.folder import Part, RunFolder
 from minasr.utils import digest, human_time, log
 
 LABELS = "labels.jsonl"
-WINDOWS_IN_A_PART = 200  # of the work; without packing, a window is one clip
+WINDOWS_IN_A_PART = 200  # the work is stored after each part. Without packing, a window is one clip
 
 
 def restyled(
@@ -41,7 +41,7 @@ def restyled(
     if not checkpoint.has_own_style:
         return data
     clips, path = [*data.train, *data.loss_clips], folder.path / LABELS
-    # A model that has learnt from labels in some style keeps to it. Once labels are stored, they are the run's.
+    # A model that has learnt from labels in some style keeps to it. A run that has stored labels keeps to those.
     learnt_style = None if folder.on_rank_zero(path.exists) else checkpoint.meta.label_style
     may_restyle = config.restyle and not checkpoint.meta.orthography
     if may_restyle and (foreign := _in_foreign_style(clips, data.train, learnt_style)):
@@ -59,10 +59,7 @@ def restyled(
                 new_labels = [restyle(clip.text, "") if clip.text.isupper() else clip.text for clip in chosen]
             for index, label in zip(foreign, new_labels, strict=True):
                 labels[index] = label
-            rows = [{"audio": clip.audio, "text": label} for clip, label in zip(clips, labels, strict=True)]
-            header = {"format": FORMAT_VERSION, "key": key}
-            folder.on_rank_zero(lambda: write_atomically(path, json_lines([header, *rows])))
-            folder.discard_journal("Restyling")
+            _store_labels(folder, key, clips, labels)
         if labels[foreign[0]] != clips[foreign[0]].text:
             log.info("For example: %r -> %r", clips[foreign[0]].text[:100], labels[foreign[0]][:100])
         clips = [clip._replace(text=label) for clip, label in zip(clips, labels, strict=True)]
@@ -80,6 +77,13 @@ def _in_foreign_style(clips: list[Clip], train: Corpus, learnt_style: str | None
             log.info("%s are %s, which is not how this model writes and would make it worse.", whose, style)
             foreign += [index for index, clip in enumerate(clips) if is_model_labelled(clip) == by_model]
     return foreign
+
+
+def _store_labels(folder: RunFolder, key: str, clips: list[Clip], labels: list[str]) -> None:
+    header = {"format": FORMAT_VERSION, "key": key}
+    rows = [{"audio": clip.audio, "text": label} for clip, label in zip(clips, labels, strict=True)]
+    folder.on_rank_zero(lambda: write_atomically(folder.path / LABELS, json_lines([header, *rows])))
+    folder.discard_journal("Restyling")
 
 
 def _stored_labels(path: Path, key: str, count: int) -> list[str] | None:

@@ -31,7 +31,7 @@ def split_batches_to_fit(trainer: Trainer) -> None:
     sampler, stored = trainer.loaders.sampler, trainer.stored
     seconds = trainer.plan.hardware.split_seconds
     if not seconds:
-        with every_layer(trainer):
+        with _without_layerdrop(trainer):
             seconds = _seconds_that_fit(trainer)
         if stored and stored["settings"]["device"] == trainer.plan.settings.device:
             seconds = min(seconds, stored["split_seconds"] or math.inf)  # the same split gives the same random numbers
@@ -43,7 +43,7 @@ def split_batches_to_fit(trainer: Trainer) -> None:
 
 
 def _seconds_that_fit(trainer: Trainer) -> float:
-    """Infinity if a whole micro-batch does. A GPU is tried, and a CPU's need is estimated."""
+    """Infinity if a whole micro-batch fits. A GPU is tested with real batches, and a CPU's need is estimated."""
     loaders, world = trainer.loaders, trainer.world
     examples = loaders.sampler.examples(0)
     longest_row = int(heaviest_batches(examples, 0)[0][0])
@@ -52,7 +52,7 @@ def _seconds_that_fit(trainer: Trainer) -> float:
     seconds: float | None
     if world.device.type == "cpu":
         seconds = _estimate_for_cpu(trainer, longest_row, wanted, longest)
-    elif world.device.type == "cuda" and trainer.plan.hardware.shard and world.size > 1:
+    elif world.device.type == "cuda" and trainer.plan.hardware.shard:
         seconds = _grow_on_shards(trainer, wanted, longest)
     else:
         seconds = largest_that_fits(partial(_fits_on_gpu, trainer), wanted, longest)
@@ -85,8 +85,8 @@ def _try_heaviest(trainer: Trainer, seconds: float) -> None:
 
 
 @contextmanager
-def _as_in_a_step(trainer: Trainer) -> Iterator[None]:
-    """A step's batches lie beside the gradients and AdamW's moments."""
+def _with_optimizer_memory(trainer: Trainer) -> Iterator[None]:
+    """Take up the memory that the gradients and AdamW's moments will take in a real step."""
     zero_gradients(trainer.optimizer)
     moments = torch.empty(moments_to_come(trainer.optimizer), dtype=torch.uint8, device=trainer.world.device)
     yield
@@ -95,7 +95,7 @@ def _as_in_a_step(trainer: Trainer) -> Iterator[None]:
 
 def _fits_on_gpu(trainer: Trainer, seconds: float) -> bool:
     try:
-        with _as_in_a_step(trainer):
+        with _with_optimizer_memory(trainer):
             _try_heaviest(trainer, seconds)
     except RuntimeError as error:
         if not devices.is_out_of_memory(error):
@@ -105,7 +105,7 @@ def _fits_on_gpu(trainer: Trainer, seconds: float) -> bool:
 
 
 def _grow_on_shards(trainer: Trainer, wanted: float, longest: float) -> float:
-    """A rank that ran out in the middle of FSDP's exchanges would leave the others waiting, so none is let to."""
+    """A rank that ran out of memory during FSDP's all-gather would leave the others waiting, so sizes only grow."""
     device = trainer.world.device
 
     def share_of_free_memory(seconds: float) -> float:
@@ -115,7 +115,7 @@ def _grow_on_shards(trainer: Trainer, wanted: float, longest: float) -> float:
         _try_heaviest(trainer, seconds)
         return max(trainer.world.gather((torch.cuda.max_memory_allocated(device) - before) / free))
 
-    with _as_in_a_step(trainer):
+    with _with_optimizer_memory(trainer):
         with trainer.strategy.whole_model():  # validation and saving need room for this
             pass
         return largest_by_growing(share_of_free_memory, wanted, longest)
@@ -159,7 +159,7 @@ def available_memory() -> float:
 
 
 def bytes_of(model: nn.Module) -> tuple[int, int]:
-    """Of all the weights, and of those that are trained."""
+    """The size of all the weights, and of those that are trained."""
     parameters = list(model.parameters())
     return sum(each.nbytes for each in parameters), sum(each.nbytes for each in parameters if each.requires_grad)
 
@@ -195,7 +195,7 @@ def largest_that_fits(fits: Callable[[float], bool], wanted: float, longest: flo
 
 
 def largest_by_growing(share_used: Callable[[float], float], wanted: float, longest: float) -> float:
-    """The same, but it tries a size only if the one before, scaled up to it, would fit."""
+    """Like `largest_that_fits`, but it doubles the size, and only if the memory used so far says that it will fit."""
     seconds = longest
     while seconds < wanted:
         larger = min(2 * seconds, wanted)
@@ -206,7 +206,7 @@ def largest_by_growing(share_used: Callable[[float], float], wanted: float, long
 
 
 @contextmanager
-def every_layer(trainer: Trainer) -> Iterator[None]:
+def _without_layerdrop(trainer: Trainer) -> Iterator[None]:
     """LayerDrop would make a trial lighter than the heaviest real step."""
     modules = (*trainer.strategy.modules(), *trainer.model.modules())
     stacks = {module: module.layerdrop for module in modules if isinstance(module, LayerStack)}
@@ -220,28 +220,20 @@ def every_layer(trainer: Trainer) -> Iterator[None]:
 
 
 @contextmanager
-def advice_before_step_one() -> Iterator[None]:
-    """For setting up a run. From step 1 on, `advice_if_out_of_memory` knows more."""
+def advice_if_out_of_memory(trainer: Trainer | None = None) -> Iterator[None]:
+    """There is no `trainer` while a run is being set up."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not devices.is_out_of_memory(error):
-            raise
-        raise UserError(
-            "The run does not fit in memory. Use --checkpointing, --lora 16, --train-layers, a lower --split-seconds, "
-            "--shard on several GPUs, or a smaller model."
-        ) from error
-
-
-@contextmanager
-def advice_if_out_of_memory(trainer: Trainer) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if advice := devices.advice_for_mps(error):
+        if trainer and (advice := devices.advice_for_mps(error)):
             raise TrainingError(advice) from error
         if not devices.is_out_of_memory(error):
             raise
+        if not trainer:
+            raise UserError(
+                "The run does not fit in memory. Use --checkpointing, --lora 16, --train-layers, a lower "
+                "--split-seconds, --shard on several GPUs, or a smaller model."
+            ) from error
         half = min(trainer.loaders.sampler.split_seconds, trainer.loaders.sampler.batch_seconds) / 2
         raise TrainingError(
             f"Out of memory at step {trainer.state.step + 1}. The last checkpoint is intact. Resume with "

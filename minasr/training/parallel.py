@@ -57,25 +57,13 @@ class Strategy(nn.Module):
     def norm_of(self, gradients: list[Tensor]) -> Tensor:
         return gradient_norm(gradients)
 
-    # What differs when the weights are sharded
-
-    def trained_in_place_of(self, parameter: nn.Parameter) -> nn.Parameter:
+    def parameter_for(self, parameter: nn.Parameter) -> nn.Parameter:
+        """What the optimiser updates for this parameter of the checkpoint's model: itself, or with FSDP its shard."""
         return parameter
 
     def whole_model(self) -> AbstractContextManager:
-        """Inside this, the checkpoint's model has its weights. Every rank must enter it."""
+        """Inside this, the checkpoint's model has its full weights, even under FSDP. Every rank must enter it."""
         return nullcontext()
-
-    def whole(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def on_cpu(self, tensor: Tensor) -> Tensor:
-        """The whole tensor, to be saved. Every rank must ask, and only the first gets it."""
-        whole = self.whole(tensor)
-        return whole.cpu() if self.world.rank == 0 else torch.empty(0)
-
-    def own_part(self, tensor: Tensor, like: Tensor) -> Tensor:
-        return tensor
 
 
 class _LossOnly(nn.Module):
@@ -89,7 +77,7 @@ class _LossOnly(nn.Module):
 
     def forward(self, box: SimpleNamespace) -> tuple[Tensor, SimpleNamespace]:
         output = self.model(box.batch)
-        # With this there is a backward pass, whatever LayerDrop skips.
+        # Adding zero times a weight ensures a backward pass, even if LayerDrop skips every trained layer.
         some_weight = next(each for each in self.parameters() if each.requires_grad and type(each) is nn.Parameter)
         return output.loss_sum + 0 * some_weight.flatten()[0], SimpleNamespace(output=output)
 
@@ -97,10 +85,10 @@ class _LossOnly(nn.Module):
 class DDPStrategy(Strategy):
     """Each rank has the whole model."""
 
-    def __init__(self, model: nn.Module, world: World, spare: Callable[[], Batch]) -> None:
-        """`spare` gives any batch. A rank with too few runs that with no weight, to take part in the sums."""
+    def __init__(self, model: nn.Module, world: World, any_batch: Callable[[], Batch]) -> None:
+        """A rank that has too few batches runs `any_batch` with its loss zeroed, since all must join the all-reduce."""
         super().__init__(model, world)
-        self.spare, self.batches_in_step, self.batches_done = cache(spare), 1, 0
+        self.any_batch, self.batches_in_step, self.batches_done = cache(any_batch), 1, 0
         self.wrapped = self.wrap(_LossOnly(model))
 
     def wrap(self, model: nn.Module) -> nn.Module:
@@ -115,16 +103,16 @@ class DDPStrategy(Strategy):
     def with_fillers(self, batches: list[Batch]) -> list[Batch]:
         return batches or [_filler(Batch)]
 
-    def summing(self, is_last: bool) -> AbstractContextManager:
+    def gradient_sync(self, is_last: bool) -> AbstractContextManager:
         """Gradients add up on each rank, and are summed over the ranks only after a step's last batch."""
         return nullcontext() if is_last else self.wrapped.no_sync()  # type: ignore[operator]
 
     def run(self, batch: Batch) -> Output:
         is_filler = not len(batch.audio)
         if is_filler:
-            batch = type(batch)(*self.spare().to(self.world.device))
+            batch = type(batch)(*self.any_batch().to(self.world.device))
         self.batches_done += 1
-        with self.summing(is_last=self.batches_done % self.batches_in_step == 0):  # fp16 may take a step again
+        with self.gradient_sync(is_last=self.batches_done % self.batches_in_step == 0):  # fp16 may take a step again
             loss, box = self.wrapped(SimpleNamespace(batch=batch))
         if is_filler:
             return replace(box.output, loss_sum=0 * loss, count=0)
@@ -141,13 +129,13 @@ def _filler(kind: type[Batch]) -> Batch:
 class FSDPStrategy(DDPStrategy):
     """Each rank has a part of every weight, and gathers one layer at a time."""
 
-    def __init__(self, model: nn.Module, world: World, spare: Callable[[], Batch], units: Sequence[str]) -> None:
-        """`units` are the endings of the names of parts that run outside of their layer."""
+    def __init__(self, model: nn.Module, world: World, any_batch: Callable[[], Batch], units: Sequence[str]) -> None:
+        """`units` are name suffixes of the modules that are called from outside their layer, and so shard alone."""
         self.units = tuple(units)
         places = [
             (module, name, each) for module in model.modules() for name, each in module.named_parameters(recurse=False)
         ]
-        super().__init__(model, world, spare)
+        super().__init__(model, world, any_batch)
         self.shards = {whole: getattr(module, name) for module, name, whole in places}
         self._release()
 
@@ -155,13 +143,13 @@ class FSDPStrategy(DDPStrategy):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        # It is about in-place changes to such an output, which none of the models makes.
+        # The warning is about changing such an output in place, which none of the models does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         outside = [module for name, module in model.named_modules() if self.units and name.endswith(self.units)]
         for module in (*outside, *(layer for stack in self.stacks for layer in stack)):
             fully_shard(module, mesh=mesh)
-        # The loss always touches this one, as `_LossOnly` explains. No optimiser has it.
+        # An unsharded weight for `_LossOnly` to add to the loss, times zero. It is never trained.
         model.anchor = nn.Parameter(torch.zeros(self.world.size, device=self.world.device))
         return fully_shard(model, mesh=mesh)  # type: ignore[return-value]
 
@@ -172,21 +160,21 @@ class FSDPStrategy(DDPStrategy):
         kinds = zip((Batch, ReplayBatch), own, most, strict=True)
         return [batch for kind, each, count in kinds for batch in (*each, *[_filler(kind)] * (count - len(each)))]
 
-    def summing(self, is_last: bool) -> AbstractContextManager:
-        return nullcontext()  # after every batch, since a gradient that waited would be whole on each rank
+    def gradient_sync(self, is_last: bool) -> AbstractContextManager:
+        return nullcontext()  # sync after every batch: until then, each rank holds full gradients
 
     def norm_of(self, gradients: list[Tensor]) -> Tensor:
         squared = gradient_norm([each.to_local() for each in gradients]).square()  # type: ignore[attr-defined]
         self.world.all_reduce([squared])
         return squared.sqrt()
 
-    def trained_in_place_of(self, parameter: nn.Parameter) -> nn.Parameter:
+    def parameter_for(self, parameter: nn.Parameter) -> nn.Parameter:
         return self.shards[parameter]
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
         for parameter, shard in self.shards.items():
-            parameter.data = self.whole(shard)
+            parameter.data = full_tensor(shard)
         try:
             yield
         finally:
@@ -196,20 +184,30 @@ class FSDPStrategy(DDPStrategy):
         for parameter in self.shards:
             parameter.data = parameter.new_zeros(1).expand(parameter.shape)  # which keeps its shape, in no memory
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor  # type: ignore[attr-defined]
 
-    def own_part(self, tensor: Tensor, like: Any) -> Tensor:
-        from torch.distributed.tensor import distribute_tensor
+def full_tensor(tensor: Tensor) -> Tensor:
+    """A sharded tensor is gathered from the ranks, so they must all call this. Any other is returned as it is."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor  # type: ignore[attr-defined]
 
-        if tensor.shape != like.shape:  # AdamW's count of steps
-            return tensor
-        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None).clone()
+
+def full_tensor_to_save(tensor: Tensor, world: World) -> Tensor:
+    """Every rank must call this, but only rank 0 keeps the result, on its CPU."""
+    full = full_tensor(tensor)
+    return full.cpu() if world.rank == 0 else torch.empty(0)
+
+
+def shard_like(tensor: Tensor, parameter: Any) -> Tensor:
+    """This rank's shard of a full tensor, if the parameter that it belongs to is sharded."""
+    if not hasattr(parameter, "device_mesh") or tensor.shape != parameter.shape:  # AdamW's step count is a scalar
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
 
 
 def make_strategy(
-    model: nn.Module, world: World, spare: Callable[[], Batch], shard: bool, units: Sequence[str]
+    model: nn.Module, world: World, any_batch: Callable[[], Batch], shard: bool, units: Sequence[str]
 ) -> Strategy:
     if world.size == 1:
         return Strategy(model, world)
-    return FSDPStrategy(model, world, spare, units) if shard else DDPStrategy(model, world, spare)
+    return FSDPStrategy(model, world, any_batch, units) if shard else DDPStrategy(model, world, any_batch)

@@ -1,7 +1,6 @@
 """From the settings that the user gave to a plan, in which nothing is left open."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -14,6 +13,7 @@ from minasr.data.sampler import Position, Sampler, is_in_shards
 from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint
+from minasr.models.family import Recipe
 from minasr.models.frozen import split
 from minasr.options import DecodeOptions
 from minasr.scoring.error_rates import warn_of_idle_orthography
@@ -56,14 +56,11 @@ class Plan:
     settings: TrainConfig  # all of them, as settings.json records them and as a family's methods take them
 
 
-def with_defaults(
-    config: TrainConfig, checkpoint: Checkpoint, data: Data, world: World, error_rate: Callable[[], float]
-) -> TrainConfig:
-    """A new run's settings, but for its length. The family's recipe gives those that the user left open."""
-    _warn_of_idle_settings(config, checkpoint, world)
+def with_defaults(config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint, data: Data, world: World) -> TrainConfig:
+    """A new run's settings, except its length. The family's recipe gives those that the user left open."""
+    _warn_of_ignored_settings(config, checkpoint, world)
     family = checkpoint.family
-    recipe = family.recipe(checkpoint, data.train, config, error_rate)
-    recipe.start_share = faded(recipe.start_share, hours=data.train.seconds.sum() / 3600)
+    recipe.start_share = faded_start_share(recipe.start_share, hours=data.train.seconds.sum() / 3600)
     if config.lora:
         recipe.lr, recipe.start_share = recipe.lr * LORA_LR_FACTOR, 0.0
     if config.freeze and recipe.train_layers is not None:  # the user has said what to freeze
@@ -84,32 +81,27 @@ def with_defaults(
 
 
 def resolve(
-    config: TrainConfig,
-    checkpoint: Checkpoint,
-    data: Data,
-    world: World,
-    state: RunState,
-    error_rate: Callable[[], float],
+    config: TrainConfig, recipe: Recipe | None, checkpoint: Checkpoint, data: Data, world: World, state: RunState
 ) -> Plan:
-    """`config` has its defaults. The run's length is settled last, since it follows from how its labels are batched."""
+    """Settle the run's length, which depends on how its labels are batched. A resumed run has no `recipe`."""
     settings = asdict(config)
     batching = _group(Batching, settings)
     sampler = make_sampler(batching, checkpoint, training_clips(checkpoint, data), world)
-    if config.epochs is None and config.max_steps is None:
-        recipe = checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
+    if recipe and config.epochs is None and config.max_steps is None:
         steps_per_epoch = sampler.steps_left_in_epoch(Position())
         settings["epochs"] = max(recipe.epochs, math.ceil(recipe.min_steps / steps_per_epoch))
     total_steps = count_steps(settings["epochs"], config.max_steps, sampler, state)
     validation_cost = checkpoint.family.examples(checkpoint).cost(data.valid.seconds).sum()
     settings["eval_every"] = config.eval_every or _validation_interval(sampler, total_steps, validation_cost)
 
+    is_sharded = config.shard and world.size > 1
     precision = devices.training_precision(config.precision, world.device)
     return Plan(
         _group(Schedule, settings, total_steps=total_steps),
         batching,
         _group(Tuning, settings),
         _group(Validation, settings),
-        _group(Hardware, settings, precision=precision, exact=config.precision != "auto"),
+        _group(Hardware, settings, precision=precision, exact=config.precision != "auto", shard=is_sharded),
         TrainConfig(**settings),
     )
 
@@ -143,7 +135,7 @@ def _validation_interval(sampler: Sampler, total_steps: int, validation_cost: fl
     return min(max(math.ceil(total_steps / validations), 1), 2000)
 
 
-def faded(start_share: float, hours: float) -> float:
+def faded_start_share(start_share: float, hours: float) -> float:
     """A large corpus makes a model forget little, and the starting weights would only hold it back."""
     return round(start_share * float(np.interp(np.log10(max(hours, 1)), np.log10(FADE_HOURS), [1, 0])), 4)
 
@@ -171,11 +163,11 @@ def _masks_frozen_output(config: TrainConfig, checkpoint: Checkpoint, train_laye
     return False
 
 
-def _warn_of_idle_settings(config: TrainConfig, checkpoint: Checkpoint, world: World) -> None:
+def _warn_of_ignored_settings(config: TrainConfig, checkpoint: Checkpoint, world: World) -> None:
     family, model_config = checkpoint.family, checkpoint.model.config
     has_spec_augment = family.needs_text and hasattr(model_config, "apply_spec_augment")
     has_masks = any(getattr(model_config, f"mask_{axis}_prob", 0) for axis in ("time", "feature"))
-    for name, is_idle, why in (
+    for name, is_ignored, why in (
         ("language", config.language and not checkpoint.takes_language, "on this model"),
         ("no_restyle", not config.restyle and not checkpoint.has_own_style, "on this model"),
         ("normalizer", config.normalizer and not family.needs_text, "on this model"),
@@ -187,6 +179,6 @@ def _warn_of_idle_settings(config: TrainConfig, checkpoint: Checkpoint, world: W
         ("valid_precision", config.valid_precision != "fp32" and world.device.type == "cpu", "on a CPU"),
         ("start_share", config.start_share and checkpoint.random_weights != "none", "with a new head, and is left out"),
     ):
-        if is_idle:
+        if is_ignored:
             warn_no_effect([name], why)
     warn_of_idle_orthography(config.normalizer, config.orthography)

@@ -24,7 +24,7 @@ from minasr.fast.inference import for_inference
 from minasr.models.checkpoint import Checkpoint
 from minasr.text.labels import restyle
 from minasr.training.batches import Batching, make_loader, make_sampler
-from minasr.training.corpora import Checker, Data, label_problem, name_held_out_audio
+from minasr.training.corpora import Checker, Data, label_problem, warn_of_leaks
 from minasr.training.folder import RunFolder
 from minasr.training.initial import InitialModel
 from minasr.training.parallel import ReplayBatch
@@ -36,7 +36,7 @@ SCORED_CLIPS = 50
 
 
 class Distilling(nn.Module):
-    """A model whose loss, on a `ReplayBatch`, is its divergence from the teacher."""
+    """A model whose loss, on a `ReplayBatch`, is its KL divergence from the teacher."""
 
     def __init__(self, student: nn.Module, teacher_logits: Callable[[Batch, Output], Tensor]) -> None:
         super().__init__()
@@ -44,15 +44,15 @@ class Distilling(nn.Module):
         self.teacher_logits = teacher_logits  # the teacher is no submodule, and so stays in eval mode
 
     def forward(self, batch: Batch) -> Output:
-        # With dropout off, the pull is zero at the start and has no noise.
+        # With dropout off, the divergence is zero at the start and has no noise.
         is_replay = isinstance(batch, ReplayBatch)
         output = self.student.train(not is_replay)(batch)
         if not is_replay:
             return output
         with torch.no_grad():
-            wanted = self.teacher_logits(batch, output).float().log_softmax(dim=-1)  # (B, T, V)
-        found = output.logits.float().log_softmax(dim=-1)
-        divergence = F.kl_div(found, wanted, reduction="none", log_target=True).sum(dim=-1)  # (B, T)
+            teacher = self.teacher_logits(batch, output).float().log_softmax(dim=-1)  # (B, T, V)
+        student = output.logits.float().log_softmax(dim=-1)
+        divergence = F.kl_div(student, teacher, reduction="none", log_target=True).sum(dim=-1)  # (B, T)
         loss_sum = KL_WEIGHT * (divergence * valid_mask(output.lengths, divergence)).sum()
         return replace(output, loss_sum=loss_sum, count=0)  # the step's loss is still divided by its labels' tokens
 
@@ -101,7 +101,7 @@ def open_replay(plan: Plan, initial: InitialModel, data: Data, folder: RunFolder
         raise UserError(f"--retain has no clip of up to {longest:g} s that this model can learn. Give another corpus.")
     if shared := shared_audio(usable, data.valid, {}):
         raise UserError(f"--retain holds validation audio, such as {shared[0].where}. Give other speech.")
-    name_held_out_audio("--retain", usable, data, data.checker.digests | checker.digests)
+    warn_of_leaks("--retain", usable, data, data.checker.digests | checker.digests)
     scored = scored.sample(SCORED_CLIPS)
     log.info(
         "Of --retain, %s are replayed and %s held out for scoring. %d more are too long or do not fit the model.",

@@ -1,12 +1,11 @@
-"""What is said about a run: its cost before step 1, its plot and model card as it goes, and its summary."""
+"""What a run reports: its cost before step 1, its plot and model card as it goes, and its summary."""
 
 import json
 import re
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from minasr.training.trainer import Trainer
 from minasr.utils import log, plural, require
 
 
-def opening_facts(trainer: Trainer) -> dict[str, Any]:
+def start_metrics(trainer: Trainer) -> dict[str, Any]:
     """The metrics of the "start" report."""
     plan, model, loaders = trainer.plan, trainer.checkpoint.model, trainer.loaders
     train, valid, examples = trainer.data.train, trainer.data.valid, loaders.sampler.examples(0)
@@ -70,14 +69,14 @@ def _expected_seconds(trainer: Trainer, batches: Groups) -> float:
     costs = sampler.examples(0).costs
     typical = sorted(batches, key=lambda batch: costs[batch].sum())[len(batches) // 2]
     parts = fill_batches(typical, costs, sampler.split_seconds)
-    for _ in range(2):  # the first pass has one-off work, which only a quick model notices
+    for _ in range(2):  # the first pass includes warm-up, so a quick model is timed again
         began = time.perf_counter()
         memory.try_batch(trainer, parts[0])
         took = max(trainer.world.gather(time.perf_counter() - began))
         if took > 1.5 and not trainer.frozen:
             break
     step_seconds = 1.2 * took * len(parts) * sampler.accumulate  # a fifth more, for the optimiser
-    step_seconds *= 2.3 if trainer.replay else 1
+    step_seconds *= 2.3 if trainer.replay else 1  # the replayed batch, and the teacher's forward pass on it
 
     steps_left = schedule.total_steps - trainer.state.step
     validation_cost = float(trainer.loaders.examples.cost(trainer.data.valid.seconds).sum())
@@ -85,32 +84,34 @@ def _expected_seconds(trainer: Trainer, batches: Groups) -> float:
     return step_seconds * (steps_left + (steps_left / schedule.eval_every + 1) * validation_steps)
 
 
-@contextmanager
-def logger(trainer: Trainer) -> Iterator[Callable[[Report], Report]]:
-    """Gives a function that takes each report to TensorBoard, the plot and the model card, and then returns it."""
-    folder, board = trainer.folder, None
+class Logger:
+    """Keeps TensorBoard, the plot and the model card up to date. Only rank 0 writes."""
 
-    def logged(report: Report) -> Report:
-        if board and report.kind in ("step", "validation"):
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.board = trainer, None
+        if trainer.plan.settings.tensorboard and require("tensorboard", "tensorboard") and trainer.world.rank == 0:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(trainer.folder.path / "tensorboard"), purge_step=trainer.state.step + 1)
+
+    def log(self, report: Report) -> Report:
+        trainer, folder = self.trainer, self.trainer.folder
+        if self.board and (prefix := {"step": "train", "validation": "valid"}.get(report.kind)):
             for name, value in report.metrics.items():
                 if isinstance(value, float):
-                    board.add_scalar(f"{'train' if report.kind == 'step' else 'valid'}/{name}", value, report.step)
+                    self.board.add_scalar(f"{prefix}/{name}", value, report.step)
         if trainer.world.rank == 0 and report.kind in ("validation", "end"):
             try:
                 write_atomically(folder.best / "README.md", model_card(trainer))
                 if report.step and (report.kind == "validation" or not (folder.path / "curves.png").exists()):
                     plot_curves(folder.path, trainer.state.history)
-            except Exception as error:  # neither is worth a run
+            except Exception as error:  # neither is worth ending a run for
                 log.warning("The model card or the plot could not be written: %s", cause_of(error))
         return report
 
-    with ExitStack() as stack:
-        if trainer.plan.settings.tensorboard and require("tensorboard", "tensorboard") and trainer.world.rank == 0:
-            from torch.utils.tensorboard import SummaryWriter
-
-            writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=trainer.state.step + 1)
-            board = stack.enter_context(closing(writer))
-        yield logged
+    def close(self) -> None:
+        if self.board:
+            self.board.close()
 
 
 def plot_curves(folder: Path, history: list[dict[str, Any]]) -> None:

@@ -23,7 +23,7 @@ from minasr.utils import log, plural, shell_command
 
 @dataclass(frozen=True)
 class Request:
-    config: TrainConfig  # with a model and absolute paths. Other settings may still be None.
+    config: TrainConfig  # its model is named and its paths are absolute. Other settings may still be None.
     rows: dict[str, Any]  # "train" and "valid" rows in memory, in place of the config's corpora
     initial: InitialModel
     loss: Loss | None  # in place of the model's own
@@ -112,7 +112,7 @@ def resume_keys(request: Request, data: Data) -> dict[str, Any]:
 
 
 def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
-    """The stored settings, with the changes that a run can take. Any other change is refused."""
+    """The stored settings, with the changes that a resumed run allows. Any other change is refused."""
     config, settings = request.config, stored["settings"]
     for argument, is_given, was_given in (
         ("checkpoint", isinstance(request.initial, CallersModel), stored["own_model"]),
@@ -128,7 +128,7 @@ def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
     if "epochs" in asked or "max_steps" in asked:  # either limit replaces both
         asked |= {"epochs": config.epochs, "max_steps": config.max_steps}
 
-    changes, descriptions = {}, []
+    changes, allowed, refused = {}, [], []
     for name, value in asked.items():
         description = f"{flag(name)} {settings.get(name)} -> {value}"
         if name in (*PATH_LISTS, "out"):  # folders may move, so corpora are compared by their rows, later
@@ -137,23 +137,25 @@ def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
             continue
         elif FIELDS[name].metadata["may_change"]:
             changes[name] = value
-            descriptions.append(description)
+            allowed.append(description)
         elif value != stored["given"].get(name):  # "English" is stored as "en", and is no change
-            raise _another_run(config, description)
-    if descriptions:
-        log.info("Continuing the run with %s.", "; ".join(descriptions))
+            refused.append(description)
+    if refused:
+        raise _different_run_error(config, "; ".join(refused))
+    if allowed:
+        log.info("Continuing the run with %s.", "; ".join(allowed))
     return TrainConfig(**settings | changes)
 
 
 def check_same_corpus(config: TrainConfig, data: Data, stored: dict[str, Any], folder: RunFolder) -> None:
     if changed := folder.changed_audio([data.train, data.valid]):
         recordings = plural(len(changed), "recording")
-        raise _another_run(config, f"its corpus has lost or changed {recordings}: {', '.join(changed[:8])}")
+        raise _different_run_error(config, f"its corpus has lost or changed {recordings}: {', '.join(changed[:8])}")
     if data.fingerprint != stored["corpus"]:
-        raise _another_run(config, f"its corpus was ({stored['corpus']}) and is now ({data.fingerprint})")
+        raise _different_run_error(config, f"its corpus was ({stored['corpus']}) and is now ({data.fingerprint})")
 
 
-def _another_run(config: TrainConfig, difference: str) -> UserError:
+def _different_run_error(config: TrainConfig, difference: str) -> UserError:
     new_out = next(name for number in count(2) if not Path(name := f"{config.out}-{number}").exists())
     meant = replace(config, init=str(Path(config.out or "", "best")), out=new_out, size=None, vocab_size=None)
     return UserError(

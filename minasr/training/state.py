@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 HOPELESS_WER = 0.9  # from here up, a WER says next to nothing, and the CER leads
-WORST = 1e30  # the rank of a figure that is missing. JSON has no infinity.
+WORST = 1e30  # stands for a missing metric. JSON has no infinity.
 
 
 @dataclass
@@ -24,8 +24,8 @@ class RunState:
 
     metric: str = "wer"  # the best checkpoint has the lowest "wer", "cer" or "loss", or the highest "agreement"
     history: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
-    ranks: list[list[float]] = field(default_factory=list)  # for each of them, the figures that order it; low is good
-    lowest_errors: list[list[int]] = field(default_factory=list)  # each clip's [words, characters] at the lowest rank
+    ranks: list[list[float]] = field(default_factory=list)  # each line's sort key, where lower is better
+    lowest_errors: list[list[int]] = field(default_factory=list)  # each clip's [words, characters] at the lowest key
     best_step: int = 0  # that of the checkpoint in best/
     examples: list[list[str]] = field(default_factory=list)  # [reference, at step 0, at the best step]
     last_examples: list[list[str]] = field(default_factory=list)  # [reference, text] of the newest worst clips
@@ -33,21 +33,21 @@ class RunState:
     def add(self, line: dict[str, Any], errors: list[list[int]] | None = None) -> None:
         """Add a validation to the history, and decide whether its checkpoint becomes best/.
 
-        The lowest rank always does. A small validation set often cannot tell two checkpoints apart, and then the one
-        that has trained longer is usually the better on other speech. So where there are each clip's capped word and
+        The lowest sort key always does. A small validation set often cannot tell two checkpoints apart, and the one
+        that has trained longer is then usually better on other speech. So given each clip's capped word and
         character `errors`, one that beats the starting model and is within noise of the lowest becomes best/ too.
         """
-        rank = self._rank(line, cer_may_lead=errors is not None)
-        if not self.ranks or rank < min(self.ranks):  # a tie never displaces the starting model
+        key = self._sort_key(line, cer_may_lead=errors is not None)
+        if not self.ranks or key < min(self.ranks):  # a tie never displaces the starting model
             line["chosen"], self.lowest_errors = True, errors or []
         else:
-            line["chosen"] = rank < self.ranks[0] and errors is not None and self._is_near_lowest(errors)
+            line["chosen"] = key < self.ranks[0] and errors is not None and self._is_near_lowest(errors)
         self.history.append(line)
-        self.ranks.append(rank)
+        self.ranks.append(key)
         self.best_step = line["step"] if line["chosen"] else self.best_step
         self.loss_sum = self.loss_count = 0.0
 
-    def _rank(self, line: dict[str, Any], cer_may_lead: bool) -> list[float]:
+    def _sort_key(self, line: dict[str, Any], cer_may_lead: bool) -> list[float]:
         """Error rates are capped, so that one looping clip cannot swamp them. The loss breaks a tie."""
         if line.get(self.metric) is None or line.get("fault"):
             return [WORST]
@@ -57,7 +57,7 @@ class RunState:
         if self.metric == "wer" and cer_may_lead:
             rates = [min(line["capped_wer"], HOPELESS_WER), line["capped_cer"], line["wer"]]
         if not line["step"]:
-            return rates  # and a shorter list comes before a longer one
+            return rates  # with no loss, step 0 wins a tie, since a shorter list sorts first
         return [*rates, WORST if line["loss"] is None else line["loss"]]
 
     def _is_near_lowest(self, errors: list[list[int]]) -> bool:

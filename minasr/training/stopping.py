@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request, which the loop answers between steps by saving and leaving."""
+"""Ctrl-C and SIGTERM as a request, which the loop answers between steps by saving and exiting."""
 
 import signal
 import threading
@@ -10,18 +10,30 @@ from typing import Any, NoReturn
 
 from minasr.utils import log
 
-caller_always_continues = ContextVar("caller_always_continues", default=False)  # as the command line does
+# The command line sets this. It always asks for the next report, so our signal handlers can stay in place.
+caller_always_continues = ContextVar("caller_always_continues", default=False)
 
 
 @dataclass
 class StopRequest:
+    """A context manager that catches the signals. Call it to ask whether one has come."""
+
     signal_number: int = 0
-    displaced: dict[int, Any] = field(default_factory=dict)  # the handlers that ours has taken the place of
+    previous_handlers: dict[int, Any] = field(default_factory=dict)
+
+    def __enter__(self) -> "StopRequest":
+        self.hold()
+        return self
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        self.release()
+        if self.signal_number and not error_type:  # it came as the last step was being saved
+            self.exit()
 
     def __call__(self) -> bool:
         return bool(self.signal_number)
 
-    def note(self, number: int, frame: Any) -> None:
+    def handle(self, number: int, frame: Any) -> None:
         if self.signal_number == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal_number = number
@@ -29,11 +41,12 @@ class StopRequest:
 
     def hold(self) -> None:
         if threading.current_thread() is threading.main_thread():  # only that one may handle signals
-            self.displaced = {number: signal.signal(number, self.note) for number in (signal.SIGINT, signal.SIGTERM)}
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.previous_handlers[number] = signal.signal(number, self.handle)
 
     def release(self) -> None:
-        while self.displaced:
-            signal.signal(*self.displaced.popitem())
+        while self.previous_handlers:
+            signal.signal(*self.previous_handlers.popitem())
 
     @contextmanager
     def released(self) -> Iterator[None]:
@@ -41,23 +54,11 @@ class StopRequest:
         if not caller_always_continues.get():
             self.release()
         yield
-        if not self.displaced:
+        if not self.previous_handlers:
             self.hold()
 
-    def leave(self) -> NoReturn:
+    def exit(self) -> NoReturn:
         """End as the signal would have, had it not been held back."""
         if self.signal_number == signal.SIGINT:
             raise KeyboardInterrupt
         raise SystemExit(128 + signal.SIGTERM)
-
-
-@contextmanager
-def stop_requests() -> Iterator[StopRequest]:
-    request = StopRequest()
-    request.hold()
-    try:
-        yield request
-    finally:
-        request.release()
-    if request():  # it came as the last step was being saved
-        request.leave()

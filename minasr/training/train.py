@@ -1,7 +1,7 @@
-"""A run's stages, from the request to the summary."""
+"""The stages of a training run: set up, take the steps, and summarise."""
 
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -27,12 +27,12 @@ from minasr.training.validation import default_metric
 @torch.inference_mode(False)  # which also undoes a caller's `no_grad`
 def train(request: Request) -> Generator[Report, None, None]:
     """Train, with a report at the start, after each step and validation, and at the end."""
-    with held_folder(request.config) as folder, request.initial.borrowed():
+    with held_folder(request.config) as folder, request.initial.restoring_requires_grad():
         yield from train_in(folder, request)
 
 
 def train_in(folder: RunFolder, request: Request) -> Generator[Report, None, None]:
-    """If the folder holds this run already, it is resumed."""
+    """Start a run in this folder, or resume the one that it holds."""
     trainer = set_up(folder, request)
 
     # See that the heaviest batch fits in memory, and what the run will cost.
@@ -40,17 +40,19 @@ def train_in(folder: RunFolder, request: Request) -> Generator[Report, None, Non
         memory.split_batches_to_fit(trainer)
     if not trainer.is_finished or not trainer.state.step:
         folder.write("settings.json", asdict(trainer.plan.settings))
-    start = trainer.report("start", reports.opening_facts(trainer))
+    start = trainer.report("start", reports.start_metrics(trainer))
 
     # Take the steps, validating and saving between them. Then score the test set.
-    with reports.logger(trainer) as logged, memory.advice_if_out_of_memory(trainer):
-        yield logged(start)
-        yield from map(logged, trainer.run())
-        yield logged(trainer.report("end", reports.summarise(trainer)))
+    with closing(reports.Logger(trainer)) as logger, memory.advice_if_out_of_memory(trainer):
+        yield logger.log(start)
+        yield from map(logger.log, trainer.run())
+        yield logger.log(trainer.report("end", reports.summarise(trainer)))
 
 
 def set_up(folder: RunFolder, request: Request) -> Trainer:
-    world, stored = folder.world, folder.recover()  # None for a new run
+    """All that comes before the first step."""
+    world = folder.world
+    stored = folder.recover()  # last/training_state.json, or None for a new run
     config = resumed_settings(request, stored) if stored else request.config
 
     # 1. Read the corpora, and leave out the rows whose audio cannot be used.
@@ -67,25 +69,27 @@ def set_up(folder: RunFolder, request: Request) -> Trainer:
     data = usable_by(checkpoint, data, config)
 
     # 3. Fill in the settings that were left open, from the family's recipe for this model and corpus.
+    # The starting model's error rate takes some decoding, so it is measured only if something asks for it.
     error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, world))
-    settings = config if stored else with_defaults(config, checkpoint, data, world, error_rate)
+    recipe = None if stored else checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
+    settings = with_defaults(config, recipe, checkpoint, data, world) if recipe else config
     state = RunState(**stored["state"]) if stored else RunState(metric=default_metric(data, settings))
 
-    # 4. Put the labels into the model's own case and punctuation. Frozen layers need run only once for each clip.
+    # 4. Cache the output of any frozen layers, and put the labels into the model's own case and punctuation.
     seconds = data.train.seconds.sum() + data.valid.seconds.sum()
     frozen = cache_frozen_layers(checkpoint, settings, seconds, world, request.activations)
     data = restyled(data, checkpoint, settings, folder, frozen, error_rate)
 
     # 5. Count the steps. From here on, nothing about the run is left to decide.
-    plan = resolve(settings, checkpoint, data, world, state, error_rate)
+    plan = resolve(settings, recipe, checkpoint, data, world, state)
     return Trainer(plan, request, checkpoint, data, state, folder, frozen, stored)
 
 
 @contextmanager
 def held_folder(config: TrainConfig) -> Iterator[RunFolder]:
-    """Join the other ranks, and keep other runs out of the folder."""
+    """Join the process group, if torchrun started this process, and lock the run folder against other runs."""
     path, device = Path(config.out or ""), devices.choose_device(config.device)
-    with join_world(device) as world, memory.advice_before_step_one(), ExitStack() as stack:
+    with join_world(device) as world, memory.advice_if_out_of_memory(), ExitStack() as stack:
         world.on_rank_zero(lambda: stack.enter_context(claimed(path, "settings.json")))
         stack.enter_context(devices.cuda_settings(device, tf32=config.precision != "fp32"))
         yield RunFolder(path, world)

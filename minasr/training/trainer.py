@@ -24,12 +24,12 @@ from minasr.training.activation_cache import CachedLayers
 from minasr.training.batches import Loaders
 from minasr.training.corpora import Data
 from minasr.training.folder import TENSORS, RunFolder
-from minasr.training.parallel import make_strategy
+from minasr.training.parallel import full_tensor, full_tensor_to_save, make_strategy, shard_like
 from minasr.training.plan import Plan
 from minasr.training.replay import open_replay
 from minasr.training.request import Request, resume_keys
 from minasr.training.state import Report, RunState
-from minasr.training.stopping import StopRequest, stop_requests
+from minasr.training.stopping import StopRequest
 from minasr.utils import log
 
 MAX_SKIPS, SKIP_WINDOW = 5, 20  # this many bad steps among the last so many end the run
@@ -47,7 +47,7 @@ class Trainer:
         frozen: CachedLayers | None,
         stored: dict[str, Any] | None,
     ) -> None:
-        """`stored` is the record in last/, if the run is resumed."""
+        """`stored` is last/training_state.json, if the run is resumed."""
         self.plan, self.checkpoint, self.data, self.state = plan, checkpoint, data, state
         self.folder, self.world, self.frozen, self.stored = folder, folder.world, frozen, stored
         self.initial, self.saved_at = request.initial, time.monotonic()
@@ -59,26 +59,29 @@ class Trainer:
         torch.manual_seed(plan.schedule.seed)
         checkpoint.family.configure(checkpoint, plan.settings)
         trained = weights.make_trainable(checkpoint, plan.tuning, self.initial.training_only, self.world.device)
-        tensors = weights.read_tensors(folder.last / TENSORS) if stored else {}
+        with folder.reading_tensors() as path:
+            tensors = dict(torch.load(path, "cpu", weights_only=True)) if stored else {}
         checkpoint.model.load_state_dict(tensors.get("extras", {}), strict=False)
         self.world.broadcast(checkpoint.model.parameters())
-        start = tensors.get("start", {}) if stored or not plan.tuning.start_share else weights.copies(checkpoint.model)
+        start = tensors.get("start", {})  # the weights at step 0, for weight interpolation
+        if plan.tuning.start_share and not stored:
+            start = weights.copy_trainable(checkpoint.model)
 
-        # `model` takes a batch to its loss on this rank, and `strategy` does so on all of them together.
-        is_sharded = plan.hardware.shard and self.world.size > 1
-        model = weights.training_model(checkpoint, plan.tuning, plan.hardware, frozen, is_sharded)
-        model = weights.with_loss(model, request.loss)
-        self.model = weights.with_loss(checkpoint.model, request.loss) if is_sharded else model  # FSDP takes it apart
+        # `model` computes a batch's loss on this rank. `strategy` wraps it in DDP or FSDP if there are several ranks.
+        shard = plan.hardware.shard
+        model = weights.with_loss(weights.training_model(checkpoint, plan.tuning, plan.hardware, frozen), request.loss)
+        self.model = weights.with_loss(checkpoint.model, request.loss) if shard else model  # FSDP takes `model` apart
         model = self.replay.wrap(model) if self.replay else model
         units = checkpoint.family.outside_layers
-        self.strategy = make_strategy(model, self.world, self.loaders.any_batch, is_sharded, units)
+        self.strategy = make_strategy(model, self.world, self.loaders.any_batch, shard, units)
 
-        parameters = {name: self.strategy.trained_in_place_of(each) for name, each in trained.items()}
+        parameters = {name: self.strategy.parameter_for(each) for name, each in trained.items()}
         self.optimizer = make_optimizer(nn.ParameterList(parameters.values()), plan.schedule.weight_decay)
         self.scaler = make_scaler(self.world.device, plan.hardware.precision)
-        self.start_weights = {name: self.strategy.own_part(each, parameters[name]) for name, each in start.items()}
+        self.start_weights = {name: shard_like(each, parameters[name]) for name, each in start.items()}
         if stored:
-            weights.restore_optimizer(self.optimizer, self.scaler, tensors, self.strategy, folder.last / TENSORS)
+            with folder.reading_tensors():
+                weights.restore_optimizer(self.optimizer, self.scaler, tensors)
 
     @property
     def is_finished(self) -> bool:
@@ -95,7 +98,7 @@ class Trainer:
         if self.replay:
             steps = self.replay.added_to(steps, state.step, self.loaders.sampler.split_seconds)
 
-        with stop_requests() as stop:
+        with StopRequest() as stop:
             while True:
                 is_validation_due = state.step % schedule.eval_every == 0 or state.step >= schedule.total_steps
                 if is_validation_due and not state.validated:
@@ -115,15 +118,15 @@ class Trainer:
                 votes = self.world.gather((stop(), is_save_due, self.loaders.found_unusable.take_all()))
                 stop_votes, save_votes, unusable = zip(*votes, strict=True)
                 self._record_unusable([row for rows in unusable for row in rows])
-                if any(stop_votes):  # before the report, after which the caller may not come back
-                    self._save_and_leave(stop)
+                if any(stop_votes):  # save now, since after the yield the caller may never ask for another step
+                    self._save_and_exit(stop)
                 with stop.released():
                     yield self.report("step", metrics)
                 if any(save_votes):
                     self.save()
 
     def take_step(self, step: Step) -> dict[str, Any]:
-        """One update from this rank's micro-batches, by the core's loop. Returns its line of steps.jsonl."""
+        """One optimiser step on this rank's micro-batches, by the core's loop. Returns its line of steps.jsonl."""
         schedule = self.plan.schedule
         (result,) = train_loop(
             self.strategy,
@@ -144,6 +147,7 @@ class Trainer:
         return self.record_step(step, result)
 
     def record_step(self, step: Step, result: StepResult) -> dict[str, Any]:
+        """Advance the run's state, and log the step."""
         state = self.state
         state.step += 1
         state.epoch, state.position = step.position.epoch, [list(pair) for pair in step.position.done]
@@ -153,7 +157,7 @@ class Trainer:
             state.loss_sum += result.loss_sum
             state.loss_count += result.count
             metrics |= {"loss": result.loss_sum / result.count, "grad_norm": result.grad_norm}
-        elif result.count:
+        elif result.count:  # it had clips, so its loss or gradient was not finite
             names_by_rank = self.world.gather([clip.where for clip in step.clips])
             metrics["clips"] = [name for names in names_by_rank for name in names]
         self.folder.log_step(state, metrics)
@@ -173,7 +177,7 @@ class Trainer:
                     self.model, self.loaders.loss_batches(), plan.hardware.precision, world
                 )
         except InterruptedError:
-            self._save_and_leave(stop)
+            self._save_and_exit(stop)
         validation.warn_if_blank(result, self.state.step, plan.schedule.warmup, plan.schedule.total_steps)
         return validation.record(self.state, result, losses, self.checkpoint, self.data, plan.validation)
 
@@ -184,10 +188,12 @@ class Trainer:
         record["split_seconds"] = None if math.isinf(split_seconds) else split_seconds
         with self._interpolated() as trained:
             tensors = weights.resume_tensors(
-                self.checkpoint.model, self.optimizer, self.strategy, self.initial.training_only
+                self.checkpoint.model, self.optimizer, self.world, self.initial.training_only
             )
             tensors["extras"] |= trained
-            tensors["start"] = {name: self.strategy.on_cpu(each) for name, each in self.start_weights.items()}
+            tensors["start"] = {
+                name: full_tensor_to_save(each, self.world) for name, each in self.start_weights.items()
+            }
             tensors["scaler"] = self.scaler.state_dict()
 
             def write_model(folder: Path) -> None:
@@ -201,9 +207,9 @@ class Trainer:
 
     @contextmanager
     def _interpolated(self) -> Iterator[dict[str, Tensor]]:
-        """Inside this, the model has the weights that are validated and saved. It gives the trained ones."""
+        """Inside this, the model has the interpolated weights, to be validated and saved. Yields the trained ones."""
         with self.strategy.whole_model():
-            start = {name: self.strategy.whole(weight).cpu() for name, weight in self.start_weights.items()}
+            start = {name: full_tensor(weight).cpu() for name, weight in self.start_weights.items()}
             with weights.interpolated(self.checkpoint.model, start, self.plan.tuning.start_share) as trained:
                 yield trained
 
@@ -233,12 +239,12 @@ class Trainer:
     def _layerdrop_seed(self) -> int | None:
         """One seed for all of a step's batches, so that a step in parts skips the layers that one batch would.
 
-        None lets each batch draw its own. One process does that if it has dropout, which no batch could equal anyway.
+        None lets each batch draw its own. One process does that if it has dropout, which differs between parts anyway.
         """
         sampler = self.loaders.sampler
         is_in_parts = sampler.batches_per_step > 1 or sampler.split_seconds < sampler.batch_seconds
         if is_in_parts and (self.world.size > 1 or self.plan.tuning.dropout == 0):
-            return hash((self.plan.schedule.seed, self.state.step + 1, 0)) % 2**32  # the loop's own, for rank 0
+            return hash((self.plan.schedule.seed, self.state.step + 1, 0)) % 2**32  # as `train_loop` seeds rank 0
         return None
 
     def _record_divergence(self, clips: list[str]) -> None:
@@ -258,12 +264,12 @@ class Trainer:
         unusable, listing = self.data.checker.unusable, self.folder.path / "unusable.jsonl"
         allowed = self.plan.validation.max_unusable
         unusable.rows += rows
-        self.world.on_rank_zero(lambda: unusable.write(listing))
+        self.folder.on_rank_zero(lambda: unusable.write(listing))
         if len(unusable.rows) > allowed * self.data.rows_read:
             self.save()
             unusable.enforce_limit(0, self.data.rows_read, allowed, "listed", listing)
 
-    def _save_and_leave(self, stop: StopRequest) -> NoReturn:
+    def _save_and_exit(self, stop: StopRequest) -> NoReturn:
         self.save()
         log.warning("Saved at step %d. Run the same command to go on.", self.state.step)
-        stop.leave()
+        stop.exit()

@@ -4,22 +4,21 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from minasr import devices
 from minasr.core.hf import saved_weights
 from minasr.core.layers import LayerStack
 from minasr.core.types import Batch, Output, UserError
+from minasr.distributed import World
 from minasr.fast.training import for_training
 from minasr.models import lora
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.frozen import freeze_below, mask_frozen_output, split
 from minasr.training.activation_cache import CachedLayers
-from minasr.training.parallel import Strategy
+from minasr.training.parallel import full_tensor_to_save, shard_like
 
 Loss = Callable[[Any, Batch], Output]  # a model and a batch -> an Output whose `loss_sum` is to be minimised
 
@@ -45,7 +44,7 @@ class Hardware:
     exact: bool  # whether the user named that precision, so that no layer may run in a lower one
     fast: bool
     compile: bool
-    shard: bool
+    shard: bool  # never with one process
     split_seconds: float | None  # None is as much as fits
 
 
@@ -81,7 +80,7 @@ def make_trainable(
 
 
 def training_model(
-    checkpoint: Checkpoint, tuning: Tuning, hardware: Hardware, frozen: CachedLayers | None, is_sharded: bool
+    checkpoint: Checkpoint, tuning: Tuning, hardware: Hardware, frozen: CachedLayers | None
 ) -> nn.Module:
     """A copy that shares the checkpoint's parameters, with its frozen layers split off and the fast path's modules."""
     model = checkpoint.model
@@ -91,7 +90,7 @@ def training_model(
         model, _ = split(checkpoint, tuning.train_layers)
     if tuning.mask_frozen:
         mask_frozen_output(model, checkpoint.frame_seconds)
-    fast = hardware.fast and not is_sharded
+    fast = hardware.fast and not hardware.shard
     return for_training(model, checkpoint.device, hardware.precision, fast, hardware.compile, hardware.exact).train()
 
 
@@ -112,19 +111,19 @@ def with_loss(model: nn.Module, loss: Loss | None) -> nn.Module:
     return _WithLoss(model, loss) if loss else model
 
 
-def copies(model: nn.Module) -> dict[str, Tensor]:
-    """Of the weights that are trained, on the CPU."""
+def copy_trainable(model: nn.Module) -> dict[str, Tensor]:
+    """Copies, on the CPU, of the weights that are trained."""
     return {name: each.data.to("cpu", copy=True) for name, each in model.named_parameters() if each.requires_grad}
 
 
 @contextmanager
 def interpolated(model: nn.Module, start: dict[str, Tensor], share: float) -> Iterator[dict[str, Tensor]]:
-    """Inside this, the model has `share` of the `start` weights. Afterwards it has its own again, which this gives.
+    """Weight interpolation: inside this, each weight is (1 - share) * trained + share * start. Yields the trained ones.
 
     Such a mean gives up a little of the gain, and gets back much of what was forgotten.
     Wortsman et al., 2022, "Robust Fine-Tuning of Zero-Shot Models".
     """
-    trained = copies(model) if start else {}
+    trained = copy_trainable(model) if start else {}
     for name, weight in start.items():
         model.get_parameter(name).data.copy_(trained[name].lerp(weight, share))
     try:
@@ -135,53 +134,28 @@ def interpolated(model: nn.Module, start: dict[str, Tensor], share: float) -> It
 
 
 def resume_tensors(
-    model: nn.Module, optimizer: torch.optim.Optimizer, strategy: Strategy, training_only: Sequence[str]
+    model: nn.Module, optimizer: torch.optim.Optimizer, world: World, training_only: Sequence[str]
 ) -> dict[str, Any]:
     """The optimiser's state, and the weights that a model folder has no place for, such as LoRA's matrices."""
     state = optimizer.state_dict()
     state["state"] = {
-        index: {name: strategy.on_cpu(tensor) for name, tensor in moments.items()}
+        index: {name: full_tensor_to_save(tensor, world) for name, tensor in moments.items()}
         for index, moments in state["state"].items()
     }
     saved = saved_weights(model, training_only)
     extras = {
-        name: strategy.on_cpu(tensor.data)
+        name: full_tensor_to_save(tensor.data, world)
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
         if name not in saved or lora.is_merged(model, name)
     }
     return {"optimizer": state, "extras": extras}
 
 
-def read_tensors(path: Path) -> dict[str, Any]:
-    with _naming_damage(path):
-        return dict(torch.load(path, "cpu", weights_only=True))
-
-
-def restore_optimizer(
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    tensors: dict[str, Any],
-    strategy: Strategy,
-    path: Path,
-) -> None:
-    """The stored state is whole, so it suits any number of ranks."""
+def restore_optimizer(optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler, tensors: dict[str, Any]) -> None:
+    """The stored state is not sharded, so it suits any number of ranks."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    with _naming_damage(path):
-        for index, moments in tensors["optimizer"]["state"].items():
-            moments |= {name: strategy.own_part(tensor, parameters[index]) for name, tensor in moments.items()}
-        optimizer.load_state_dict(tensors["optimizer"])
+    for index, moments in tensors["optimizer"]["state"].items():
+        moments |= {name: shard_like(tensor, parameters[index]) for name, tensor in moments.items()}
+    optimizer.load_state_dict(tensors["optimizer"])
     if tensors["scaler"]:
         scaler.load_state_dict(tensors["scaler"])
-
-
-@contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged file fails in many ways
-        if devices.is_out_of_memory(error):
-            raise
-        raise UserError(
-            f"{path} is missing or damaged ({type(error).__name__}). Restore it, or use --init {path.parent} with a "
-            "new --out."
-        ) from None

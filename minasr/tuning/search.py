@@ -23,7 +23,7 @@ from minasr.training.request import make_request
 from minasr.training.train import train
 from minasr.utils import log
 
-MARKER = "search.json"
+MARKER = "search.json"  # marks a folder as a search's, and holds its settings
 # Trials must start from the same weights and be scored on the same clips, so these cannot vary.
 FIXED = (
     *(*CORPORA, "retain", "valid_share", "normalizer", "letters", "keep_case", "metric"),
@@ -122,7 +122,8 @@ class Search:
                 copy_model(folder / "best", self.path / "best")
             folder.parent.mkdir(exist_ok=True)
             write_json(folder.with_suffix(".json"), {"format": FORMAT_VERSION, **asdict(trial)})
-            remove_models(folder)
+            for model in [*folder.glob("best*"), *folder.glob("last*")]:
+                shutil.rmtree(model)
         outcome = trial.error or (f"{trial.metric} {trial.value:.4f}" if trial.value is not None else "no score")
         log.info("Trial %d, %s: %s, %s", trial.number, trial.params, trial.status, outcome)
 
@@ -132,12 +133,8 @@ def _default_lr(config: TrainConfig, listing: Path) -> float:
     checkpoint = starting_checkpoint(config, data.train)
     data = usable_by(checkpoint, data, config)
     error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, World()))
-    return with_defaults(config, checkpoint, data, World(), error_rate).lr or 0.0
-
-
-def remove_models(folder: Path) -> None:
-    for model in [*folder.glob("best*"), *folder.glob("last*")]:
-        shutil.rmtree(model)
+    recipe = checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
+    return with_defaults(config, recipe, checkpoint, data, World()).lr or 0.0
 
 
 def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, float]]:
@@ -152,6 +149,8 @@ def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, flo
                 trial.metric, trial.step = metrics["metric"], report.step
                 value = metrics[trial.metric or ""]
                 capped = metrics.get(f"capped_{trial.metric}", value)
+                if trial.metric == "agreement":  # trials are ranked by the lowest, so turn it back into an error rate
+                    capped = 1 - value
                 if report.step == 0:
                     trial.start_value, trial.capped_start_value = value, capped
                 elif value is not None and not metrics.get("fault"):

@@ -99,7 +99,7 @@ def test_with_no_teacher_the_model_teaches_itself_after_a_first_round(taught, to
 def test_a_run_that_was_stopped_between_its_rounds_goes_on_with_the_second(taught, tone_model, tones, monkeypatch):
     settings = taught | {"init": tone_model, "train": tones["train"]}
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(labelling, "_whole", mock.Mock(side_effect=KeyboardInterrupt))
+        patched.setattr(labelling, "_label_short_clips", mock.Mock(side_effect=KeyboardInterrupt))
         run_training(**settings)
     assert {report.out for report in run_training(**settings)} == {str(taught["out"])}
 
@@ -115,7 +115,7 @@ def test_only_a_round_on_the_models_own_labels_masks_the_frozen_layers_output(fo
 def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
     monkeypatch.setattr(labelling, "CLIPS_IN_A_PART", 2)
     run_training(**taught | {"out": "whole"})
-    done, whole = [], labelling._whole
+    done, whole = [], labelling._label_short_clips
 
     def stopping(clips, *arguments):
         done.append(clips)
@@ -123,7 +123,7 @@ def test_labelling_goes_on_where_it_was_stopped(taught, monkeypatch):
             raise KeyboardInterrupt
         return whole(clips, *arguments)
 
-    monkeypatch.setattr(labelling, "_whole", stopping)
+    monkeypatch.setattr(labelling, "_label_short_clips", stopping)
     with pytest.raises(KeyboardInterrupt):
         run_training(**taught)
     run_training(**taught)

@@ -13,10 +13,12 @@ NAMES = ["layer", "group", "wavlm", "s2t", "whisper-deep", "tdt", "parakeet-ctc"
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_only_the_top_layer_and_what_is_above_it_learn(folders, quick, name):
-    settings = quick | {"init": folders[name], "train_layers": 1, "max_steps": 2, "language": None}
+def test_only_the_top_layer_and_what_is_above_it_learn(folders, quicker, name):
+    settings = quicker | {"init": folders[name], "train_layers": 1, "max_steps": 2, "language": None}
     run_training(**settings | NO_RANDOMNESS | {"language": "en" if "whisper" in name else None})
-    before, after = (minasr.load_checkpoint(each).model.state_dict() for each in (folders[name], quick["out"] / "last"))
+    before, after = (
+        minasr.load_checkpoint(each).model.state_dict() for each in (folders[name], quicker["out"] / "last")
+    )
     changed = [key for key in before if not torch.equal(before[key], after[key])]
     assert any("encoder.layers.1." in key for key in changed)
     assert not [key for key in changed if "encoder.layers.0." in key or "feature_" in key or "subsampl" in key]
@@ -62,8 +64,8 @@ def test_resuming_with_an_empty_cache_is_exact_and_validation_is_evals(folders, 
 
 
 @pytest.mark.parametrize("name", ["tdt", "w2v-bert"])
-def test_masks_change_what_is_trained_on_and_never_what_is_kept(folders, quick, name):
-    settings = quick | NO_RANDOMNESS | {"init": folders[name], "train_layers": 1, "device": "cpu"}
+def test_masks_change_what_is_trained_on_and_never_what_is_kept(folders, quicker, name):
+    settings = quicker | NO_RANDOMNESS | {"init": folders[name], "train_layers": 1, "max_steps": 3}
     run_training(**settings | {"out": "plain"})
     run_training(**settings | {"out": "masked", "mask_frozen": True})
     run_training(**settings | {"out": "no-room", "mask_frozen": True, "cache_gb": 0})

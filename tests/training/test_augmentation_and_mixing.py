@@ -55,15 +55,18 @@ def batches_of(settings, steps):
 @pytest.mark.parametrize(
     ("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper"), ("pretrain", "pretrained")]
 )
-def test_augmented_runs_resume_exactly_and_leave_validation_clean(folders, quick, noises, model, name):
-    plain = quick | {"model": model, "init": folders[name], "language": "en", "restyle": False}
+def test_augmented_runs_resume_exactly_and_leave_validation_clean(folders, quicker, noises, model, name):
+    plain = quicker | {"model": model, "init": folders[name], "language": "en", "restyle": False}
     settings = plain | {"noise": noises, "speed_perturb": True}
-    whole, without = run_training(**settings | {"out": "whole"}), run_training(**plain | {"out": "plain"})
+    whole, without = (
+        run_training(**settings | {"out": "whole"}),
+        run_training(**plain | {"out": "plain", "eval_every": 6}),
+    )
     assert whole[1].metrics == without[1].metrics and not same_weights("whole/last", "plain/last")
     for report in minasr.train(minasr.TrainConfig(**settings, device="cpu")):
         if report.step == 5:
             break
-    assert run_training(**settings, workers=2)[0].step == 3 and same_weights("whole/last", quick["out"] / "last")
+    assert run_training(**settings, workers=2)[0].step == 3 and same_weights("whole/last", quicker["out"] / "last")
 
 
 @pytest.mark.parametrize("packing", [True, False])
@@ -77,9 +80,9 @@ def test_with_noise_whisper_also_gets_noise_alone_with_no_text(folders, quick, n
 
 
 @pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper")])
-def test_empty_transcripts_are_trained_on_only_when_asked(folders, quick, noises, tmp_path, model, name):
+def test_empty_transcripts_are_trained_on_only_when_asked(folders, quicker, noises, tmp_path, model, name):
     empty = write_jsonl(tmp_path / "empty.jsonl", [{"audio": "noises/short.wav", "text": ""}] * 12)
-    settings = quick | {"model": model, "init": folders[name], "train": [quick["train"], empty], "language": "en"}
+    settings = quicker | {"model": model, "init": folders[name], "train": [quicker["train"], empty], "language": "en"}
     with pytest.raises(minasr.UserError, match="--keep-empty"):
         run_training(**settings)
     reports = run_training(**settings | {"batch_seconds": 0.5, "max_steps": 20, "eval_every": 20}, keep_empty=True)
@@ -115,13 +118,13 @@ def test_weights_set_the_shares_and_each_validation_corpus_is_scored(quick, tmp_
     assert "one number for each" in cli("train", *flags_of(**settings | {"weights": [1]}))[2]
 
 
-def test_a_runs_noise_may_move_but_not_change(quick, noises):
-    run_training(**quick | {"max_steps": 2}, noise=noises)
+def test_a_runs_noise_may_move_but_not_change(quicker, noises):
+    run_training(**quicker | {"max_steps": 2}, noise=noises)
     Path(noises).rename("moved")
-    assert run_training(**quick | {"max_steps": 3}, noise="moved")[-1].step == 3
+    assert run_training(**quicker | {"max_steps": 3}, noise="moved")[-1].step == 3
     Path("moved/short.wav").unlink()
     with pytest.raises(minasr.UserError, match="differs from this one"):
-        run_training(**quick | {"max_steps": 4}, noise="moved")
+        run_training(**quicker | {"max_steps": 4}, noise="moved")
 
 
 def test_a_weighted_corpus_with_no_rows_left_is_named(quick, tmp_path):
@@ -137,15 +140,15 @@ def test_validation_audio_in_any_source_of_training_audio_is_named(quick, cli, s
     assert "valid" in err and f"--{source}" in err and ".wav" in err
 
 
-def test_settings_that_would_do_nothing_are_named(folders, quick, cli):
+def test_settings_that_would_do_nothing_are_named(folders, quicker, cli):
     edit_json(copy_of(folders["layer"]) / "config.json", mask_time_prob=0, mask_feature_prob=0)
     Path("hush").mkdir(), soundfile.write("hush/a.wav", np.zeros(16000), 16000)
     cases = {"augment": (True, "model"), "noise": ("hush", "model"), "start_share": (0.2, folders["pretrained"])}
     for name, (value, init) in cases.items():
-        _, _, err = cli("train", *flags_of(**quick | {"max_steps": 1, "out": name, "init": init, name: value}))
+        _, _, err = cli("train", *flags_of(**quicker | {"max_steps": 1, "out": name, "init": init, name: value}))
         assert ("a.wav: the audio is silent" if name == "noise" else f"{flag(name)} has no effect") in err
 
 
-def test_a_noise_of_one_sample_does_not_hang(quick, cli):
+def test_a_noise_of_one_sample_does_not_hang(quicker, cli):
     Path("click").mkdir(), soundfile.write("click/a.wav", np.ones(1) / 2, 16000)
-    assert cli("train", *flags_of(**quick | {"max_steps": 1, "noise": "click"}))[0] == 0
+    assert cli("train", *flags_of(**quicker | {"max_steps": 1, "noise": "click"}))[0] == 0

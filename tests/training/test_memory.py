@@ -28,8 +28,8 @@ def test_the_trial_step_uses_every_layer(quick, monkeypatch):
     assert seen[0] == seen[1]
 
 
-def test_a_batch_that_does_not_fit_is_split_to_the_same_gradient(quick, monkeypatch, caplog):
-    settings = quick | NO_RANDOMNESS | {"batch_seconds": 8, "max_steps": 1}
+def test_a_batch_that_does_not_fit_is_split_to_the_same_gradient(quicker, monkeypatch, caplog):
+    settings = quicker | NO_RANDOMNESS | {"batch_seconds": 8, "max_steps": 1}
     whole = run_training(**settings)[2].metrics
     monkeypatch.setattr(memory, "available_memory", lambda: 3e6)
     split = run_training(**settings | {"out": "split"})[2].metrics

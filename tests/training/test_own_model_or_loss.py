@@ -30,8 +30,9 @@ def reports(settings, **own):
 
 
 @pytest.mark.parametrize("name", ["layer", "s2t", "whisper"])
-def test_a_checkpoint_and_its_own_loss_train_as_its_folder_does(folders, quick, name):
+def test_a_checkpoint_and_its_own_loss_train_as_its_folder_does(folders, quick, one_clip, name):
     settings = quick | {"init": folders[name], "test": quick["valid"], "language": "en", "restyle": False}
+    settings |= {"valid": one_clip, "max_steps": 3}
     plain = run_training(**settings | {"out": "plain"})[-1]
     *_, own = reports(
         settings, checkpoint=minasr.load_checkpoint(folders[name]), loss=lambda model, batch: model(batch)
@@ -42,27 +43,27 @@ def test_a_checkpoint_and_its_own_loss_train_as_its_folder_does(folders, quick, 
 
 
 @pytest.mark.parametrize("changes", [{}, {"lora": 2}, {"start_share": 0.2, "freeze": "encoder"}], ids=str)
-def test_an_added_head_is_trained_and_resumed_and_left_out_of_the_saved_model(quick, changes):
-    whole, broken, resumed = (with_a_head(quick["init"]) for _ in range(3))
-    list(reports(quick | changes | {"out": "whole"}, checkpoint=whole, loss=loss_with_a_head))
-    with closing(reports(quick | changes, checkpoint=broken, loss=loss_with_a_head)) as run:
+def test_an_added_head_is_trained_and_resumed_and_left_out_of_the_saved_model(quicker, changes):
+    whole, broken, resumed = (with_a_head(quicker["init"]) for _ in range(3))
+    list(reports(quicker | changes | {"out": "whole"}, checkpoint=whole, loss=loss_with_a_head))
+    with closing(reports(quicker | changes, checkpoint=broken, loss=loss_with_a_head)) as run:
         next(report for report in run if report.step == 5)
-    assert list(reports(quick | changes, checkpoint=resumed, loss=loss_with_a_head))[0].step == 3
-    assert same_weights("whole/last", quick["out"] / "last") and minasr.load(quick["out"])
+    assert list(reports(quicker | changes, checkpoint=resumed, loss=loss_with_a_head))[0].step == 3
+    assert same_weights("whole/last", quicker["out"] / "last") and minasr.load(quicker["out"])
     head = resumed.model.extra_head.weight
     assert torch.equal(head, whole.model.extra_head.weight)
-    assert not torch.equal(head, with_a_head(quick["init"]).model.extra_head.weight)
+    assert not torch.equal(head, with_a_head(quicker["init"]).model.extra_head.weight)
     assert all(parameter.requires_grad for parameter in resumed.model.parameters())
 
 
-def test_the_callers_frozen_parameters_and_edited_config_are_kept(quick):
-    checkpoint = minasr.load_checkpoint(quick["init"])
+def test_the_callers_frozen_parameters_and_edited_config_are_kept(quicker):
+    checkpoint = minasr.load_checkpoint(quicker["init"])
     layers = checkpoint.model.wav2vec2.encoder.layers
     del layers[1]
     checkpoint.model.config.num_hidden_layers = 1
     before = layers[0].requires_grad_(False).attention.q_proj.weight.clone()
-    list(reports(quick, checkpoint=checkpoint))
-    (layer,) = minasr.load_checkpoint(quick["out"] / "last").model.wav2vec2.encoder.layers
+    list(reports(quicker, checkpoint=checkpoint))
+    (layer,) = minasr.load_checkpoint(quicker["out"] / "last").model.wav2vec2.encoder.layers
     assert torch.equal(layer.attention.q_proj.weight, before)
 
 
@@ -74,12 +75,12 @@ def test_a_model_that_its_config_does_not_describe_is_named_before_step_1(quick,
     assert list(run)[-1].metrics["test"]["best"]["utterances"] == 7
 
 
-def test_a_run_is_not_resumed_with_another_objective(quick):
-    list(reports(quick | {"max_steps": 3}, checkpoint=with_a_head(quick["init"]), loss=loss_with_a_head))
+def test_a_run_is_not_resumed_with_another_objective(quicker):
+    list(reports(quicker | {"max_steps": 3}, checkpoint=with_a_head(quicker["init"]), loss=loss_with_a_head))
     with pytest.raises(UserError, match=r"begun with minasr.train\(checkpoint="):
-        run_training(**quick)
+        run_training(**quicker)
     with pytest.raises(UserError, match=r"begun with minasr.train\(loss="):
-        list(reports(quick, checkpoint=with_a_head(quick["init"])))
+        list(reports(quicker, checkpoint=with_a_head(quicker["init"])))
 
 
 def test_a_loss_that_returns_a_tensor_is_named(quick):

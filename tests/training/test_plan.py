@@ -1,7 +1,7 @@
 """The plan of a run, and the settings that are refused or warned of on the way to it."""
 
 import os
-from dataclasses import FrozenInstanceError, asdict
+from dataclasses import FrozenInstanceError, asdict, replace
 
 import pytest
 import soundfile
@@ -52,3 +52,16 @@ def test_a_given_setting_wins_and_lora_takes_larger_steps(quick):
     open_lr = quick | {"lr": None}
     assert plan_of(**quick).schedule.lr == 1e-3
     assert plan_of(**open_lr, lora=2).schedule.lr == pytest.approx(10 * plan_of(**open_lr).schedule.lr)
+
+
+def test_the_default_epochs_follow_from_the_settings_as_the_user_gave_them(folders, tones, monkeypatch):
+    family = type(minasr.load_checkpoint(folders["layer"]).family)
+    real = family.recipe
+
+    def recipe(self, checkpoint, corpus, config, error_rate):
+        return replace(
+            real(self, checkpoint, corpus, config, error_rate), epochs=3 if config.freeze else 7, min_steps=1
+        )
+
+    monkeypatch.setattr(family, "recipe", recipe)
+    assert plan_of(**tones, init=folders["layer"], out="run").settings.epochs == 7

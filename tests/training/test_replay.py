@@ -39,18 +39,18 @@ def test_retain_keeps_what_fine_tuning_alone_forgets(tone_model, tmp_path, cli):
 
 
 @pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper")])
-def test_a_run_with_retain_resumes_exactly(folders, quick, tmp_path, model, name):
-    settings = quick | {"model": model, "init": folders[name], "language": "en", "restyle": False}
+def test_a_run_with_retain_resumes_exactly(folders, quicker, tmp_path, model, name):
+    settings = quicker | {"model": model, "init": folders[name], "language": "en", "restyle": False}
     settings["retain"] = tone_corpus(tmp_path / "general", "g", 12, seed=4)
     run_training(**settings | {"out": "whole"})
     for report in minasr.train(minasr.TrainConfig(**settings, device="cpu")):
         if report.step == 5:
             break
-    assert run_training(**settings)[0].step == 3 and same_weights("whole/last", quick["out"] / "last")
+    assert run_training(**settings)[0].step == 3 and same_weights("whole/last", quicker["out"] / "last")
 
 
-def test_checkpointing_does_not_change_a_run_with_retain(quick, tmp_path):
-    settings = quick | {"retain": tone_corpus(tmp_path / "general", "g", 12, seed=4), "dropout": 0.2}
+def test_checkpointing_does_not_change_a_run_with_retain(quicker, tmp_path):
+    settings = quicker | {"retain": tone_corpus(tmp_path / "general", "g", 12, seed=4), "dropout": 0.2}
     run_training(**settings | {"out": "plain"}), run_training(**settings | {"out": "saving", "checkpointing": True})
     torch.testing.assert_close(weights_of("saving/last"), weights_of("plain/last"))
 

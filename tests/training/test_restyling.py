@@ -39,11 +39,11 @@ def test_foreign_styles_are_told_from_written_text():
     assert foreign_style(["It's me.", "No"]) is None and foreign_style(["मैं जा रहा हूँ।"]) is None
 
 
-def test_restyling_is_paid_once_and_leaves_references_alone(folders, quick, caplog):
-    settings = quick | {"model": "whisper", "init": folders["whisper"], "language": "en", "max_steps": 1}
+def test_restyling_is_paid_once_and_leaves_references_alone(folders, quicker, caplog):
+    settings = quicker | {"model": "whisper", "init": folders["whisper"], "language": "en", "max_steps": 1}
     end = run_training(**settings)[-1]
     assert caplog.text.count("Restyling took") == 1 and "For example" in caplog.text
-    assert all(row["text"][0].isupper() for row in read_jsonl(quick["out"] / "labels.jsonl")[1:])
+    assert all(row["text"][0].isupper() for row in read_jsonl(quicker["out"] / "labels.jsonl")[1:])
     assert all(reference.islower() for reference, _, _ in end.metrics["examples"])
     run_training(**settings | {"max_steps": 2})
     assert caplog.text.count("Restyling took") == 1
@@ -60,8 +60,8 @@ def test_restyling_a_window_never_changes_the_words(references, transcript):
     assert list(map(basic, restyle_together(references, transcript))) == list(map(basic, references))
 
 
-def test_a_model_keeps_to_the_style_that_it_has_learnt(quick, folders):
-    settings = quick | {"language": "en", "max_steps": 1}
+def test_a_model_keeps_to_the_style_that_it_has_learnt(quicker, folders):
+    settings = quicker | {"language": "en", "max_steps": 1}
     run_training(**settings | {"init": folders["whisper"], "out": "first"}, restyle=False)
     run_training(**settings | {"init": "first/last", "out": "second"})
     assert not Path("second/labels.jsonl").exists()

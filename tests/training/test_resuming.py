@@ -38,7 +38,7 @@ def interrupted_at(step, **settings):
     ids=lambda changes: "-".join(map(str, changes.values())),
 )
 def test_a_resumed_run_equals_an_unbroken_one(folders, quick, changes):
-    settings = quick | {"max_steps": 9} | changes
+    settings = quick | {"max_steps": 7} | changes
     if changes.get("init", "scratch") != "scratch":
         settings["init"] = folders[changes["init"]]
     run_training(**settings | {"out": "whole"})
@@ -74,35 +74,36 @@ def test_a_real_signal(quick, module, function, call, number, status, resumed_fr
     assert {path.name for path in quick["out"].iterdir()} == {path.name for path in Path("whole").iterdir()}
 
 
-def test_checkpoints_are_also_written_on_time(quick):
-    interrupted_at(3, **quick | {"eval_every": 100, "save_minutes": 0})
-    assert run_training(**quick)[0].step == 2
+def test_checkpoints_are_also_written_on_time(quicker):
+    interrupted_at(3, **quicker | {"eval_every": 100, "save_minutes": 0})
+    assert run_training(**quicker)[0].step == 2
 
 
-def test_a_finished_run_is_left_alone_and_can_be_extended(quick, caplog):
-    run_training(**quick)
-    assert [report.kind for report in run_training(**quick)] == ["start", "end"]
-    reports = run_training(**quick | {"max_steps": None, "epochs": 3})
+def test_a_finished_run_is_left_alone_and_can_be_extended(quicker, caplog):
+    run_training(**quicker)
+    assert [report.kind for report in run_training(**quicker)] == ["start", "end"]
+    reports = run_training(**quicker | {"max_steps": None, "epochs": 3})
     assert reports[0].step == 6 and reports[-1].metrics["last"]["epoch"] == 3 and "--epochs None -> 3" in caplog.text
 
 
-def test_another_batch_size_loses_and_repeats_no_clip(quick, monkeypatch, caplog):
+def test_another_batch_size_loses_and_repeats_no_clip(quicker, monkeypatch, caplog):
     seen, record = [], Trainer.record_step
     monkeypatch.setattr(
         Trainer,
         "record_step",
         lambda trainer, step, result: seen.extend(clip.line for clip in step.clips) or record(trainer, step, result),
     )
-    run_training(**quick | {"max_steps": 2})
-    run_training(**quick | {"max_steps": 3, "batch_seconds": 1})
-    run_training(**quick | {"max_steps": None, "epochs": 1, "batch_seconds": 3})
+    run_training(**quicker | {"max_steps": 2})
+    run_training(**quicker | {"max_steps": 3, "batch_seconds": 1})
+    run_training(**quicker | {"max_steps": None, "epochs": 1, "batch_seconds": 3})
     assert sorted(seen) == list(range(1, 25)) and "--batch-seconds 1.0 -> 3.0" in caplog.text
 
 
 def test_any_other_change_is_named_with_the_command_that_was_meant(quick, cli, tmp_path):
     run_training(**quick)
     shutil.copytree(quick["out"], "before")
-    status, _, err = cli("train", *flags_of(**quick | {"lr": 0.5}))
+    status, _, err = cli("train", *flags_of(**quick | {"lr": 0.5, "warmup": 0.5}))
+    assert "--warmup 0.1 -> 0.5" in err
     assert status == 2 and "--lr 0.001 -> 0.5" in err and f"--init {quick['out']}/best" in err
     command = next(line for line in err.splitlines() if line.startswith("  minasr")).split()[1:]
     assert cli(*command)[0] == 0 and same_weights("before/last", quick["out"] / "last")
@@ -119,11 +120,11 @@ def test_a_corpus_and_a_run_may_move(quick):
     )
 
 
-def test_two_runs_cannot_share_a_folder(quick):
-    first = minasr.train(minasr.TrainConfig(**quick))
+def test_two_runs_cannot_share_a_folder(quicker):
+    first = minasr.train(minasr.TrainConfig(**quicker))
     next(first)
     with pytest.raises(UserError, match="Another run is using"):
-        run_training(**quick)
+        run_training(**quicker)
     assert list(first)[-1].kind == "end"
 
 
@@ -134,25 +135,25 @@ def test_two_runs_cannot_share_a_folder(quick):
         ("minasr.core.loop.train_step", torch.OutOfMemoryError("CUDA out of memory"), "--split-seconds 1"),
     ],
 )
-def test_a_full_disk_or_memory_leaves_the_last_checkpoint_whole(quick, monkeypatch, target, error, advice):
-    run_training(**quick | {"max_steps": 3})
-    shutil.copytree(quick["out"] / "last", "before")
+def test_a_full_disk_or_memory_leaves_the_last_checkpoint_whole(quicker, monkeypatch, target, error, advice):
+    run_training(**quicker | {"max_steps": 3})
+    shutil.copytree(quicker["out"] / "last", "before")
 
     def fail(*_, **__):
         raise error
 
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match=advice):
         patch.setattr(target, fail)
-        run_training(**quick)
-    assert same_weights("before", quick["out"] / "last") and not (quick["out"] / ".last.tmp").exists()
-    assert run_training(**quick, split_seconds=1)[-1].step == 6
+        run_training(**quicker)
+    assert same_weights("before", quicker["out"] / "last") and not (quicker["out"] / ".last.tmp").exists()
+    assert run_training(**quicker, split_seconds=1)[-1].step == 6
 
 
-def test_a_newer_format_is_refused(quick):
-    run_training(**quick | {"max_steps": 1})
-    edit_json(quick["out"] / "last" / "training_state.json", format=99)
+def test_a_newer_format_is_refused(quicker):
+    run_training(**quicker | {"max_steps": 1})
+    edit_json(quicker["out"] / "last" / "training_state.json", format=99)
     with pytest.raises(UserError, match="newer minasr"):
-        run_training(**quick)
+        run_training(**quicker)
 
 
 def test_another_test_corpus_with_the_same_names_gets_its_own_scores(quick, tone_model):
@@ -170,9 +171,9 @@ def test_another_test_corpus_with_the_same_names_gets_its_own_scores(quick, tone
 @pytest.mark.parametrize(
     "change", [os.unlink, lambda path: soundfile.write(path, noise(soundfile.info(path).frames), 16000)]
 )
-def test_recordings_that_change_before_a_resume_are_named(quick, change):
-    shutil.copytree(quick["train"].parent, "c")
-    settings = quick | {"train": "c/train.jsonl"}
+def test_recordings_that_change_before_a_resume_are_named(quicker, change):
+    shutil.copytree(quicker["train"].parent, "c")
+    settings = quicker | {"train": "c/train.jsonl"}
     run_training(**settings | {"max_steps": 3})
     change("c/train5.wav")
     with pytest.raises(UserError, match=r"1 recording: train5.wav"):

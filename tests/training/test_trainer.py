@@ -68,15 +68,17 @@ def poison(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_nan_step_changes_nothing_and_names_its_clips(quick, poison, precision, caplog):
+def test_a_nan_step_changes_nothing_and_names_its_clips(quicker, poison, precision, caplog):
     poison({3})
-    config = minasr.TrainConfig(**quick | {"max_steps": 12, "eval_every": 1}, device="cpu", precision=precision)
+    config = minasr.TrainConfig(**quicker | {"max_steps": 12, "eval_every": 1}, device="cpu", precision=precision)
     saved = {}
     for report in minasr.train(config):
         if report.kind == "validation":
-            optimizer = torch.load(quick["out"] / "last" / "training_state.pt", weights_only=True)["optimizer"]["state"]
+            optimizer = torch.load(quicker["out"] / "last" / "training_state.pt", weights_only=True)["optimizer"][
+                "state"
+            ]
             saved[report.step] = (
-                {name: tensor.clone() for name, tensor in weights_of(quick["out"] / "last").items()},
+                {name: tensor.clone() for name, tensor in weights_of(quicker["out"] / "last").items()},
                 optimizer,
             )
             if report.step == 4:
@@ -85,7 +87,7 @@ def test_a_nan_step_changes_nothing_and_names_its_clips(quick, poison, precision
     assert not torch.equal(saved[4][0]["lm_head.bias"], saved[3][0]["lm_head.bias"])
     assert (
         "Step 3 is skipped" in caplog.text
-        and "train.jsonl, line" in read_jsonl(quick["out"] / "steps.jsonl")[2]["clips"][0]
+        and "train.jsonl, line" in read_jsonl(quicker["out"] / "steps.jsonl")[2]["clips"][0]
     )
 
 
@@ -97,11 +99,11 @@ def test_repeated_nans_end_the_run_with_a_whole_checkpoint(quick, poison):
     assert minasr.evaluate(minasr.load(quick["out"] / "last"), quick["valid"]).utterances == 7
 
 
-def test_the_scaler_backing_off_is_no_alarm(quick, poison, caplog):
+def test_the_scaler_backing_off_is_no_alarm(quicker, poison, caplog):
     poison(range(1, 13), factor=300)
     steps = [
         report.metrics["skipped"]
-        for report in run_training(**quick | {"max_steps": 12}, precision="fp16")
+        for report in run_training(**quicker | {"max_steps": 12}, precision="fp16")
         if report.kind == "step"
     ]
     assert not any(steps) and "not finite" not in caplog.text
@@ -124,19 +126,19 @@ def test_pretraining_on_a_nested_folder_feeds_fine_tuning(quick):
     assert torch.equal(weights_of(quick["out"] / "last")[name], weights_of("pre/last")[name])
 
 
-def test_nothing_is_cached_on_disk(quick, tmp_path):
+def test_nothing_is_cached_on_disk(quicker, tmp_path):
     sizes = []
     for copies in (1, 10):
-        run_training(**quick | {"train": [quick["train"]] * copies, "out": f"run{copies}", "max_steps": 2})
+        run_training(**quicker | {"train": [quicker["train"]] * copies, "out": f"run{copies}", "max_steps": 2})
         sizes.append(sum(path.stat().st_size for path in Path(f"run{copies}").rglob("*") if path.suffix != ".png"))
     assert sizes[1] - sizes[0] < 20_000 and {path.name for path in tmp_path.iterdir()} == {"run1", "run10"}
 
 
-def test_the_decoded_length_governs(quick, tmp_path, monkeypatch, caplog):
+def test_the_decoded_length_governs(quicker, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("minasr.data.checks.BRIEF_CLIPS", 0)
     monkeypatch.setattr("minasr.data.checks.BRIEF_SAMPLE", 1)  # as for a corpus too large to listen to
-    rows = [row | {"audio": str(quick["train"].parent / row["audio"])} for row in read_jsonl(quick["train"])]
-    settings = quick | NO_RANDOMNESS | {"batch_seconds": 1000, "max_steps": 1}
+    rows = [row | {"audio": str(quicker["train"].parent / row["audio"])} for row in read_jsonl(quicker["train"])]
+    settings = quicker | NO_RANDOMNESS | {"batch_seconds": 1000, "max_steps": 1}
     wrong = [row | {"duration": 9} for row in rows] + [rows[0] | {"text": "do " * 40, "duration": 9}]
     true_loss = run_training(**settings)[2].loss
     assert run_training(**settings | {"train": write_jsonl(tmp_path / "t.jsonl", wrong), "out": "wrong"})[
@@ -145,23 +147,23 @@ def test_the_decoded_length_governs(quick, tmp_path, monkeypatch, caplog):
     assert "Skipping" in caplog.text and read_jsonl("wrong/unusable.jsonl")[0]["line"] == 25
 
 
-def test_signals_are_the_callers_between_reports_and_closing_frees_the_folder(quick):
+def test_signals_are_the_callers_between_reports_and_closing_frees_the_folder(quicker):
     handlers = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
-    with closing(minasr.train(minasr.TrainConfig(**quick))) as reports:
+    with closing(minasr.train(minasr.TrainConfig(**quicker))) as reports:
         for report in reports:
             assert (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)) == handlers
             if report.step == 4:
                 break
-    assert run_training(**quick)[0].step == 3
+    assert run_training(**quicker)[0].step == 3
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_training_learns_whatever_the_callers_grad_mode(quick, mode):
-    run_training(**quick)
+def test_training_learns_whatever_the_callers_grad_mode(quicker, mode):
+    run_training(**quicker)
     with mode():
-        for _ in minasr.train(minasr.TrainConfig(**quick | {"out": "other", "device": "cpu"})):
+        for _ in minasr.train(minasr.TrainConfig(**quicker | {"out": "other", "device": "cpu"})):
             assert not torch.is_grad_enabled()
-    assert same_weights(quick["out"] / "last", "other/last")
+    assert same_weights(quicker["out"] / "last", "other/last")
 
 
 def test_a_million_epochs_are_not_planned_first(quick, monkeypatch):
@@ -171,11 +173,11 @@ def test_a_million_epochs_are_not_planned_first(quick, monkeypatch):
     assert reports[-1].step == 6 and reports[-1].total_steps > 1_000_000 and len(planned) < 20
 
 
-def test_fp16_loses_no_step_to_an_overflow(quick, monkeypatch):
+def test_fp16_loses_no_step_to_an_overflow(quicker, monkeypatch):
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(
         torch.amp, "GradScaler", lambda *args, **kwargs: scaler(*args, **kwargs | {"init_scale": 2.0**20})
     )
-    run_training(**quick | {"max_steps": 2}, precision="fp16")
-    assert [line["skipped"] for line in read_jsonl(quick["out"] / "steps.jsonl")] == [False, False]
-    assert torch.load(quick["out"] / "last/training_state.pt", weights_only=True)["scaler"]["scale"] < 2**20
+    run_training(**quicker | {"max_steps": 2}, precision="fp16")
+    assert [line["skipped"] for line in read_jsonl(quicker["out"] / "steps.jsonl")] == [False, False]
+    assert torch.load(quicker["out"] / "last/training_state.pt", weights_only=True)["scaler"]["scale"] < 2**20

@@ -23,15 +23,15 @@ from helpers import (
         ("whisper", "whisper", "none", "model.encoder.embed_positions."),
     ],
 )
-def test_frozen_parts_and_position_tables_do_not_move(folders, quick, one_clip, model, name, freeze, fixed):
+def test_frozen_parts_and_position_tables_do_not_move(folders, quicker, model, name, freeze, fixed):
     run_training(
-        **quick | {"init": folders[name], "max_steps": 10, "eval_every": 10, "valid": one_clip},
+        **quicker | {"init": folders[name], "max_steps": 10, "eval_every": 10},
         model=model,
         freeze=freeze,
         restyle=False,
         weight_decay=0.1,
     )
-    before, after = load_checkpoint(folders[name]).model.state_dict(), weights_of(quick["out"] / "last")
+    before, after = load_checkpoint(folders[name]).model.state_dict(), weights_of(quicker["out"] / "last")
     unchanged = {key for key in after if torch.equal(before[key], after[key])}
     frozen = {key for key in before if key.startswith(fixed)}
     assert frozen and unchanged - {"wav2vec2.masked_spec_embed"} == frozen
@@ -40,6 +40,7 @@ def test_frozen_parts_and_position_tables_do_not_move(folders, quick, one_clip, 
 @pytest.mark.parametrize(("model", "name"), MODELS)
 def test_lora_trains_little_and_saves_plain_weights(folders, quick, model, name):
     settings = quick | {"model": model, "init": folders[name], "lora": 2, "restyle": False, "freeze": "none"}
+    settings["eval_every"] = 6
     facts = run_training(**settings)[0].metrics
     assert facts["trained_parameters"] < facts["parameters"] / 8
     before, after = weights_of(folders[name]), weights_of(quick["out"] / "last")

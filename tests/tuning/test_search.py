@@ -10,7 +10,9 @@ import pytest
 
 import minasr
 from minasr.training import validation
+from minasr.training.state import Report
 from minasr.training.trainer import Trainer
+from minasr.tuning import search
 
 from helpers import DYING, flags_of, posix_only, read_jsonl, run_python, same_weights, with_wer
 
@@ -87,3 +89,12 @@ def test_ray_with_relative_paths_and_an_unpicklable_caller(tones, loopback_only)
         len(list(Path("search").rglob("*.safetensors"))) == 1
         and minasr.load("search").transcribe("valid0.wav").error is None
     )
+
+
+def test_on_a_models_labels_the_highest_agreement_wins(monkeypatch):
+    trials = [search.Trial(number, {}) for number in range(3)]
+    for trial, agreement in zip(trials, (0.2, 0.9, 0.5), strict=True):
+        report = Report("validation", 1, 1, "run", {"metric": "agreement", "agreement": agreement, "chosen": True})
+        monkeypatch.setattr(search, "train", lambda request, report=report: (each for each in [report]))
+        list(search.run_trial({}, trial))
+    assert search.best_of(trials).value == 0.9
