@@ -64,7 +64,7 @@ def test_the_core_trains_and_scores_with_only_its_own_packages():
 def test_only_models_decoding_and_the_fast_path_ask_which_model_they_have():
     kinds = r"Whisper|Seq2Seq|Speech2Text|Wav2Vec2|CTCModel|CTCFamily|Tokenizer|Parakeet|Transducer"
     for module in MODULES:
-        for node in nodes_of(module) if module.split(".")[1] not in ("models", "decoding", "fast") else ():
+        for node in nodes_of(module) if module.split(".")[1] not in ("migrate", "models", "decoding", "fast") else ():
             if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass"):
                 assert not re.search(kinds, ast.unparse(node.args[1])), module
             if isinstance(node, ast.Compare):

@@ -13,9 +13,7 @@ from functools import lru_cache
 from itertools import chain, groupby, islice, pairwise
 from typing import Any, BinaryIO
 
-import av
 import numpy as np
-import soundfile
 
 from minasr.core.types import UserError
 from minasr.records import Clip
@@ -41,15 +39,6 @@ HEADERLESS = {
 # Containers only: a playlist must not be able to make FFmpeg open other files or addresses.
 _CONTAINERS = "wav,w64,flac,mp3,ogg,mov,aac,ac3,aiff,au,caf,asf,amr,matroska,avi,mpeg,mpegts,flv,nistsphere"
 
-# cffi builds the C type of each libsndfile function at its first call, and aborts the process if two threads build one
-# at once. So the first calls are made here, while Python's import lock keeps the other threads waiting.
-with soundfile.SoundFile(io.BytesIO(), "w+", 8000, 1, "FLOAT", format="WAV") as _sound:
-    _sound.write(np.zeros(1, np.float32))
-    for _dtype in ("float32", "int16"):
-        _sound.seek(0)
-        _sound.read(dtype=_dtype)
-str(soundfile.LibsndfileError(1))  # even the wording of an error is a call
-
 
 class AudioError(UserError):
     def __init__(self, clip: Clip, reason: str) -> None:
@@ -66,6 +55,8 @@ class Sound:
 
 
 def open_sound(file: BinaryIO, clip: Clip) -> Sound:
+    from minasr.data.libsndfile import soundfile  # here, so that arrays in memory need no decoder
+
     cut_short = _is_cut_short(file)
     parts = [soundfile.SoundFile(link) for link in _ogg_links(file)]
     if not (parts or _suffix(clip) in HEADERLESS or _is_mp3(file) or _is_unfinished_wav(file)):
@@ -83,6 +74,8 @@ def _suffix(clip: Clip) -> str:
 
 
 def _with_soundfile(parts: list[Any], start: float) -> Sound:
+    from minasr.data.libsndfile import soundfile
+
     def blocks() -> Iterator[Block]:
         seconds_to_skip = start
         for sound in parts:
@@ -109,6 +102,8 @@ def _with_soundfile(parts: list[Any], start: float) -> Sound:
 
 
 def _open_container(file: BinaryIO, clip: Clip) -> Any:
+    import av
+
     kind, rate = HEADERLESS.get(_suffix(clip), (None, 0))
     options = {"format_whitelist": kind or _CONTAINERS, "protocol_whitelist": "none"}
     options |= {"sample_rate": str(rate)} if kind else {}
@@ -121,6 +116,8 @@ def _open_container(file: BinaryIO, clip: Clip) -> Any:
 
 
 def _choose_track(tracks: Any, clip: Clip) -> Any:
+    import av
+
     if len(tracks) == 1:
         return tracks[0]
     if clip.track is not None:
@@ -179,6 +176,8 @@ def _packet_index(path: str, *version: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _frames(container: Any, track: Any, start: float) -> Iterator[tuple[float | None, Block]]:
     """Each decoded frame from `start` on, with its time."""
+    import av
+
     converters: dict[tuple, Any] = {}
     for packet in container.demux(track):
         if packet.pts is not None and start > 0 and packet.pts * track.time_base < start:

@@ -14,8 +14,8 @@ import regex
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.core.wer import total
 from minasr.data import audio
-from minasr.data.decoders import soundfile
 from minasr.data.formats.rows import role_of
+from minasr.data.libsndfile import soundfile
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import ClipScore, aligned_words, interval
