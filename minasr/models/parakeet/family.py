@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from minasr.config import TrainConfig
@@ -42,6 +41,8 @@ class SubwordTokenizer:
 
     def __init__(self, stored: dict[str, Any], blank: int) -> None:
         """`stored` is tokenizer.json."""
+        from tokenizers import Tokenizer  # here, so that the core's environment can list the families
+
         self.blank = blank
         # Control tokens stay out of the BPE, so "<blank>" in a user's text is just text.
         self.bpe = Tokenizer.from_str(json.dumps(stored | {"added_tokens": [], "post_processor": None}))
