@@ -23,6 +23,8 @@ NO_TRANSCRIPT = "it has no transcript; write one, run `minasr prepare`, or use -
 # The brief check decodes a corpus up to this size whole, and a sample of a larger one.
 BRIEF_CLIPS, BRIEF_SECONDS, BRIEF_SAMPLE = 10_000, 5 * 3600, 200
 
+Digests = dict[tuple, bytes]  # a clip's `identity` -> a hash of its samples
+
 
 @dataclass
 class Unusable:
@@ -66,13 +68,13 @@ class Unusable:
 
 def measure(
     corpus: Corpus, decode: str, needs_text: bool = False, needs_sound: bool = False
-) -> tuple[dict[int, str], dict[Any, bytes]]:
+) -> tuple[dict[int, str], Digests]:
     """Fill in `corpus.seconds`. `decode` says how much to decode: "all", "brief" or "none".
 
     Returns why each bad row is bad, by index, and a digest of each decoded clip's samples, by `identity`.
     """
     problems: dict[int, str] = {}
-    digests: dict[Any, bytes] = {}
+    digests: Digests = {}
 
     def inspect(index: int, clip: Clip, decoding: bool) -> None:
         try:
