@@ -130,7 +130,7 @@ class DecodeOptions(LanguageOptions):
         "Divide an encoder-decoder's score by its length to this power", auto="1, or 0 with --lm or --hotwords"
     )
     prompt: str | None = setting("Give Whisper this as the text that came before", metavar="TEXT")
-    hotwords: Sequence[str] = setting("Favour these words or phrases", (), metavar="A,B,...")
+    hotwords: Sequence[str] = setting("Favour these words or phrases, or a file's lines", (), metavar="A,B,...")
     hotword_weight: float = setting(
         "Reward each letter of a hotword this much", 1.0, auto="1; 0.7 for a transducer, 0.5 for an encoder-decoder",
         least=0,

@@ -46,7 +46,8 @@ def test_the_minimal_example_trains_and_gives_evals_wer(folders, tones, monkeypa
     assert len(losses) == 12 and sum(losses[-3:]) < sum(losses[:3])
     asr = minasr.load("out", language="en")
     for line, width in ((greedy, 1), (beam, 4)):
-        assert line.endswith(f"{minasr.evaluate(asr, tones['valid'], normalizer='basic', beam=width).wer:.1%}")
+        scored = minasr.evaluate(asr, tones["valid"], normalizer="basic", beam=width, guards=False)
+        assert line.endswith(f"{scored.wer:.1%}")
 
 
 def test_intermediate_ctc_lowers_the_middle_layers_loss(quick, monkeypatch, capsys):

@@ -68,7 +68,7 @@ class Hypothesis:
     tokens: list[int]  # without the prompt and the end token
     log_prob: float
     score: float  # log_prob / length ** penalty, where the length counts the end token
-    truncated: bool = False  # it reached the length limit without ending
+    truncated: bool = False  # it was stopped before its end token
     path: list[Candidate] = field(default_factory=list)  # how the search came to it, the end token included
 
 
@@ -82,8 +82,12 @@ def token_search(
     length_penalty: float = 1.0,
     filters: Sequence[LogitFilter] = (),
     choose: Chooser = lambda totals, count: totals.topk(count).indices,
+    give_up: Callable[[int, list[int]], bool] = lambda clip, tokens: False,
 ) -> list[list[Hypothesis]]:
-    """(B, P) prompts -> for each clip, up to `beam` hypotheses, best first. The cache is used up."""
+    """(B, P) prompts -> for each clip, up to `beam` hypotheses, best first. The cache is used up.
+
+    A hypothesis ends with the end token, at `max_tokens`, or once `give_up` is true of its clip and its tokens.
+    """
     finished: list[list[Hypothesis]] = [[] for _ in prompts]
     clips = list(range(len(prompts)))  # those still being searched
     histories: list[list[int]] = [[] for _ in range(len(clips) * beam)]
@@ -104,7 +108,7 @@ def token_search(
             live = []
             for rank, candidate in enumerate(candidates[slot]):
                 total, row, token = candidate
-                if token != end and length < max_tokens:
+                if token != end and length < max_tokens and not give_up(clip, histories[row] + [token]):
                     live.append(candidate)
                 elif rank < beam and total > -math.inf:
                     tokens = histories[row] + ([] if token == end else [token])

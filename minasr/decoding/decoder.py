@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from minasr.core.languages import language_code
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.decoding.guards import spans_within, with_skipped_speech
 from minasr.decoding.recordings import Piece, cut_at_pauses
@@ -40,6 +41,14 @@ class Decoder:
         if not options.hotwords:
             warn_no_effect(options.given("hotword_weight"), "without --hotwords")
         scorers_for(self.checkpoint, options)
+
+    def known_language(self, asked: str | None) -> str | None:
+        """A transcript's language, unless decoding detects it."""
+        return asked if self.checkpoint.takes_language else asked and language_code(asked)
+
+    def stored_options(self) -> dict[str, str | None]:
+        """The options whose defaults a fine-tune stores with this kind of model. None where this one has none."""
+        return {}
 
     def stand_in_languages(self, clips: list[Clip], asked: str | None) -> dict[str, str]:
         """Each of the rows' languages that the model lacks -> the one to decode them as."""

@@ -5,6 +5,7 @@ Recognition via Large-Scale Weak Supervision", section 4.5.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice, pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from minasr.decoding.recordings import Piece, quietest_moment
 from minasr.decoding.word_times import TracedHypothesis, shifted
 from minasr.records import Decoded, Spans, Word
 from minasr.text.normalizers import join_texts
-from minasr.text.repetition import is_loop, is_runaway, outside_loops
+from minasr.text.repetition import is_loop, is_runaway, outside_repeats
 
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 MIN_COVERAGE = 0.8  # a retry must have this share of the first attempt's text, or of the text that is usual
@@ -27,34 +28,47 @@ WORD_MARGIN = 0.2  # seconds on either side of a word, whose times are not exact
 
 
 def with_temperature_fallback(
-    first_attempt: list[TracedHypothesis],
-    sample: Callable[[float], list[TracedHypothesis]],
+    first_attempts: list[list[TracedHypothesis]],
+    sample: Callable[[list[int], float], list[list[TracedHypothesis]]],
     tokenizer: Any,
     logprob_threshold: float,
-    speech_seconds: float,
-) -> tuple[list[TracedHypothesis], list[str]]:
-    """One clip's hypotheses and warnings. `sample` decodes the clip again at a temperature."""
+    speech_seconds: list[float],
+) -> list[tuple[list[TracedHypothesis], list[str]]]:
+    """Each clip's hypotheses and warnings. `sample` decodes some of the clips again, together, at a temperature."""
 
     def text_of(hypothesis: Hypothesis) -> str:
         return tokenizer.decode(hypothesis.tokens)
 
-    def loops(hypothesis: Hypothesis) -> bool:
+    def loops(clip: int, hypothesis: Hypothesis) -> bool:
         text = text_of(hypothesis)
-        return is_runaway(text, speech_seconds) or (hypothesis.truncated and is_loop(text))
+        return is_runaway(text, speech_seconds[clip]) or (hypothesis.truncated and is_loop(text))
 
-    best, warnings, to_beat = first_attempt, [], mean_log_prob(first_attempt[0])
-    if loops(best[0]):
+    best, clips = list(first_attempts), range(len(first_attempts))
+    to_beat = [mean_log_prob(hypotheses[0]) for hypotheses in best]
+    looping = {clip for clip in clips if loops(clip, best[clip][0])}
+    for clip in looping:
         # Each repeat makes the next likelier, so a loop's likelihood means nothing. A retry must beat the threshold.
-        best, warnings = [best[0].keeping(outside_loops(best[0].tokens))], ["a repetition loop was cut short"]
-        to_beat = logprob_threshold
-    min_characters = MIN_COVERAGE * min(len(text_of(best[0])), USUAL_CHARACTERS_A_SECOND * speech_seconds)
+        best[clip], to_beat[clip] = [_without_loop(best[clip][0], tokenizer)], logprob_threshold
+    lengths = [min(len(text_of(best[clip][0])), USUAL_CHARACTERS_A_SECOND * speech_seconds[clip]) for clip in clips]
+
     for temperature in TEMPERATURES:
-        if not warnings and to_beat >= logprob_threshold:
+        if not (failed := [clip for clip in clips if clip in looping or to_beat[clip] < logprob_threshold]):
             break
-        retry = sample(temperature)
-        if not loops(retry[0]) and mean_log_prob(retry[0]) > to_beat and len(text_of(retry[0])) >= min_characters:
-            best, warnings, to_beat = retry, [], mean_log_prob(retry[0])
-    return best, warnings
+        for clip, (retry, *_) in zip(failed, sample(failed, temperature), strict=True):
+            covers = len(text_of(retry)) >= MIN_COVERAGE * lengths[clip]
+            if covers and mean_log_prob(retry) > to_beat[clip] and not loops(clip, retry):
+                best[clip], to_beat[clip] = [retry], mean_log_prob(retry)
+                looping.discard(clip)
+    return [(best[clip], ["a repetition loop was cut short"] if clip in looping else []) for clip in clips]
+
+
+def _without_loop(hypothesis: TracedHypothesis, tokenizer: Any) -> TracedHypothesis:
+    """Long repeats go first. Shorter ones, which ordinary text has too, go only while it still loops."""
+    for size in (8, 4, 2, 1):
+        kept = hypothesis.keeping(outside_repeats(hypothesis.tokens, size))
+        if not is_loop(tokenizer.decode(kept.tokens)):
+            break
+    return replace(kept, truncated=False)
 
 
 def mean_log_prob(hypothesis: Hypothesis) -> float:

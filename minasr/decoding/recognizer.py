@@ -1,9 +1,11 @@
 """`minasr.load`, and the recogniser that it returns: recordings of any length in, transcripts out."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from minasr.align.subtitles import LINE_WIDTH, MAX_CPS, MAX_SECONDS
 from minasr.align.transcripts import written_words
 from minasr.core.loop import autocast
 from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.data.formats.textfile import numbered_lines
 from minasr.decoding import vad
 from minasr.decoding.ctc import CTCDecoder
 from minasr.decoding.decoder import Decoder
@@ -37,6 +40,7 @@ from minasr.utils import log, prefetch, progress_bar, warn_no_effect
 
 LONG_GAP = 3.0  # seconds without speech, which are cut out even of a short clip
 SORTED_TOGETHER = 400  # recordings are sorted by length in groups of this many, so a shard is read nearly in order
+FILE_NAME = r"(?i)(\.{0,2}|~|[a-z]:)[/\\].*|.*\.(txt|csv|tsv|lst|list|json|md|xlsx|docx)"  # but not AC/DC or Node.js
 
 # Each kind of family and its decoder. The first that fits is used.
 DECODERS: dict[type[Family], type[Decoder]] = {
@@ -202,8 +206,8 @@ class Recognizer:
         given = {name: value for name, value in given.items() if value is not None}
         if unknown := given.keys() - DecodeOptions.__dataclass_fields__.keys():
             raise TypeError(f"unknown option {min(unknown)!r}; docs/api.md lists them")
-        if isinstance(given.get("hotwords"), str):
-            given["hotwords"] = [word.strip() for word in given["hotwords"].split(",") if word.strip()]
+        if isinstance(given.get("hotwords"), str | os.PathLike):
+            given["hotwords"] = _read_hotwords(given["hotwords"])
         if "lm" in given:
             given["lm"] = os.fspath(given["lm"])
         if given.get("lm") or given.get("hotwords"):
@@ -226,7 +230,10 @@ class Recognizer:
                 results = _decode(decoder, dict(left), options, lambda done: bar.update(min(done, total - bar.n)))
                 try:
                     for index, result in iter(partial(self._next_in_inference_mode, results), None):
-                        yield index, replace(result, warnings=[*left.pop(index).warnings, *map(str, result.warnings)])
+                        recording = left.pop(index)
+                        language = result.language or decoder.known_language(recording.language)
+                        warnings = [*recording.warnings, *map(str, result.warnings)]
+                        yield index, replace(result, language=language, warnings=warnings)
                     return
                 except (RuntimeError, MemoryError) as error:
                     if advice := devices.advice_for_mps(error):
@@ -254,6 +261,17 @@ class Recognizer:
             devices.cuda_settings(self.device, precision == "tf32"),
         ):
             return next(results, None)
+
+
+def _read_hotwords(value: str | os.PathLike) -> list[str]:
+    """A file with one on each line, or a text that lists them."""
+    name = os.path.expanduser(value)
+    terms = re.split(r"[,;，；、\r\n]", name)
+    if os.path.exists(name) and not os.path.isdir(name):
+        terms = [line for _, line in numbered_lines(Path(name))]
+    elif not isinstance(value, str) or (len(terms) == 1 and re.fullmatch(FILE_NAME, name)):
+        raise UserError(f"There is no file {value}. Give --hotwords a file with one on each line, or list them.")
+    return [term.strip() for term in terms if term.strip()]
 
 
 def _decode(decoder: Decoder, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
@@ -293,7 +311,7 @@ def _read_if_short(decoder: Decoder, index: int, recording: Recording, options: 
     if options.guards and options.vad:
         speech = vad.speech_in_clip(wave)
         if not speech:
-            return _ShortClip(index, wave, result=Decoded("", language=language))
+            return _ShortClip(index, wave, result=Decoded(""))
         if decoder.times_from_attention and longest_gap(speech, len(wave) / SAMPLE_RATE) > LONG_GAP:
             speech_only = SpeechOnly(partial(iter, [wave]), speech)
             return _ShortClip(index, np.concatenate(list(speech_only.stream())), language, speech_only=speech_only)

@@ -18,7 +18,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
 
 from minasr.core.ctc_decoding import Scorer
 from minasr.core.text import is_punctuation
@@ -245,9 +245,10 @@ class WordModel:
         """For each word."""
         return weight * WORD_INSERTION_BONUS
 
-    def is_word_prefix(self, letters: str) -> bool:
-        at = bisect_left(self.spellings, letters)
-        return at < len(self.spellings) and self.spellings[at].startswith(letters)
+
+def _begins_one_of(in_order: Sequence[AnyStr], prefix: AnyStr) -> bool:
+    at = bisect_left(in_order, prefix)
+    return at < len(in_order) and in_order[at].startswith(prefix)
 
 
 def _ngram_vocabulary(path: Path) -> list[str]:
@@ -285,7 +286,7 @@ class WordScorer:
         letters = (letters + character).encode(errors="surrogateescape").decode(errors="surrogateescape").lower()
         whole = letters.encode(errors="ignore").decode()
         # Charge for an unknown word as soon as it is certain, so that it does not crowd the beam.
-        newly_unknown = not unknown and not self.words.is_word_prefix(whole)
+        newly_unknown = not unknown and not _begins_one_of(self.words.spellings, whole)
         return (context, letters, unknown or newly_unknown), self.weight * UNKNOWN_WORD_PENALTY * newly_unknown
 
     def _end_word(self, state: Any) -> tuple[Any, float]:
@@ -309,7 +310,7 @@ State = bytes | None
 
 
 class HotwordScorer:
-    """Case does not matter. The trie is the set of all the hotwords' beginnings, so their number costs no time."""
+    """Case does not matter. The sorted hotwords serve as a trie, so their number costs next to no time."""
 
     def __init__(self, phrases: Iterable[str], pieces: Sequence[bytes], weight: float, letters: str = "") -> None:
         """`letters` are marks that this language spells with."""
@@ -320,7 +321,7 @@ class HotwordScorer:
         phrases = map(self._with_ascii_marks, phrases)
         forms = {form for phrase in phrases for form in (phrase.lower(), phrase.capitalize(), phrase) if form}
         self.phrases = {form.encode() for form in forms}
-        self.trie = {phrase[:count] for phrase in self.phrases for count in range(len(phrase) + 1)}
+        self.in_order = sorted(self.phrases)
         # In a script without spaces, a hotword can begin and end anywhere.
         self.unspaced = {form.encode() for form in forms if written_without_spaces(form)}
         self.unspaced_starts = {phrase[0] for phrase in self.unspaced}
@@ -356,7 +357,7 @@ class HotwordScorer:
             return b"" if byte in self.separators else None, 0.0
         state = state or b""
         longer = state + bytes([byte])
-        if longer in self.trie:
+        if _begins_one_of(self.in_order, longer):
             return None if longer in self.unspaced else longer, self.bonus(longer) - self.bonus(state)
         if not state or (state in self.phrases and byte in self.word_ends):
             return b"" if byte in self.separators else None, 0.0

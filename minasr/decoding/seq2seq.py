@@ -4,7 +4,7 @@ Shapes: B clips, T encoder frames, D model width, V vocabulary size.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,10 +26,12 @@ from minasr.fast.kernels import top_indices
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
 from minasr.records import Decoded
-from minasr.text.repetition import is_loop
+from minasr.text.repetition import is_loop, is_runaway
 from minasr.utils import warn_no_effect
 
+Hypotheses = list[TracedHypothesis]  # one clip's, best first
 FUSED_TOKENS = 24  # shallow fusion scores each hypothesis's likeliest tokens, this many, and rules the others out
+LOOP_CHECK_TOKENS = 16  # with guards on, a search looks for a loop each time that it has written so many more
 
 
 class Seq2SeqDecoder(SegmentDecoder):
@@ -58,7 +60,7 @@ class Seq2SeqDecoder(SegmentDecoder):
 
     def languages(self, batch: Sequence[Piece], memory: Tensor, frames: Tensor) -> list[str | None]:
         """The language to decode each piece in."""
-        return [piece.language for piece in batch]
+        return [None] * len(batch)
 
     def prompt(self, language: str | None, options: DecodeOptions) -> list[int]:
         """The tokens that the decoder is given before its first word."""
@@ -69,16 +71,16 @@ class Seq2SeqDecoder(SegmentDecoder):
 
     def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
         """A piece that is shorter than one frame gets no text."""
-        results = [Decoded("", language=piece.language) for piece in batch]
+        results = [Decoded("") for _ in batch]
         if not (rows := [row for row, piece in enumerate(batch) if len(piece.wave) >= WINDOW]):
             return results
-        memory, frames = encode(self.model, [batch[row].wave for row in rows])  # (B, T, D) and (B,)
+        waves = [batch[row].wave for row in rows]
+        memory, frames = encode(self.model, waves)  # (B, T, D) and (B,)
         languages = self.languages([batch[row] for row in rows], memory, frames)
         prompts = [self.prompt(language, options) for language in languages]
 
-        for at, found in enumerate(search(self.checkpoint, memory, frames, prompts, options)):
-            wave, own_memory = batch[rows[at]].wave, memory[at : at + 1, : frames[at]]
-            hypotheses, warnings = self.apply_guards(found, wave, own_memory, frames[at : at + 1], prompts[at], options)
+        for at, (hypotheses, warnings) in enumerate(self.guarded_search(waves, memory, frames, prompts, options)):
+            wave, own_memory = waves[at], memory[at : at + 1, : frames[at]]
             if hypotheses[0].truncated:
                 warnings.append(f"the transcript reached the limit of {self.model.max_length} tokens")
             texts = [(self.tokenizer.decode(each.tokens), each.score) for each in hypotheses[: options.nbest]]
@@ -86,38 +88,43 @@ class Seq2SeqDecoder(SegmentDecoder):
             results[rows[at]] = replace(Decoded.best_of(texts), words=words, language=languages[at], warnings=warnings)
         return results
 
-    def apply_guards(
+    def guarded_search(
         self,
-        found: list[TracedHypothesis],
-        wave: np.ndarray,
+        waves: list[np.ndarray],
         memory: Tensor,
         frames: Tensor,
-        prompt: list[int],
+        prompts: list[list[int]],
         options: DecodeOptions,
         filters: Sequence[LogitFilter] = (),
-    ) -> tuple[list[TracedHypothesis], list[str]]:
-        """One clip's hypotheses after the guards, and their warnings. `memory` is its (1, T, D) encoder output."""
+    ) -> list[tuple[Hypotheses, list[str]]]:
+        """Each clip's hypotheses and warnings. `memory` is the (B, T, D) encoder output."""
+        speech_seconds = list(map(sounding_seconds, waves))
 
-        def search_again(options: DecodeOptions, temperature: float) -> list[TracedHypothesis]:
-            return search(self.checkpoint, memory, frames, [prompt], options, filters, temperature)[0]
+        def search_clips(clips: list[int], temperature: float, how: DecodeOptions = options) -> list[Hypotheses]:
+            def runs_away(at: int, tokens: list[int]) -> bool:
+                is_due = options.guards and len(tokens) % LOOP_CHECK_TOKENS == 0
+                return is_due and is_runaway(self.tokenizer.decode(tokens), speech_seconds[clips[at]])
 
-        def unfused_if_looping(found: list[TracedHypothesis], temperature: float) -> list[TracedHypothesis]:
-            """A language model or a hotword can lead a search into a loop. It is then done greedily without them."""
-            if scorers_for(self.checkpoint, options) and is_loop(self.tokenizer.decode(found[0].tokens)):
-                return search_again(replace(options, lm=None, hotwords=(), beam=1, nbest=1), temperature)
+            encoded = (memory, frames) if len(clips) == len(waves) else (memory[clips], frames[clips])
+            own_prompts = [prompts[clip] for clip in clips]
+            found = search(self.checkpoint, *encoded, own_prompts, how, filters, temperature, runs_away)
+            # A language model or a hotword can lead a search into a loop. It is then done greedily without them.
+            for at, clip in enumerate(clips if scorers_for(self.checkpoint, how) else ()):
+                if is_loop(self.tokenizer.decode(found[at][0].tokens)):
+                    (found[at],) = search_clips(
+                        [clip], temperature, replace(how, lm=None, hotwords=(), beam=1, nbest=1)
+                    )
             return found
 
-        def sample(temperature: float) -> list[TracedHypothesis]:
-            return unfused_if_looping(search_again(options, temperature), temperature)
-
-        found = unfused_if_looping(found, 0.0)
+        found = search_clips(list(range(len(waves))), 0.0)
         if not options.guards:
-            return found, []
+            return [(hypotheses, []) for hypotheses in found]
         # A model's own guess that nobody speaks is often wrong for one short word, so the voice detector outranks it.
-        unlikely = mean_log_prob(found[0]) < self.logprob_threshold
-        if unlikely and not options.vad and self.predicts_no_speech(memory, frames):
-            return [replace(found[0].keeping([]), truncated=False)], []
-        return with_temperature_fallback(found, sample, self.tokenizer, self.logprob_threshold, sounding_seconds(wave))
+        for clip, (best, *_) in enumerate(found if not options.vad else ()):
+            unlikely = mean_log_prob(best) < self.logprob_threshold
+            if unlikely and self.predicts_no_speech(memory[clip : clip + 1], frames[clip : clip + 1]):
+                found[clip] = [replace(best.keeping([]), log_prob=0.0, truncated=False)]  # certain, so not retried
+        return with_temperature_fallback(found, search_clips, self.tokenizer, self.logprob_threshold, speech_seconds)
 
 
 def search(
@@ -128,8 +135,9 @@ def search(
     options: DecodeOptions,
     filters: Sequence[LogitFilter] = (),
     temperature: float = 0.0,
-) -> list[list[TracedHypothesis]]:
-    """Each clip's hypotheses, best first. A temperature above 0 samples one instead, the same at every call."""
+    give_up: Callable[[int, list[int]], bool] = lambda clip, tokens: False,
+) -> list[Hypotheses]:
+    """Each clip's hypotheses. A temperature above 0 samples one instead, the same at every call and in any batch."""
     model, beam = checkpoint.model, 1 if temperature else options.beam
     cache = model.decoder.new_cache(memory, frames, beam, capacity=model.max_length)
     cache.cross_queries = [] if options.words else None
@@ -149,6 +157,7 @@ def search(
         length_penalty=length_penalty,
         filters=[suppression(model), *filters, *([fusion] if fusion else [])],
         choose=_sampler(temperature, memory.device) if temperature else top_indices,
+        give_up=give_up,
     )
     if fusion:
         found = [list(map(fusion.removed_from, hypotheses)) for hypotheses in found]
@@ -166,7 +175,8 @@ def _sampler(temperature: float, device: torch.device) -> Chooser:
 
     def sample(totals: Tensor, count: int) -> Tensor:
         """The Gumbel-max trick: the best after adding this noise is a sample from the softmax."""
-        noise = -torch.empty_like(totals).exponential_(generator=generator).log()
+        # Every row gets the same (V,) noise, so that a clip's sample does not depend on its batch.
+        noise = -torch.empty_like(totals[0]).exponential_(generator=generator).log()
         return top_indices(totals / temperature + noise, count)
 
     return sample

@@ -164,7 +164,7 @@ def decode_speech_only(recordings: dict[int, Recording], decode: Callable[[dict[
         if runs:
             shortened[index] = SpeechOnly(recording.stream, runs)
         else:
-            yield index, Decoded("", language=recording.language)
+            yield index, Decoded("")
     speech = {at: replace(recordings[at], stream=each.stream, speech=each.speech) for at, each in shortened.items()}
     for index, result in decode(speech):
         yield index, shortened[index].with_source_times(result)

@@ -19,7 +19,7 @@ from minasr.core.types import UserError
 from minasr.core.whisper_tokenizer import WhisperTokenizer
 from minasr.decoding.decoder import seconds_that_fit
 from minasr.decoding.recordings import Piece, StreamReader
-from minasr.decoding.seq2seq import Seq2SeqDecoder, search
+from minasr.decoding.seq2seq import Seq2SeqDecoder
 from minasr.decoding.word_times import from_attention, shifted
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.whisper import detect_language
@@ -76,6 +76,11 @@ class WhisperDecoder(Seq2SeqDecoder):
         language = asked or self.model.generation.language
         return language and self.tokenizer.resolve_language(language)
 
+    def stored_options(self) -> dict[str, str | None]:
+        generation = self.model.generation
+        task = None if generation.task == "transcribe" else generation.task
+        return {"language": generation.language, "task": task} if self.tokenizer.multilingual else {"language": "en"}
+
     def stand_in_languages(self, clips: list[Clip], asked: str | None) -> dict[str, str]:
         stand_in = asked or self.model.generation.language
         lacking = filter(self.tokenizer.lacks, {clip.language or "" for clip in clips})
@@ -126,8 +131,7 @@ class WhisperDecoder(Seq2SeqDecoder):
             advance = mel.shape[1]
             features = F.pad(whisper_scale(mel, peak), (0, 0, 0, size - advance))
             memory, frames = model.encoder(features.to(checkpoint.device), torch.tensor([size]))
-            (hypotheses,) = search(checkpoint, memory, frames, [prompt], options, filters)
-            hypotheses, warnings = self.apply_guards(hypotheses, samples, memory, frames, prompt, options, filters)
+            ((hypotheses, warnings),) = self.guarded_search([samples], memory, frames, [prompt], options, filters)
             result.warnings += [TimedWarning(seek / 100, warning) for warning in warnings]
             tokens, advance = closed_segments(hypotheses[0].tokens, tokenizer.first_timestamp, advance)
             text = hypotheses[0].keeping([at for at, token in enumerate(tokens) if token < tokenizer.end])

@@ -15,7 +15,7 @@ from rapidfuzz.distance import Levenshtein
 from minasr.core.types import UserError
 from minasr.core.wer import Errors, count_errors, total
 from minasr.records import Clip
-from minasr.text.normalizers import Orthography, characters_of, get_normalizer, written_without_spaces
+from minasr.text.normalizers import Orthography, characters_of, normalized, written_without_spaces
 from minasr.text.repetition import is_loop
 from minasr.utils import warn_no_effect
 
@@ -51,8 +51,7 @@ class ClipScore:
 def score_clip(
     clip: Clip, hypothesis: str, normalizer: str, alternatives: Sequence[Any] = (), orthography: Orthography = USUAL
 ) -> ClipScore:
-    normalize = orthography.normalize if normalizer == "basic" else get_normalizer(normalizer)
-    expected, written = normalize(clip.text), normalize(hypothesis)
+    expected, written = (normalized(text, normalizer, orthography) for text in (clip.text, hypothesis))
     words = count_errors(expected.split(), written.split())
     characters = count_errors(characters_of(expected), characters_of(written))
     return ClipScore(clip, hypothesis, (expected, written), words, characters, list(alternatives))

@@ -1,4 +1,4 @@
-"""Labels before training: rewrite them in a model's own style, and tell the user what they hold.
+"""Labels before training: take out their tags, rewrite them in a model's own style, and say what they hold.
 
 Fine-tuning should teach words, and not capitals. To Whisper, "HELLO WORLD" is a string of rare tokens and
 "hello world" an instruction to stop punctuating.
@@ -21,6 +21,37 @@ _COMMON_ENGLISH = """the of and to a in is it you that he was for on are with as
 by but what we can out were all there when up your how said an she which their if will would then them so these her him
 has more could my not do me our its been who now please yes no stop go left right down off thank hello
 zero one two three four five six seven eight nine ten"""
+_COMMON_WORDS = frozenset(_COMMON_ENGLISH.split())
+_BRACKETED = re.compile(r" ?(<[^<>]{1,40}>|\[[^][]{1,40}]|\{[^{}]{1,40}}|\([^()]{1,40}\))")
+# How transcribers' words for a sound, or for speech that they could not make out, begin.
+_SOUNDS = """applau beep breath cheer chuckl clap cough crosstalk exhal gasp giggl groan inaudib indistin inhal laugh
+lipsmack musi nois overlap pause sigh silen sneez sniff speech static throat unclear unintellig yawn
+bruit geräusch lach rire risa ruido musí músi смех шум музык 笑 音楽 音乐 噪"""
+
+
+def without_tags(text: str) -> str:
+    """A text without tags such as [noise], <unk> and (inaudible). Brackets that hold spoken words stay."""
+
+    def replacement(found: re.Match) -> str:
+        touches_a_word = text[found.end() : found.end() + 1].isalnum()
+        return found[0] if not _is_tag(found[1]) else " " if touches_a_word else ""
+
+    return _BRACKETED.sub(replacement, text).strip()
+
+
+def count_tags(text: str) -> int:
+    return sum(map(_is_tag, _BRACKETED.findall(text)))
+
+
+def _is_tag(bracketed: str) -> bool:
+    """A tag names a sound; or else it is a code of the corpus's own, such as <unk> or [spk], and not a name."""
+    bracket, inside = bracketed[0], bracketed[1:-1]
+    words = basic(inside).split()
+    if _COMMON_WORDS.intersection(words) - {"no"}:
+        return False
+    names_a_sound = len(words) <= 3 and any(word.startswith(tuple(_SOUNDS.split())) for word in words)
+    is_code = re.fullmatch(r"[/A-Za-z][\w/:-]+", inside, re.ASCII) and not inside.istitle()
+    return names_a_sound or bool(is_code and bracket != "(")
 
 
 def foreign_style(texts: Sequence[str], letters: str = "") -> str | None:
@@ -128,7 +159,7 @@ def restyle(reference: str, transcript: str) -> str:
 
 @cache
 def _is_symbol(character: str) -> bool:
-    """Numerals, symbols and tags: text whose sound cannot be told from its spelling."""
+    """Numerals and symbols: text whose sound cannot be told from its spelling."""
     return unicodedata.category(character)[0] in "NS" or character in MEANINGFUL_PUNCTUATION
 
 
@@ -147,8 +178,8 @@ def survey_labels(texts: Iterable[str], tokenizer: Any, quietly: bool = False) -
         log.info("Case and punctuation are fitted to the alphabet in %s: %r -> %r", plural(changed, "label"), *example)
     if symbol_words and not quietly:
         log.warning(
-            f"The labels hold numerals, symbols or tags in {plural(symbol_words.total(), 'word')}, such as "
-            f"{commonest(symbol_words)}. They are kept, but CTC learns sounds: spell them out, and remove tags."
+            f"The labels hold numerals or symbols in {plural(symbol_words.total(), 'word')}, such as "
+            f"{commonest(symbol_words)}. They are kept, but CTC learns sounds: spell them out."
         )
     return characters
 
@@ -163,15 +194,11 @@ def count_characters(texts: Iterable[str], normalize: Callable[[str], str]) -> t
 
 
 def survey_markup(texts: Iterable[str]) -> None:
-    """An encoder-decoder can spell anything, so it would learn to write a corpus's markup as if it were said."""
-    tags, numbered, total = Counter[str](), list[str](), 0
+    """An encoder-decoder can spell anything, so it would learn to write rows' numbers as if they were said."""
+    numbered, total = list[str](), 0
     for text in texts:
-        tags.update(re.findall(r"<[^<>]{1,30}>|\[[^][]{1,30}]|\{[^{}]{1,30}}", text))
         numbered += [text[:60]] if re.match(r"\d\S*\s+(\d+\s+)?[^\d\s]", text) else []
         total += 1
-    if tags:
-        count = plural(tags.total(), "tag")
-        log.warning("The labels hold %s, such as %s. Remove them, or the model learns them.", count, commonest(tags))
     if len(numbered) > 0.8 * total:
         count = plural(len(numbered), "label")
         log.warning("There are numbers at the start of %s, as in %r. Remove any that are not said.", count, numbered[0])
@@ -191,7 +218,8 @@ def commonest(counts: Counter[str]) -> str:
 
 
 def looks_english(texts: Iterable[str]) -> bool:
-    """These words make up about half of any English text, and under a tenth of one in another language."""
+    """Its common words make up about half of any English text, and next to none of its letters are outside ASCII."""
     words = [word for text in texts for word in basic(text).split()]
-    common = set(_COMMON_ENGLISH.split())
-    return sum(word in common for word in words) >= 0.15 * len(words)
+    letters = [letter for word in words for letter in word if letter.isalpha()]
+    is_ascii = sum(not letter.isascii() for letter in letters) <= 0.02 * len(letters)
+    return is_ascii and sum(word in _COMMON_WORDS for word in words) >= 0.15 * len(words)

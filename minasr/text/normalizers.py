@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from minasr.core.languages import language_code
 from minasr.core.text import APOSTROPHES, INVISIBLE, CharacterMap, basic, is_punctuation
 from minasr.core.types import UserError
+from minasr.records import Clip
+from minasr.text.labels import looks_english, without_tags
 
 NORMALIZERS = ("basic", "whisper-english", "none")
 # Scripts written without spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, and Chinese and Japanese.
@@ -18,12 +21,53 @@ _UNSPACED = re.compile(
 _NEEDLESS_SPACE = re.compile(f"(?<={_UNSPACED.pattern}) | (?={_UNSPACED.pattern})")
 # The library has these besides the rules that OpenAI published. The last turns "the cause" into "the because".
 _EXTRA_RULES = (r"\bkinda\b", r"\bsorta\b", r"\bdunno\b", r"\bcause\b")
+# The marks of a figure are hidden from the removal of punctuation as code points that Unicode keeps for such uses.
+_MINUS, _POINT, _PERCENT = "\ufdd0", "\ufdd1", "\ufdd2"
+_FIGURE_RULES = {
+    r"(?<=\d),(?=\d{3}(?!\d))": "",  # 1,000
+    r"(?<![\w%–-])[-−–](?=\.?\d)": _MINUS,  # but not in 3-7 or covid-19
+    r"(?<=\d)[.,](?=\d)|(?<![\w.])\.(?=\d)": _POINT,  # 3.7, 3,7 and .5, but not a full stop
+    r"(?<=\d)\s?%": _PERCENT,
+}
+ENGLISH_SAMPLE = 2000  # so many clips are enough to tell a corpus's language
+
+
+def default_normalizer(clips: Sequence[Clip], written: bool) -> str:
+    """The normaliser for these references. `written` says whether the hypotheses are written text, as Whisper's are.
+
+    Whisper's English normaliser reconciles "Mr." and "20" with "mister" and "twenty". Where both sides spell all their
+    words out it can only do harm, since it makes one word of "one two three".
+    """
+    is_needed = written or is_written(clip.text for clip in clips)
+    return "whisper-english" if is_needed and are_english(clips) else "basic"
+
+
+def is_written(texts: Iterable[str]) -> bool:
+    """Whether they have figures or full stops, as opposed to spoken words alone."""
+    return any(re.search(r"[\d.]", text) for text in texts)
+
+
+def are_english(clips: Sequence[Clip]) -> bool:
+    """Whether over 90% are: by the rows' languages, and by the text of those that name none."""
+    sample = [clips[at] for at in range(0, len(clips), len(clips) // ENGLISH_SAMPLE + 1)]
+    unnamed = [without_tags(clip.text)[:1000] for clip in sample if not clip.language]
+    english = sum(language_code(clip.language) in ("en", "eng") for clip in sample if clip.language)
+    return english + len(unnamed) * looks_english(unnamed) > 0.9 * len(sample)
+
+
+def normalized(text: str, normalizer: str, orthography: "Orthography") -> str:
+    """A text as it is scored."""
+    if normalizer != "none":
+        # Whisper's normaliser would delete the words between brackets.
+        brackets = {ord(mark): " " for mark in "<>[]()" if mark not in orthography.letters}
+        text = without_tags(text).translate(brackets)
+    return orthography.normalize(text) if normalizer == "basic" else get_normalizer(normalizer)(text)
 
 
 @cache
 def get_normalizer(name: str) -> Callable[[str], str]:
     if name == "basic":
-        return basic
+        return Orthography().normalize
     if name == "none":
         return lambda text: " ".join(text.split())
     if name == "whisper-english":
@@ -75,9 +119,13 @@ class Orthography:
         return bool(self.letters or self.keep_case)
 
     def normalize(self, text: str) -> str:
-        """The basic normaliser, but for what this spelling needs."""
-        if not self:
-            return basic(text)
+        """The basic normaliser in this spelling. A figure keeps its sign, its decimal point and its %."""
+        for pattern, replacement in _FIGURE_RULES.items():
+            text = re.sub(pattern, replacement, text)
+        text = self._fold(text) if self else basic(text)
+        return text.replace(_MINUS, "-").replace(_POINT, ".").replace(_PERCENT, "%")
+
+    def _fold(self, text: str) -> str:
         text = unicodedata.normalize("NFC", text if self.keep_case else unicodedata.normalize("NFD", text).casefold())
         return " ".join(text.translate(self._without_punctuation).split())
 

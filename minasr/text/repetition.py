@@ -19,10 +19,14 @@ def is_loop(text: str, reference: str = "") -> bool:
     return compression_ratio(text) > max(COMPRESSION_RATIO_THRESHOLD, 1.5 * compression_ratio(reference))
 
 
-def outside_loops(tokens: list[int]) -> list[int]:
-    """The positions to keep, for one copy of any run of tokens that comes four or more times in a row."""
-    loops = re.finditer(r"(.{1,60}?)\1{3,}", "".join(map(chr, tokens)), flags=re.DOTALL)
-    repeats = {position for loop in loops for position in range(loop.end(1), loop.end())}
+def outside_repeats(tokens: list[int], size: int) -> list[int]:
+    """The positions to keep, if every run of `size` tokens that has come before is left out."""
+    seen, repeats = set(), set[int]()
+    for start in range(len(tokens) - size + 1):
+        run = tuple(tokens[start : start + size])
+        if run in seen:
+            repeats.update(range(start, start + size))
+        seen.add(run)
     return [position for position in range(len(tokens)) if position not in repeats]
 
 

@@ -77,7 +77,7 @@ def test_the_cap_is_every_position_and_no_character_is_halved(folders, monkeypat
         log_probs[:, script[len(histories[0])]] = 0
 
     monkeypatch.setattr("minasr.decoding.seq2seq.suppression", lambda model: dictate)
-    (result,) = decoder_for(checkpoint).decode_batch([Piece(0, noise(480_000), "hi")], DecodeOptions())
+    (result,) = decoder_for(checkpoint).decode_batch([Piece(0, noise(480_000), "hi")], DecodeOptions(guards=False))
     assert result.text == "क" * ((448 - 4 - 1) // 3)
     assert result.warnings == ["the transcript reached the limit of 448 tokens"]
 

@@ -150,7 +150,7 @@ def test_timestamp_decoding_of_a_long_recording(folders):
     ours = decoder_for(checkpoint).decode_by_timestamps(
         lambda: iter(np.array_split(wave, 7)),
         "de",
-        DecodeOptions(),
+        DecodeOptions(guards=False),
         lambda seconds: None,
     )
     assert len(ours.text) > 20 and ours.text == checkpoint.tokenizer.decode(wanted)

@@ -1,5 +1,7 @@
 """Hotwords: the trie's rewards, and their effect on every family."""
 
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,3 +65,25 @@ def test_a_decoder_gains_nothing_by_repeating_a_hotword(hotwords, pieces, letter
 
 def test_a_mark_that_is_a_letter_does_not_end_a_word():
     assert reward(["kaba"], list("kaba:ni !kaba kaba."), letters=":!") == pytest.approx(4)
+
+
+def test_hotwords_are_listed_with_any_separator_or_in_a_file(folders, tmp_path):
+    asr = minasr.load(folders["layer"])
+    listed = asr.options(hotwords="北京，上海、AC/DC; Node.js\r\nJean Valjean,").hotwords
+    assert listed == ["北京", "上海", "AC/DC", "Node.js", "Jean Valjean"]
+    assert asr.options(hotwords="Node.js").hotwords == ["Node.js"]
+    (tmp_path / "terms.txt").write_text("Smith, Jones\n\n Echo Dot\n", encoding="utf-16")
+    for name in ("terms.txt", tmp_path / "terms.txt"):
+        assert asr.options(hotwords=name).hotwords == ["Smith, Jones", "Echo Dot"]
+    for missing in ("term.txt", "lists/names.TXT", "./terms", tmp_path / "other"):
+        with pytest.raises(minasr.UserError, match="There is no file"):
+            asr.options(hotwords=missing)
+
+
+def test_hotwords_take_memory_in_proportion_to_their_text():
+    phrase = " ".join(f"word{number}" for number in range(2000))
+    tracemalloc.start()
+    HotwordScorer([phrase], [b"w"], weight=1.0)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 50 * len(phrase)

@@ -171,3 +171,13 @@ def test_a_plain_family_does_its_own_decoding(folders):
     asr = minasr.load(folders["group"], fast=False)
     results = asr.transcribe([noise(61 * 16000), noise(800)], 16000, language="sw", vad=False)
     assert [result.text for result in results] == ["long 976000", "800 sw"]
+
+
+@pytest.mark.parametrize("name", ["layer", "tdt", "s2t", "whisper"])
+def test_a_transcripts_language_is_the_same_on_every_route(folders, monkeypatch, name):
+    monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", ())
+    asr = minasr.load(folders[name])
+    monkeypatch.setattr(asr.decoder, "one_pass_seconds", lambda options: 1.0)
+    short, long, silent, long_and_silent = sung("do"), sung("do re mi fa do"), np.zeros(8000), np.zeros(32000)
+    results = asr.transcribe([short, long, silent, long_and_silent], 16000, language="German", words=False)
+    assert [result.language for result in results] == ["de"] * 4

@@ -1,7 +1,6 @@
 """An encoder-decoder's guards against loops and skipped speech."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ import minasr
 from minasr.decoding.guards import skipped_speech, with_skipped_speech, with_temperature_fallback
 from minasr.decoding.recordings import Piece
 from minasr.decoding.whisper import closed_segments
+from minasr.decoding.word_times import TracedHypothesis
 from minasr.records import Decoded, Word
 from minasr.text.repetition import is_loop
 
@@ -31,16 +31,17 @@ def test_a_numeral_may_take_longer_to_say_than_a_word_of_its_length():
 
 def test_a_loop_is_retried_and_then_cut_short(folders, monkeypatch):
     asr = minasr.load(folders["whisper-448"])
-    asr.checkpoint.model.max_length = 100  # a loop runs up to the limit, in each of three searches
-    script = asr.checkpoint.tokenizer.encode("do re " * 300)
+    script, steps = asr.checkpoint.tokenizer.encode("do re " * 300), []
 
     def dictate(log_probs, histories):
+        steps.append(len(histories))
         log_probs[:] = -torch.inf
         log_probs[:, script[len(histories[0])]] = 0
 
     monkeypatch.setattr("minasr.decoding.seq2seq.suppression", lambda model: dictate)
     monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", (0.2, 1.0))
-    result = asr.transcribe(SPEECH, 16000, language="en")
+    result, _ = asr.transcribe([SPEECH] * 2, 16000, language="en")
+    assert set(steps) == {2} and len(steps) < 3 * 100  # three searches of both clips, none near the limit of 448
     assert result.text == "do re" == " ".join(word.text for word in result.words) and "loop" in result.warnings[0]
     assert not is_loop("मैं मोहन के साथ गेंद खेलने जा रहा हूँ। क्या पहनने वाली हो? मुझे नहीं पता कि वह कहाँ है।")
 
@@ -87,16 +88,33 @@ class Spelling:
 
 def attempt(text, mean_log_prob):
     tokens = list(map(ord, text))
-    return [SimpleNamespace(tokens=tokens, log_prob=mean_log_prob * (len(tokens) + 1), truncated=False)]
+    return [TracedHypothesis(tokens, log_prob=mean_log_prob * (len(tokens) + 1), score=mean_log_prob)]
+
+
+def after_fallback(first, retry, speech_seconds):
+    return with_temperature_fallback([first], lambda *_: [retry], Spelling(), -1.0, [speech_seconds])[0]
 
 
 def test_a_sentence_that_really_is_said_six_times_is_kept():
     first = attempt("he could wait no longer. " * 6, -0.2)
     assert is_loop("he could wait no longer. " * 6)
-    assert with_temperature_fallback(first, lambda _: attempt("Sorry?", -0.1), Spelling(), -1.0, speech_seconds=12) == (
-        first,
-        [],
-    )
+    assert after_fallback(first, attempt("Sorry?", -0.1), speech_seconds=12) == (first, [])
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "he could wait no longer, and so he went out into the street to look for her. " * 4,
+        "".join(f"and number {number}, " for number in range(40)),
+        "ha" * 50,
+    ],
+    ids=["long", "counting", "short"],
+)
+def test_no_loop_is_left_when_every_retry_loops_too(loop):
+    first = attempt(f"Well, {loop}", -0.1)
+    (kept,), warnings = after_fallback(first, first, speech_seconds=1)
+    text = Spelling().decode(kept.tokens)
+    assert text.startswith(f"Well, {loop[:2]}") and len(text) < len(loop) / 3 and not is_loop(text) and warnings
 
 
 @pytest.mark.parametrize(
@@ -109,6 +127,4 @@ def test_a_sentence_that_really_is_said_six_times_is_kept():
 )
 def test_a_retry_must_be_likelier_and_cover_as_much(retry, wins):
     first = attempt("one sentence of this size", -1.5)
-    assert with_temperature_fallback(first, lambda _: retry, Spelling(), -1.0, speech_seconds=2)[0] is (
-        retry if wins else first
-    )
+    assert after_fallback(first, retry, speech_seconds=2)[0] == (retry if wins else first)
