@@ -2,10 +2,12 @@
 
 import errno
 import gzip
+import hashlib
 import json
 import os
 import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -16,9 +18,11 @@ from filelock import FileLock, Timeout
 
 from minasr.core.types import UserError, cause_of
 from minasr.records import Clip, TrainingError
+from minasr.utils import digest
 
 FORMAT_VERSION = 2  # of everything that minasr stores for itself; see docs/runs.md
 LOCK = ".minasr.lock"
+LONGEST_NAME = 255  # bytes, of which a Chinese character takes three
 # How the file that each of these flags names begins. It may replace only an earlier one of the same kind.
 OPENINGS = {
     "unusable": rb'{"format": \d+, "where": ',
@@ -45,7 +49,7 @@ def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Pa
     """
     data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
     target = path.resolve()  # a link stays a link
-    partial = target.with_name(f".{target.name[:100]}.tmp")
+    partial = with_ending(target.with_name(f".{target.name}"), ".tmp")
     try:
         if is_stream(path):
             with open(path, "ab") as file:
@@ -66,6 +70,15 @@ def write_atomically(path: Path, content: str | bytes, may_replace: Callable[[Pa
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def with_ending(stem: Path, ending: str) -> Path:
+    """A name that would be too long is cut, and a hash keeps it apart from others that begin alike."""
+    name = os.fsencode(stem.name)
+    if len(name) + len(ending) <= LONGEST_NAME:
+        return stem.with_name(stem.name + ending)
+    ending = f"~{digest(name)[:8]}{ending}"
+    return stem.with_name(name[: LONGEST_NAME - len(ending)].decode(errors="ignore") + ending)
 
 
 def is_stream(path: Path) -> bool:
@@ -103,6 +116,30 @@ def read_json_lines(path: Path) -> list[Any]:
         with suppress(ValueError):
             values.append(json.loads(line))
     return values
+
+
+class Journal:
+    """What a command has finished, so that it can go on; and what it wrote, so that it replaces nothing else."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.entries = path, read_json_lines(path)
+        self.versions = {(entry.get("file"), each): entry for entry in self.entries for each in entry.get("wrote", ())}
+
+    def wrote(self, path: Path, file: str | None = None) -> dict[str, Any] | None:
+        """The entry of a file that is still as an earlier command left it. `file` is as it was given to `write`."""
+        return self.versions.get((file, digest(path.read_bytes())))
+
+    def write(self, path: Path, content: str | bytes, file: str | None = None, **facts: Any) -> None:
+        """The entry comes first, so that a kill cannot leave a file that the journal does not know."""
+        data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+        append_json_line(self.path, {"wrote": [digest(data)], "file": file, **facts})
+        write_atomically(path, data, may_replace=lambda found: bool(self.wrote(found, file)))
+
+
+def checksum(path: Path) -> str:
+    """Of all of a file's bytes, so that it is the same for a copy and differs after any change."""
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
 
 
 def locked(lock_file: Path, guarded: Path) -> AbstractContextManager:
@@ -211,10 +248,9 @@ def check_outputs(inputs: Iterable[Clip] = (), **outputs: Path | None) -> None:
 def check_writable(path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        existed = path.exists()
-        path.open("a").close()
-        if not existed:
-            path.resolve().unlink()
+        # A new file is tried under no name, since a kill would leave it behind, empty.
+        with path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.resolve().parent):
+            pass
     except OSError as error:
         raise UserError(f"{path} cannot be written: {error.strerror}. Choose another path.") from None
 
@@ -224,8 +260,11 @@ def write_output(path: Path, kind: str, content: str | bytes) -> None:
     write_atomically(path, content, lambda found: is_replaceable(found, kind))
 
 
-def path_from(output: Path, audio: str) -> str:
-    """How an output names a recording: relative where the two lie close together, so that they can be moved as one."""
-    folder = output.resolve().parent
-    close = Path(audio).is_relative_to(folder.parent) and folder.parent != Path(folder.anchor)
-    return Path(os.path.relpath(audio, folder)).as_posix() if close else audio
+def path_from(output: Path, audio: str | Path) -> str:
+    """How an output names a recording: from its own folder, so that the two can be moved and shared as one."""
+    folder = Path.cwd() if is_stream(output) else output.resolve().parent
+    recording = Path(audio).parent.resolve() / Path(audio).name  # a link keeps its own name
+    try:
+        return Path(os.path.relpath(recording, folder)).as_posix()
+    except ValueError:  # on Windows, no relative path leads to another drive
+        return recording.as_posix()

@@ -3,8 +3,9 @@
 A journal beside the manifest holds each finished recording's rows, so that a command which was stopped goes on.
 """
 
+import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from minasr.align.passages import faults, passages_of
 from minasr.core.types import UserError
 from minasr.data import audio
 from minasr.data.formats import annotations
-from minasr.data.formats.textfile import file_bytes
+from minasr.data.formats.sources import FILE_READERS
+from minasr.data.formats.textfile import format_suffix
 from minasr.decoding.recognizer import Recognizer
 from minasr.decoding.recordings import as_recording, audio_files
 from minasr.options import DecodeOptions, PrepareOptions
@@ -30,56 +32,54 @@ LISTING = ".left-out.txt"  # the ending of the file that says what is in no row
 class Prepared:
     """One recording's rows, and what was left out of them."""
 
-    audio: str
+    audio: str  # from the manifest's folder
     seconds: float
     by_model: bool  # whether the labels are the model's, for lack of a transcript
     rows: list[dict[str, Any]] = field(default_factory=list)
     left_out: list[tuple[str, float | None, float | None, str]] = field(default_factory=list)  # as `faults` gives them
 
 
-def write_manifest(asr: Recognizer, options: PrepareOptions, decoding: DecodeOptions) -> tuple[list[Prepared], int]:
-    """Each recording's result, and how many failed. A failure is logged, and the other recordings go on."""
-    # A link keeps its own name, since that is where its transcript lies.
+def recordings_of(options: PrepareOptions) -> list[Path]:
+    """Each one once. A link keeps its own name, since that is where its transcript lies."""
     paths = list({path.resolve(): path.parent.resolve() / path.name for path in audio_files(options.audio)}.values())
-    out, listing = options.out, options.out.with_suffix(LISTING)
+    for path in paths:
+        if format_suffix(path) in transcripts.DOCUMENTS:
+            raise UserError(f"{path} is a transcript. Name its recording, and keep it beside that under the same name.")
+        if format_suffix(path) in FILE_READERS:
+            raise UserError(
+                f"{path} is a corpus, which `minasr check` and --train take as it is. If its recordings are too long, "
+                "name those here, with each one's text in a .txt file beside it."
+            )
+    return paths
+
+
+def write_manifest(
+    asr: Recognizer, paths: list[Path], options: PrepareOptions, decoding: DecodeOptions, settings: str
+) -> list[Prepared]:
+    """Each recording's result. One that fails is logged, and the others go on.
+
+    `settings` is a hash of all that the rows depend on, besides the recording and its transcript.
+    """
+    out, listing, progress = options.out, options.out.with_suffix(LISTING), options.out.with_suffix(".progress")
     if out.suffix != ".jsonl":
         raise UserError(f"--out must end in .jsonl, and {out} does not.")
     files.check_writable(out)
     files.check_writable(listing)
     with files.locked(out.with_name(f".{out.name}.lock"), out):
-        journal = Journal(out.with_suffix(".progress"))
+        opening = progress.read_bytes().strip().partition(b"\n")[0][:6] if progress.exists() else b""
+        if not b'{"key"'.startswith(opening):  # a kill may have cut even this short
+            raise UserError(f"{progress} exists, and this command did not write it. Move it, or choose another --out.")
+        journal = files.Journal(progress)
         for path in (out, listing):
             if path.exists() and not journal.wrote(path):
                 raise UserError(f"{path} exists, and is not as this command left it. Move it, or choose another --out.")
         _refuse_to_lose_rows(paths, options)
-        results = _prepare_all(asr, paths, options, decoding, journal)
+        results = _prepare_all(asr, paths, options, decoding, journal, settings)
         if results:
-            _refuse_to_lose_rows([Path(each.audio) for each in results if each.rows], options)
-            lines = ({"audio": files.path_from(out, each.audio), **row} for each in results for row in each.rows)
-            journal.write(out, files.json_lines(lines))
+            _refuse_to_lose_rows([out.resolve().parent / each.audio for each in results if each.rows], options)
+            journal.write(out, files.json_lines({"audio": each.audio, **row} for each in results for row in each.rows))
             journal.write(listing, "".join(map(_listed, results)))
-    return results, len(paths) - len(results)
-
-
-class Journal:
-    """Its entries are finished recordings, each under a key, and the hashes of the files that were written."""
-
-    def __init__(self, path: Path) -> None:
-        opening = path.read_bytes().strip().partition(b"\n")[0][:6] if path.exists() else b""
-        if not b'{"key"'.startswith(opening):  # a kill may have cut even this short
-            raise UserError(f"{path} exists, and `minasr prepare` did not write it. Move it, or choose another --out.")
-        self.path, entries = path, files.read_json_lines(path)
-        self.finished = {entry.pop("key"): entry for entry in entries if "key" in entry}
-        self.hashes = {each for entry in entries for each in entry.get("wrote", ())}
-
-    def wrote(self, path: Path) -> bool:
-        """Whether a file is as this command left it."""
-        return digest(path.read_bytes()) in self.hashes
-
-    def write(self, path: Path, text: str) -> None:
-        data = text.encode(errors="backslashreplace")
-        files.append_json_line(self.path, {"wrote": [digest(data)]})
-        files.write_atomically(path, data, may_replace=self.wrote)
+    return results
 
 
 def _refuse_to_lose_rows(paths: list[Path], options: PrepareOptions) -> None:
@@ -100,18 +100,20 @@ def _refuse_to_lose_rows(paths: list[Path], options: PrepareOptions) -> None:
 
 
 def _prepare_all(
-    asr: Recognizer, paths: list[Path], options: PrepareOptions, decoding: DecodeOptions, journal: Journal
+    asr: Recognizer,
+    paths: list[Path],
+    options: PrepareOptions,
+    decoding: DecodeOptions,
+    journal: files.Journal,
+    settings: str,
 ) -> list[Prepared]:
-    # All that a recording's rows depend on, besides its own files. The step tells a run's checkpoints apart.
-    model = str(asr.checkpoint.files.source), asr.checkpoint.meta.step
-    language_model = decoding.lm and digest(file_bytes(Path(decoding.lm)))
-    settings = model, language_model, replace(decoding, batch_seconds=None), replace(options, audio=[], out=Path())
+    finished = {entry.pop("key"): entry for entry in journal.entries if "key" in entry}
     found, results = transcripts.transcripts_of(paths, decoding.language, options.text_suffix, options.out), []
     for number, (path, transcript) in enumerate(found.items(), 1):
-        text = transcript and transcript.read_bytes()
-        key = digest((str(path), path.stat().st_size, path.stat().st_mtime_ns, text, settings))
-        if key in journal.finished:
-            results.append(Prepared(**journal.finished[key]))
+        contents = [files.checksum(file) for file in (path, transcript) if file and os.access(file, os.R_OK)]
+        key = digest((files.path_from(options.out, path), contents, settings))
+        if key in finished:
+            results.append(Prepared(**finished[key]))
             continue
         source = transcript.name if transcript else "no transcript, so the model labels it"
         log.info("%d of %d: %s, with %s", number, len(found), path, source)
@@ -127,7 +129,7 @@ def prepare(
     asr: Recognizer, path: Path, transcript: Path | None, options: PrepareOptions, decoding: DecodeOptions
 ) -> Prepared:
     recording = as_recording(path, None, options.channel, options.track)
-    result = Prepared(str(path), recording.seconds, by_model=not transcript)
+    result = Prepared(files.path_from(options.out, path), recording.seconds, by_model=not transcript)
     columns = {"labelled_by": "transcript" if transcript else "model", **options.source_columns}
 
     def cut(part: Recording, lines: Iterable[str], offset: float = 0.0) -> None:

@@ -3,13 +3,11 @@
 import csv
 import io
 import mimetypes
-import os
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from urllib.parse import quote
 from xml.etree import ElementTree
 
 from minasr.align.rows import Row, with_margins
@@ -20,6 +18,9 @@ from minasr.utils import printable, require
 
 CSV_COLUMNS = ("audio", "start", "end", "text", "confidence")
 SHORTEST = 0.01  # seconds: neither Praat nor ELAN takes an interval of no length
+# ELAN picks its player by media types of its own. Any other file is "audio/*" or "video/*" to it.
+ELAN_TYPES = {".wav": "audio/x-wav", ".mp4": "video/mp4", ".mpg": "video/mpeg", ".mov": "video/quicktime"}
+Choices = dict[str, int]  # the channel and the track, if they were chosen
 
 
 def rows_of(segments: Sequence[Segment], words: Sequence[Word], seconds: float) -> list[Row]:
@@ -42,8 +43,8 @@ def _without_overlap(rows: list[Row]) -> list[Row]:
     return apart
 
 
-def as_csv(rows: Sequence[Row], audio: str, choices: dict[str, int]) -> str:
-    """`choices` are the channel and the track, if they were chosen. Excel needs the byte order mark to read UTF-8."""
+def as_csv(rows: Sequence[Row], audio: str, choices: Choices) -> str:
+    """Excel needs the byte order mark to read UTF-8."""
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow([*CSV_COLUMNS, *choices])
@@ -54,13 +55,15 @@ def as_csv(rows: Sequence[Row], audio: str, choices: dict[str, int]) -> str:
     return "\ufeff" + file.getvalue()
 
 
-def _tiers(rows: list[Row], words: Sequence[Word]) -> dict[str, list[Row]]:
+def _tiers(rows: list[Row], words: Sequence[Word], choices: Choices | None) -> dict[str, list[Row]]:
+    """Neither format has a place for the channel, so a tier's name holds it: transcript@channel-1."""
     word_rows = [Row(word.start, word.end, word.text, word.confidence) for word in words]
-    return {TEXT_TIER: rows, WORD_TIER: _without_overlap(word_rows)}
+    source = "@" + "-".join(f"{name}-{number}" for name, number in choices.items()) if choices else ""
+    return {TEXT_TIER + source: rows, WORD_TIER + source: _without_overlap(word_rows)}
 
 
-def as_textgrid(rows: list[Row], words: Sequence[Word], seconds: float) -> str:
-    tiers = _tiers(rows, words)
+def as_textgrid(rows: list[Row], words: Sequence[Word], seconds: float, choices: Choices | None = None) -> str:
+    tiers = _tiers(rows, words, choices)
     span = {"xmin": 0.0, "xmax": max([seconds, SHORTEST, *(row.end for own in tiers.values() for row in own[-1:])])}
     listed = [
         {"class": "IntervalTier", "name": name, **span, "entries": [row[:3] for row in own]}
@@ -70,16 +73,20 @@ def as_textgrid(rows: list[Row], words: Sequence[Word], seconds: float) -> str:
     return library.getTextgridAsStr({**span, "tiers": listed}, "long_textgrid", includeBlankSpaces=True)
 
 
-def as_eaf(rows: list[Row], words: Sequence[Word], recording: Path, relative_path: str) -> str:
+def as_eaf(
+    rows: list[Row], words: Sequence[Word], recording: Path, relative_path: str, choices: Choices | None = None
+) -> str:
     elan = require("pympi.Elan", "annotations")
     document = elan.Eaf(author="minasr")
     document.remove_tier("default")
-    kind = mimetypes.guess_type(recording)[0] or "audio/*"
-    document.add_linked_file(recording.absolute().as_uri(), relpath=quote(os.fsencode(relative_path)), mimetype=kind)
-    for name, own in _tiers(rows, words).items():
+    is_video = (mimetypes.guess_type(recording)[0] or "").startswith("video")
+    kind = ELAN_TYPES.get(recording.suffix.lower(), "video/*" if is_video else "audio/*")
+    # ELAN follows a relative address only if it starts with ./ or ../, and does not decode %20 and the like.
+    address = relative_path if relative_path.startswith("../") or Path(relative_path).anchor else f"./{relative_path}"
+    address = printable(address).encode(errors="replace").decode()  # XML holds only Unicode, with no control codes
+    document.add_linked_file(f"file:{address}", relpath=address, mimetype=kind)
+    for name, own in _tiers(rows, words, choices).items():
         document.add_tier(name)
         for start, end, text, _ in own:
-            document.add_annotation(
-                name, round(1000 * start), round(1000 * end), printable(text)
-            )  # XML has no control codes
+            document.add_annotation(name, round(1000 * start), round(1000 * end), printable(text))
     return ElementTree.tostring(elan.to_adocument(document, True), "utf-8", xml_declaration=True).decode() + "\n"

@@ -79,8 +79,8 @@ def test_a_manifest_that_is_saved_while_prepare_runs_is_kept(prepare_in, monkeyp
 def test_a_transcript_that_is_saved_while_transcribe_runs_is_kept(prepare_in, tone_model, cli, monkeypatch):
     work = transcribe.formatted
     monkeypatch.setattr(transcribe, "formatted", lambda *given: Path("talk.txt").write_text("mine") and work(*given))
-    _, _, err = cli("transcribe", "--checkpoint", tone_model, "in", "--out", ".")
-    assert Path("talk.txt").read_text() == "mine" and "is kept" in err
+    status, _, err = cli("transcribe", "--checkpoint", tone_model, "in", "--out", ".")
+    assert status == 2 and Path("talk.txt").read_text() == "mine" and "is kept" in err
 
 
 def test_a_second_prepare_with_the_same_out_is_refused(prepare_in):

@@ -102,7 +102,7 @@ def test_transcribe_writes_a_file_for_each_recording_and_goes_on(tone_model, cli
     for name, text in {"talk.wav": "do", "talk.flac": "re", "talk.wav.mp3": "mi"}.items():
         soundfile.write(name, sung(text, 0.1), 16000)
     command = "transcribe", "--checkpoint", tone_model, "talk.wav", "talk.flac", "talk.wav.mp3", "--out", "out"
-    assert cli(*command)[0] == 0 and len(list(Path("out").iterdir())) == 3
+    assert cli(*command)[0] == 0 and len(list(Path("out").glob("[!.]*"))) == 3
     Path("out/talk.flac.txt").unlink(), Path("out/talk.wav.txt").write_text("corrected")
     status, _, err = cli(*command)
     assert status == 0 and "Keeping 2 files" in err
