@@ -53,6 +53,10 @@ TRICKS = {
         ["ctc-int8"],
         {"inference.TiledFrontEnd": lambda plain, _: wav2vec2.TiledFrontEnd(plain, "bf16")},
     ),
+    "smoothed-convolution": (
+        ["ctc-int8"],
+        {"wav2vec2.SmoothedSecondLayer": lambda _, layer: wav2vec2._packed_layer(layer, "unpacked")},
+    ),
     "skip-silence": (["tiny", "tiny-int8"], {"whisper.SilenceSkippingEncoder.convolve": Encoder.convolve}),
     "merge-silence": (["tiny-int8"], {"inference.SilenceMergingEncoder": whisper.SilenceSkippingEncoder}),
     "merge-frames": (["tiny-int8"], {"whisper.merge_similar_frames": lambda memory, most: (memory, None)}),

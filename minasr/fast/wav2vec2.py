@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minasr.core.wav2vec2 import ConvLayer, FeatureEncoder, WeightNormConv
-from minasr.fast.int8 import fast_linear
+from minasr.fast.int8 import Int8Linear, fast_linear
 from minasr.fast.kernels import PackedLinear, conv1d_channels_last, has_avx512, has_bf16
 
 TILE_FRAMES = 64
@@ -66,6 +66,36 @@ def _fold_group_norm(layer: ConvLayer, wave: Tensor) -> nn.Module:
     return MatmulConv(layer.conv, folded)
 
 
+class SmoothedSecondLayer(nn.Module):
+    """The second layer in int8, after a group norm: (T, C) -> (fewer frames, C).
+
+    In a quiet frame its input is mostly a constant, and rounding would drown the rest. So that constant moves into
+    the bias, and each channel is scaled until it and its weights span the same range. Xiao et al., 2023, "SmoothQuant".
+    """
+
+    def __init__(self, first: ConvLayer, second: ConvLayer) -> None:
+        super().__init__()
+        norm, conv = first.layer_norm, second.conv
+        assert isinstance(norm, nn.GroupNorm)
+        silence = first.activation(norm.bias)  # (C,)
+        # The norm gives each channel unit variance, so its usual values are known without any audio.
+        deviations = torch.linspace(-2, 2, 9)[:, None]
+        usual = first.activation(norm.bias + norm.weight * deviations)  # (9, C)
+        input_range = (usual - silence).abs().amax(dim=0).clamp(min=1e-6)
+        weight_range = conv.weight.abs().amax(dim=(0, 2)).clamp(min=1e-6)
+        scale = (input_range / weight_range).sqrt()
+        self.gain, self.shift = 1 / scale, -silence / scale
+
+        matrix = as_matrix(conv)  # (out, kernel * C)
+        weight = matrix * scale.repeat(second.kernel)
+        bias = F.linear(silence.repeat(second.kernel), matrix, conv.bias)
+        self.conv = MatmulConv(conv, Int8Linear(weight, bias, second.activation))
+
+    def forward(self, x: Tensor) -> Tensor:
+        torch.addcmul(self.shift, x, self.gain, out=x)  # (x - silence) / scale in one pass, which overwrites x
+        return self.conv(x)
+
+
 class TiledFrontEnd(nn.Module):
     """The same result as `FeatureEncoder`, with no gradient and no work spent on padding."""
 
@@ -78,6 +108,8 @@ class TiledFrontEnd(nn.Module):
         layers = cast(list[ConvLayer], list(plain.conv_layers))
         precisions = ["fp32", floats] + [later] * len(layers)  # the first two layers lose the most by rounding
         self.steps = nn.ModuleList(map(_packed_layer, layers, precisions))
+        if later == "int8" and floats != "bf16" and plain.config.feat_extract_norm == "group":
+            self.steps[1] = SmoothedSecondLayer(layers[0], layers[1])  # since the other choice is float32
 
     @torch.no_grad()
     def forward(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

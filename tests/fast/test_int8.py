@@ -13,6 +13,7 @@ import minasr
 from minasr.core.masking import pad
 from minasr.fast import int8
 from minasr.fast.inference import for_inference
+from minasr.fast.wav2vec2 import SmoothedSecondLayer
 from minasr.fast.whisper import SilenceMergingEncoder, merge_similar_frames
 from minasr.models.loading import load_checkpoint
 
@@ -135,3 +136,20 @@ def test_a_cpu_without_the_instructions_says_so_and_uses_float32(folders, monkey
         minasr.load(folders["group"], device="cpu", precision=each).checkpoint.model for each in ("int8", "fp32")
     )
     assert "float32 is used" in caplog.text and torch.equal(logits_of(first), logits_of(second))
+
+
+@needs_int8
+@pytest.mark.parametrize("level", [1.0, 0.001])
+@pytest.mark.parametrize("conv_bias", [False, True])
+@torch.no_grad()
+def test_the_second_convolution_in_int8_keeps_quiet_speech(folders, level, conv_bias):
+    torch.manual_seed(0)
+    first, second = load_checkpoint(folders["group"]).model.wav2vec2.feature_extractor.conv_layers[:2]
+    norm, conv = first.layer_norm, second.conv
+    norm.bias.uniform_(0.5, 1)
+    norm.weight.copy_(torch.logspace(-1, 0, len(norm.weight)))
+    conv.bias = nn.Parameter(torch.rand(conv.out_channels)) if conv_bias else None
+    speech, silence = (F.gelu(norm.bias + norm.weight * torch.randn(200, len(norm.bias)) * x) for x in (level, 0))
+    exact, background = (F.gelu(conv(x.T).T) for x in (speech, silence))
+    found = SmoothedSecondLayer(first, second)(speech)
+    assert (found - exact).norm() < 0.04 * (exact - background).norm()
