@@ -18,6 +18,7 @@ from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSki
 from minasr.models import w2v_bert
 from minasr.models.conformer import PointwiseConv
 from minasr.models.parakeet import encoder as parakeet
+from minasr.models.parakeet.transducer import PredictionNetwork
 from minasr.models.surgery import copy_sharing_weights, replace_modules
 from minasr.utils import warn_no_effect
 
@@ -39,9 +40,7 @@ class PackedAttention(Attention):
         self.heads = plain.heads
         self.dtype = torch.bfloat16 if precision != "fp32" and cpu_supports("bf16") else torch.float32
         self.on_onednn = mkl_is_slow()
-        parts = plain.q_proj, plain.k_proj, plain.v_proj
-        biases: list[Tensor] = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
-        self.qkv_proj = fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision)
+        self.qkv_proj = _joined_projections(plain, precision)
         self.out_proj = fast_linear(plain.out_proj.weight, plain.out_proj.bias, precision)  # type: ignore[assignment]
         del self.q_proj, self.k_proj, self.v_proj
 
@@ -65,6 +64,39 @@ class PackedAttention(Attention):
                 weights = onednn_linear(scaled[first : first + QUERY_TILE], own_keys, key_bias).softmax(dim=-1)
                 mixed[first : first + QUERY_TILE, head] = onednn_linear(weights, own_values.T)
         return mixed.view(1, count, -1)
+
+
+class PackedRelativeAttention(parakeet.SelfAttention):
+    """The same for Parakeet, so that its input is rounded once and not three times."""
+
+    def __init__(self, plain: parakeet.SelfAttention, precision: str) -> None:
+        init_from(self, plain)
+        self.heads, self.scale = plain.heads, plain.scale
+        self.qkv_proj = _joined_projections(plain, precision)
+        del self.q_proj, self.k_proj, self.v_proj
+
+    project = PackedAttention.project  # type: ignore[assignment]
+
+
+def _joined_projections(attention: Attention | parakeet.SelfAttention, precision: str) -> nn.Module:
+    parts = attention.q_proj, attention.k_proj, attention.v_proj
+    biases: list[Tensor] = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
+    return fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision)
+
+
+class PackedPredictionNetwork(PredictionNetwork):
+    """Each layer of the LSTM as one packed matmul. A step of the search reads all its weights for a few rows."""
+
+    def __init__(self, plain: PredictionNetwork, precision: str) -> None:
+        init_from(self, plain)
+        self.depth = plain.depth
+        self.matmuls = nn.ModuleList(
+            fast_linear(torch.cat([input_weight, hidden_weight], dim=1), input_bias + hidden_bias, precision)
+            for input_weight, hidden_weight, input_bias, hidden_bias in map(plain.weights_of, range(plain.depth))
+        )
+
+    def gates(self, layer: int, x: Tensor, hidden: Tensor) -> Tensor:
+        return self.matmuls[layer](torch.cat([x, hidden], dim=1))
 
 
 class MicroBatched(nn.Module):
@@ -134,9 +166,13 @@ def convert(module: nn.Module, precision: str) -> nn.Module:
         return FrozenPositionalConv(module)
     if type(module) is wav2vec2.FeatureEncoder:
         return TiledFrontEnd(module, precision)
+    if type(module) is PredictionNetwork:
+        return PackedPredictionNetwork(module, _at_least_16_bits(precision))
 
     # Modules that keep their forward pass, and get faster parts.
     kind = type(module)
+    if type(module) is parakeet.Layer and precision != "fp32":
+        module.self_attn = PackedRelativeAttention(module.self_attn, precision)
     if kind in (parakeet.Layer, w2v_bert.Layer):
         replace_modules(module, lambda part: _conformer_part(part, precision))
         return module
