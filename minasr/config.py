@@ -143,7 +143,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     )
     keep_empty: bool = setting("Train on rows with an empty transcript, as audio in which nobody speaks", False)
     max_unusable: float = setting(
-        "Stop if over this share of the rows cannot be used", 0.05, may_change=True, least=0, most=1
+        "Stop if over this share of the rows, or of their audio, cannot be used", 0.05, may_change=True, least=0, most=1
     )
     in_order: bool | None = setting(
         "Read shards in order, and shuffle by shard and in a buffer", auto="on for tar and Parquet shards"

@@ -40,6 +40,7 @@ def training_state(stored: dict[str, Any], path: Path) -> dict[str, Any]:
     if state["history"]:
         lowest = state["history"][state["ranks"].index(min(state["ranks"]))]
         state["best_step"] = next((line for line in reversed(state["history"]) if line.get("chosen")), lowest)["step"]
+    state |= {"best_errors": state.get("lowest_errors", []), "split_by_row": True}
     return {"own_model": False, "own_loss": False} | stored | {"settings": settings, "state": state}
 
 

@@ -99,6 +99,12 @@ def test_a_stored_run_goes_on_and_reports_all_that_it_did(stored, name):
 
 
 @pytest.mark.parametrize("release", ["f01b6a7"])
+def test_a_stored_run_keeps_its_way_of_splitting(stored):
+    with set_up_trainer(**stored_settings(stored, "ctc"), out=stored / "ctc") as trainer:
+        assert trainer.state.split_by_row
+
+
+@pytest.mark.parametrize("release", ["f01b6a7"])
 def test_a_whisper_that_was_trained_without_padding_goes_on_without_it(stored):
     run_training(**stored_settings(stored, "unpadded"), out=stored / "unpadded", max_steps=5)
     # 50 frames a second and 64 of silence, but never so few that a one-word clip is unlike all it was trained on.

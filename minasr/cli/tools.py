@@ -3,7 +3,7 @@
 import unicodedata
 from argparse import Namespace
 from collections import Counter
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,6 @@ from minasr.cli.scores import checkpoint_name
 from minasr.cli.text import percent, say, suggest, table
 from minasr.config import TrainConfig
 from minasr.core.types import UserError, cause_of
-from minasr.data.checks import shared_audio
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import open_corpus
 from minasr.files import check_outputs, is_replaceable, replace_folder
@@ -25,7 +24,7 @@ from minasr.models.loading import load_trained, starting_checkpoint
 from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.records import Clip
 from minasr.text.labels import count_characters
-from minasr.training.corpora import Checker, validation_sources
+from minasr.training.corpora import Checker, read_test_set, untagged, validation_sources
 from minasr.training.request import check_options, with_model
 from minasr.utils import human_time, plural
 
@@ -40,7 +39,7 @@ def run_check(arguments: Namespace) -> int:
     names = (Path("unusable.jsonl" if number == 1 else f"unusable-{number}.jsonl") for number in count(1))
     listing = arguments.unusable or next(path for path in names if is_replaceable(path, "unusable"))
     check_outputs(unusable=listing)
-    checker, valid = Checker(config, listing, decode="all"), None
+    checker, valid = Checker(config, listing, decode="all"), Corpus(())
     if sources := validation_sources(config):
         valid = checker.read(sources, "valid")
         _describe_corpus("Validation", valid, checker.rows_read)
@@ -49,14 +48,16 @@ def run_check(arguments: Namespace) -> int:
     train = checker.read(arguments.corpus, "train")
     _describe_corpus("Corpus", train, checker.rows_read)
     if len(train):
-        train = checker.within_limits(train)
+        listed, test = checker.within_limits(train), read_test_set(config, checker)
+        held_out = Corpus(chain(valid, test.clips if test else ()))
+        train = untagged(checker.without_held_out(listed, held_out, "the corpus"))
+        if shared := len(listed) - len(train):
+            say(f"Training leaves out {plural(shared, 'clip')} whose audio is held out for validation or the test.")
         checkpoint = starting_checkpoint(config, train)
+        checkpoint.family.check(checkpoint, train, valid, config)
         if checker.needs_text:
             _describe_alphabet(train, checkpoint)
         train = checker.trainable(train, checkpoint)
-    if valid is not None and (shared := shared_audio(train, valid, checker.digests)):
-        clips = plural(len(shared), "validation clip")
-        say(f"Warning: the training set holds {clips}. The first is {shared[0].where}.")
     lost = len(checker.unusable.rows) - checker.unusable_before
     say(f"{plural(len(train), 'clip')} can be used to train --model {config.model}; {lost:,} cannot.")
     checker.enforce_limit("training", len(train))

@@ -129,12 +129,7 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
 def _print_scores(summary: Figures) -> None:
     """Each split's error rates, before training and after."""
     first, best, metric = summary["first"], summary["best"], summary["metric"]
-    splits = {"validation": (first, best)}
-    if metric == "agreement":
-        agreement = ["agreement with the teacher", percent(first[metric]), percent(best[metric])]
-        say(table([["", "before", "after"], agreement]))
-        say("  That says how well it copies the teacher, mistakes and all. For its accuracy, give --valid.")
-        splits, metric = {}, "wer"
+    splits, metric = {"validation": (first, best)}, "wer" if metric == "agreement" else metric
     for before, after in zip(first.get("corpora", []), best.get("corpora", []), strict=False):
         splits[f"validation ({short_path(after['corpus'])})"] = (before, after)
     for name in ("test", "retain"):
@@ -143,14 +138,19 @@ def _print_scores(summary: Figures) -> None:
 
     rows, notes = [["", "before", "after"]], []
     for split, (before, after) in splits.items():
+        if "agreement" in after:
+            rows.append([f"{split} agreement", percent(before.get("agreement")), percent(after["agreement"])])
+            notes.append(f"  In {split}, a model wrote labels: agreement with it is no measure of accuracy.")
+            continue
         for name in sorted(("wer", "cer"), key=lambda name: name != metric):
             with_interval = percent(after[name]) + span(after.get(f"{name}_interval"))
             rows.append([f"{split} {name.upper()}", percent(before.get(name)), with_interval])
         for when, figures in (("before", before), ("after", after)):
             if figures.get("looped"):
                 notes.append(f"  In {split} {when} training, {loops(figures, metric)}.")
-    if splits:
-        say("\n".join([table(rows), f"  Scored with the {best['normalizer']} normaliser.", *notes]))
+    if best.get("clear_gain") is False:
+        notes.append("  On validation, the difference is within noise. It takes more clips to show a gain.")
+    say("\n".join([table(rows), f"  Scored with the {best['normalizer']} normaliser.", *notes]))
 
 
 def _print_caveats(summary: Figures, settings: dict[str, Any], run: str) -> None:
@@ -163,7 +163,7 @@ def _print_caveats(summary: Figures, settings: dict[str, Any], run: str) -> None
     if not summary["retain"] and settings["init"] != "scratch":
         say("  Nothing outside this corpus was measured, and fine-tuning can harm other speech: see --retain.")
     if shared := summary["shared_clips"]:
-        say(f"\nWarning: the training set held {plural(shared, 'validation clip')}, so these scores flatter the model.")
+        say(f"\nThe run left out {plural(shared, 'training clip')} whose audio is held out for validation or the test.")
     if summary["unusable_clips"]:
         say(f"\nThe run left out {plural(summary['unusable_clips'], 'clip')}; {run}/unusable.jsonl says why.")
     if summary["skipped_steps"]:
@@ -180,7 +180,7 @@ def _print_outcome(summary: Figures) -> None:
             last, metric = summary["last"], summary["metric"]
             score = percent(last[metric]) + (f" ({loops(last, metric)})" if last.get("looped") else "")
             say("\nTraining did not help: no checkpoint beat step 0, so best/ is the starting model.")
-            say(f"last/ has a {metric.upper()} of {score}.\n{cause}")
+            say(f"last/ has {'an agreement' if metric == 'agreement' else f'a {metric.upper()}'} of {score}.\n{cause}")
         if summary["last_examples"]:
             names, examples = ["reference", "last/ wrote"], summary["last_examples"]
     for example in examples:

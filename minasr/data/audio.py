@@ -25,6 +25,7 @@ AUDIO_SUFFIXES = frozenset(
     | {".wav49", ".w64", ".awb", ".3ga", ".spx", ".mp2", ".ac3", ".m4v", ".mpeg", ".mts", ".wmv", ".flv", *HEADERLESS}
 )
 LOWEST_RATE, HIGHEST_RATE = 1000, 768_000
+OVERSHOOT = 0.15  # seconds that a row may end after its file, since times get rounded
 MISSING = "no such audio file; relative paths start from the file that lists them"
 # Parquet is read a chunk at a time: a row group, or several small ones that add up to this many rows.
 CHUNK_ROWS = 100
@@ -73,6 +74,9 @@ def stream(clip: Clip) -> Blocks:
             raise CutShortError(clip, "the file is cut short, and its end is missing; copy or export it again")
         if not seconds and clip.start > 0:
             raise AudioError(clip, f"it ends before the row's start at {clip.start:g} s; times are in seconds")
+        if clip.text and clip.end and seconds < wanted - OVERSHOOT:  # the label has words for the part that is missing
+            ends = f"it ends at {clip.start + seconds:.2f} s and the row at {clip.end:g} s"
+            raise CutShortError(clip, f"{ends}; check the row's times, and that the file is whole")
 
 
 def read(clip: Clip) -> np.ndarray:

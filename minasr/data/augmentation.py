@@ -42,7 +42,7 @@ def draw_noise(noises: Corpus, samples: int, random: Random) -> np.ndarray:
     while missing > 0 and len(parts) < MOST_NOISES:
         clip, seconds = noises[int(random.integers(len(noises)))], missing / SAMPLE_RATE + 0.01
         start = clip.start + random.uniform(0, max((clip.seconds or 0) - seconds, 0))
-        parts.append(audio.read(clip._replace(start=start, end=min(start + seconds, clip.end or np.inf))))
+        parts.append(audio.read(clip._replace(text="", start=start, end=min(start + seconds, clip.end or np.inf))))
         missing -= len(parts[-1])
     return np.resize(np.concatenate(parts), samples)
 

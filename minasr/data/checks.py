@@ -31,10 +31,12 @@ class Unusable:
     """The rows that were left out, and why."""
 
     rows: list[dict[str, Any]] = field(default_factory=list)
+    usable_seconds: float = 0.0  # of the corpus that rows were last removed from
 
     def add(self, clip: Clip, reason: str) -> None:
         place = {"where": clip.where, "audio": clip.audio, "source": clip.source, "line": clip.line}
-        self.rows.append({"format": FORMAT_VERSION, **place, "reason": reason})
+        seconds = clip.seconds or (clip.end or clip.start) - clip.start  # 0 if it cannot be known
+        self.rows.append({"format": FORMAT_VERSION, **place, "seconds": seconds, "reason": reason})
 
     def take_all(self) -> list[dict[str, Any]]:
         rows, self.rows = self.rows, []
@@ -45,23 +47,31 @@ class Unusable:
         for index, reason in sorted(reasons.items()):
             self.add(corpus[index], reason)
             keep[index] = False
+        self.usable_seconds = float(np.nansum(corpus.seconds[keep]))
         return corpus.select(keep)
 
     def write(self, path: Path) -> None:
         write_atomically(path, json_lines(self.rows))
 
+    def share(self, since: int, total: int) -> float:
+        """The share that the rows after the first `since` have of `total` rows, or of the audio if that is larger."""
+        seconds = sum(row["seconds"] for row in self.rows[since:])
+        return max(len(self.rows[since:]) / max(total, 1), seconds and seconds / (seconds + self.usable_seconds))
+
     def enforce_limit(self, since: int, total: int, allowed: float, what: str, listing: Path | None) -> None:
-        """Warn of the rows added after the first `since`, or stop if they are too many of `total`."""
+        """Warn of the rows added after the first `since`, or stop if their `share` is too large."""
         if not (rows := self.rows[since:]):
             return
-        count = f"{len(rows):,} of {plural(total, f'{what} clip')} ({len(rows) / total:.1%}) cannot be used"
+        share = self.share(since, total)
+        of_audio = " of the audio" if share > len(rows) / total else ""
+        count = f"{len(rows):,} of {plural(total, f'{what} clip')} ({share:.1%}{of_audio}) cannot be used"
         examples = "".join(f"\n  {row['where']}: {row['reason']}" for row in rows[:5])
         if listing:
             examples += f"\nAll are listed in {listing}."
         if len(rows) == total:
             raise UserError(f"{count}:{examples}")
-        if len(rows) > allowed * total:
-            enough = np.ceil(100 * len(rows) / total) / 100
+        if share > allowed:
+            enough = np.ceil(100 * share) / 100
             raise UserError(f"{count}:{examples}\nMend them, or skip them with --max-unusable {enough:g}")
         log.warning("%s, and will be skipped:%s", count, examples)
 
@@ -135,8 +145,12 @@ def shared_audio(train: Corpus, held_out: Corpus, digests: dict[Any, bytes]) -> 
     return list({identity(clip): clip for clip in shared}.values())
 
 
+def is_model_labelled(clip: Clip) -> bool:
+    return (clip.columns or {}).get("labelled_by") == "model"
+
+
 def warn_of_model_labels(references: Iterable[Clip]) -> None:
-    if count := sum((clip.columns or {}).get("labelled_by") == "model" for clip in references):
+    if count := sum(map(is_model_labelled, references)):
         log.warning(
             "A model wrote %s of the references, so the score is agreement with that model, and no true WER. "
             "Correct them by hand, and then change their labelled_by.",

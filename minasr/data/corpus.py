@@ -92,28 +92,38 @@ def _checksum(clip: Clip) -> int:
     return zlib.crc32(row.encode(errors="replace"))
 
 
-def hold_out(corpus: Corpus, share: float | None, seed: int) -> tuple[Corpus, Corpus, str]:
-    """Split a corpus: the training clips, the validation clips, and how they were told apart."""
+def hold_out(
+    corpus: Corpus, share: float | None, seed: int, eligible: np.ndarray | None = None, firsts: list[int] | None = None
+) -> tuple[Corpus, Corpus, str]:
+    """Split a corpus: the training clips, the validation clips, and how they were told apart.
+
+    Only clips in the `eligible` mask are held out. In a random split, clip i goes to the side of clip `firsts[i]`.
+    """
     if len(corpus) < 2:
         raise UserError("One usable clip is too few to train and validate on. Add more, or give --valid.")
+    eligible = np.ones(len(corpus), bool) if eligible is None else eligible
+    pool, held = corpus.select(eligible), np.zeros(len(corpus), bool)
     wanted = share * len(corpus) if share else min(0.1 * len(corpus), MOST_HELD_OUT)
-    wanted = min(max(round(wanted), 1), len(corpus) - 1)
+    wanted = max(min(round(wanted), len(pool) - 1 if eligible.all() else len(pool) // 2), 1)
     random = np.random.default_rng(seed)
     numbers: dict[str | None, int] = {}
-    speakers = np.fromiter((numbers.setdefault(clip.speaker, len(numbers)) for clip in corpus), int)
+    speakers = np.fromiter((numbers.setdefault(clip.speaker, len(numbers)) for clip in pool), int)
     sizes = np.bincount(speakers)
 
     chosen, total = [], 0
     for speaker in random.permutation(len(sizes)):
-        fits = total + sizes[speaker] <= min(2 * wanted, len(corpus) // 2)
+        fits = total + sizes[speaker] <= min(2 * wanted, len(pool) // 2)
         if total < wanted and fits and speaker != numbers.get(None):
             chosen.append(speaker)
             total += sizes[speaker]
     if 2 * total >= wanted:
-        held, how = np.isin(speakers, chosen), f"all the clips of {len(chosen)} of {len(sizes)} speakers"
+        held[eligible], how = np.isin(speakers, chosen), f"all the clips of {len(chosen)} of {len(sizes)} speakers"
     else:
-        held = random.permutation(len(corpus)) < wanted
+        held[eligible] = random.permutation(len(pool)) < wanted
         how = "at random, so the same speakers may be on both sides"
+        # Where overlapping cuts chain most of the corpus together, no split can keep the groups whole.
+        if firsts and 0 < (together := held[firsts] & eligible).sum() <= max(wanted, len(corpus) // 2):
+            held = together
     return corpus.select(~held), corpus.select(held), how
 
 
@@ -136,4 +146,4 @@ def into_regions(corpus: Corpus, crop: float) -> Corpus:
 def random_crop(region: Clip, crop: float, random: np.random.Generator) -> Clip:
     assert region.end is not None
     start = region.start + random.uniform(0, max(region.end - region.start - crop, 0))
-    return region._replace(start=start, end=min(start + crop, region.end))
+    return region._replace(text="", start=start, end=min(start + crop, region.end))

@@ -92,6 +92,8 @@ class Sampler:
         left = np.arange(len(examples.costs))
         for number, (budget, finished) in enumerate(done, 1):
             batches = self._bucketed(examples, left, budget, position.epoch).select(slice(int(finished), None))
+            if not len(batches):  # the corpus has lost some clips since this position was stored
+                break
             if number < len(done):
                 left = np.concatenate(list(batches))
         return batches, done

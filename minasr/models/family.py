@@ -1,10 +1,11 @@
 """A `Family` holds all that differs from one kind of model to another in loading and training.
 
 A new model usually subclasses `CTCFamily` or `Seq2SeqFamily`, and overrides a few methods. A training run calls them
-in this order: `start` (which calls `build`, and that `load`), `adapt`, `targets`, `recipe` and `configure`.
+in this order: `start` (which calls `build`, and that `load`), `adapt`, `check`, `targets`, `recipe` and `configure`.
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from minasr.config import TrainConfig
 from minasr.core import speech2text, whisper
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights
+from minasr.core.languages import language_code
 from minasr.core.masking import attention_mask
 from minasr.core.types import Batch, Output, UserError
 from minasr.data.corpus import Corpus
@@ -26,8 +28,15 @@ from minasr.models.frozen import EncoderParts
 from minasr.options import DecodeOptions
 from minasr.records import Clip, Decoded, Progress, Recording, Results
 from minasr.text.labels import survey_markup
+from minasr.text.normalizers import are_english
+from minasr.utils import log
 
 UNKNOWN_LANGUAGE = 0.7  # a starting model with this error rate, or a higher one, barely knows the corpus's language
+# How the names of published models that know only English end, on the hub and in its cache.
+ENGLISH_ONLY = re.compile(
+    r"(-960h(-lv60(-self)?)?|-ls960-ft|-librispeech-asr|parakeet-(ctc|rnnt)-[\d.]+b|parakeet-tdt-0\.6b-v2)"
+    r"([/\\]snapshots[/\\]\w+)?$"
+)
 
 
 @dataclass
@@ -147,6 +156,22 @@ class Family:
     def adapt(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> None:
         """Settle what follows from the corpus and changes no weight, such as the language."""
 
+    def check(self, checkpoint: Checkpoint, train: Corpus, valid: Corpus, config: TrainConfig) -> None:
+        """Refuse a new run that would go wrong. Here, one that gives an English-only model another language."""
+        is_multilingual = getattr(checkpoint.tokenizer, "multilingual", True)
+        if not self.needs_text or (is_multilingual and not ENGLISH_ONLY.search(checkpoint.files.source)):
+            return
+        if language_code(config.language) == "en" if config.language else are_english(train):
+            return
+        advice = (
+            f"The labels do not seem to be English, and {checkpoint.files.source} knows no other language. Start from "
+            "--init openai/whisper-small, or nvidia/parakeet-tdt-0.6b-v3 for a European language, or "
+            "facebook/w2v-bert-2.0 for any. If they are English, say so with --language en."
+        )
+        if not (config.init and checkpoint.random_weights == "head"):
+            raise UserError(advice)
+        log.warning("%s", advice)  # the user chose it for its encoder
+
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:
@@ -181,10 +206,6 @@ class Family:
     def fault(self, checkpoint: Checkpoint, figures: dict[str, Any]) -> str | None:
         """Why training cannot go on, if a validation's figures show that it cannot."""
         return None
-
-    def model_card_notes(self, checkpoint: Checkpoint, config: TrainConfig, trained: bool) -> list[str]:
-        """Paragraphs to add to the saved model's README.md."""
-        return []
 
     # Decoding, only for a new kind of model: decoding/ serves CTC models, transducers and encoder-decoders
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,6 +33,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+PATH_KEYS = re.compile(r"_?name_or_path|.+_file|cache_dir")  # where Transformers notes its user's paths
 NEMO_CURE = (
     "Convert it to a Hugging Face folder with models/parakeet/convert_nemo_to_hf.py from Transformers' source, or name "
     "one that is converted already, such as nvidia/parakeet-tdt-0.6b-v3."
@@ -90,6 +92,9 @@ def _open(
     candidates, folder = list(families_for(checkpoint, wanted)), locate(checkpoint)
     files = ModelFiles.read(folder, os.fspath(checkpoint))
     _add_processor_from_above(files, folder)
+    for name in [name for name in files.contents if name.endswith("config.json")]:
+        if (shareable := _without_paths(files.json(name))) != files.json(name):
+            files.set(name, shareable)
     step = migrate.check_format(files.json(META), folder / META).get("step")
     if step == 0 and folder.name == "best":
         last = folder.with_name("last")
@@ -98,13 +103,19 @@ def _open(
             "%s is the model that its run started from: no trained checkpoint has beaten it on validation.%s",
             *(folder, advice),
         )
-    # A run's folder that has lost its weights, or a download that lacks them, is an error and not a new model.
-    never_had_weights = step is None and not any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir())
+    # A config that was saved with a model names its architecture. Then missing weights are an error, not a new model.
+    never_had_weights = step is None and not files.json("config.json").get("architectures")
+    never_had_weights &= not any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir())
     if may_be_random and never_had_weights and Path(checkpoint).expanduser().exists() and not weight_files(folder):
         log.warning("%s has a config and no %s, so the model starts from random weights.", folder, WEIGHTS)
         return candidates[0], files, None
     weights = read_weights(folder)
     return next((family for family in candidates if family.takes(weights)), candidates[0]), files, weights
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in settings.items() if not (PATH_KEYS.fullmatch(key) and isinstance(value, str))}
+    return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def families_for(checkpoint: str | os.PathLike, wanted: str | None = None) -> Iterator[Family]:
@@ -163,9 +174,14 @@ def locate(checkpoint: str | os.PathLike, also: Sequence[str] = (), config_only:
     if path.exists():
         raise UserError(f"{path} has no config.json and no best/config.json. Give a model folder, a run or a hub name.")
     name = os.fspath(checkpoint)
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or (path.parent / "settings.json").exists():
+    if not is_hub_name(name):
         raise UserError(f"{name} does not exist. Give a folder, or a hub name such as openai/whisper-tiny.")
     return _from_hub(name, also, config_only)
+
+
+def is_hub_name(name: str) -> bool:
+    """A path whose first folder exists is never one, so that a mistyped path is not sent to the hub."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.is_dir()
 
 
 def _from_hub(name: str, also: Sequence[str], config_only: bool) -> Path:
@@ -187,10 +203,20 @@ def _from_hub(name: str, also: Sequence[str], config_only: bool) -> Path:
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on its hub page, and then run `hf auth login`.") from None
     except Exception as error:  # the hub's client raises its own types, and those of its HTTP library
+        if status := _trouble_status(error):
+            raise UserError(
+                f"The Hugging Face hub answered {name} with HTTP error {status}. Try again later."
+            ) from None
         raise UserError(
             f"{name} is not a folder here, and the Hugging Face hub did not give it ({cause_of(error)}). Check the "
             "name and the connection. To train with no download, use --init scratch."
         ) from None
+
+
+def _trouble_status(error: BaseException) -> int | None:
+    """The status, if the hub was busy or broken. Its client reports that as a file that is not in the cache."""
+    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0)
+    return status if status == 429 or status >= 500 else None
 
 
 def _config_folder(name: str) -> Path:
@@ -214,6 +240,7 @@ def _fetch_if_there(name: str, folder: Path, file: str) -> bool:
     except errors.HfHubHTTPError as error:
         if error.response.status_code != 404:
             raise
-    except errors.LocalEntryNotFoundError:  # offline. If the file is needed, loading names it.
-        pass
+    except errors.LocalEntryNotFoundError as error:  # if that is from being offline, loading names a needed file
+        if _trouble_status(error):
+            raise
     return False

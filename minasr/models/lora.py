@@ -31,13 +31,14 @@ class LoraLinear(nn.Module):
 
 
 def add_lora(model: nn.Module, rank: int, heads: Collection[str]) -> None:
-    """Adapt the layers that are not frozen. The `heads`, which are small, are still trained in full."""
+    """Adapt the layers that are not frozen. The `heads` are small, and are trained in full unless frozen."""
     layers = [layer for module in model.modules() if isinstance(module, LayerStack) for layer in module]
     layers = [layer for layer in layers if all(parameter.requires_grad for parameter in layer.parameters())]
     if not layers:
         log.warning("--lora has nothing to adapt, since no layer is left unfrozen. Only the output layer is trained.")
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(any(name == head or name.startswith(f"{head}.") for head in heads))
+        if not any(name == head or name.startswith(f"{head}.") for head in heads):
+            parameter.requires_grad_(False)
     for layer in layers:
         replace_modules(layer, lambda module: LoraLinear(module, rank) if isinstance(module, nn.Linear) else None)
 

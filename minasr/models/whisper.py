@@ -8,7 +8,9 @@ timestamps forgets them. Radford et al., 2022, section 2.3; Gandhi et al., 2023,
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,15 +28,17 @@ from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.core.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS
 from minasr.core.whisper_tokenizer import WhisperTokenizer
 from minasr.data import audio
+from minasr.data.checks import identity
 from minasr.data.corpus import Corpus
 from minasr.data.loader import Example, Loader, Random, check_duration
 from minasr.data.sampler import EpochPlan
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.family import UNKNOWN_LANGUAGE, Examples, Recipe, Seq2SeqFamily
 from minasr.records import Clip
-from minasr.utils import log, plural
+from minasr.text.labels import looks_english
+from minasr.utils import log
 
-DETECTION_CLIPS = 16  # so many vote on a corpus's language
+DETECTION_CLIPS = 10  # so many vote on a corpus's language, with as many again whose spelling stands out
 LANGUAGE_SWITCH_PROB = 0.9  # another language than the expected one must be this likely
 
 # With --packing, the shares of the windows that:
@@ -84,11 +88,14 @@ class WhisperFamily(Seq2SeqFamily):
 
     def adapt(self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> None:
         super().adapt(checkpoint, corpus, config)
-        if config.dropout and not checkpoint.model.config.dropout:
-            log.warning(
-                "Whisper was pre-trained with no dropout, and even 0.05 ruins whisper-tiny. Leave --dropout out."
-            )
         choose_languages(checkpoint, corpus, config.language, config.task)
+
+    def check(self, checkpoint: Checkpoint, train: Corpus, valid: Corpus, config: TrainConfig) -> None:
+        super().check(checkpoint, train, valid, config)
+        if config.dropout and not checkpoint.model.config.dropout and checkpoint.random_weights == "none":
+            raise UserError("Whisper was pre-trained with no dropout, and even 0.05 ruins it. Leave --dropout out.")
+        if checkpoint.tokenizer.multilingual and checkpoint.meta.label_language and not config.language:
+            common_language(checkpoint, valid, checkpoint.meta.label_language)  # which validation decodes them in
 
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
@@ -131,17 +138,6 @@ class WhisperFamily(Seq2SeqFamily):
         if meta.step:
             meta.timestamps = bool(meta.timestamps and config.packing)
 
-    def model_card_notes(self, checkpoint: Checkpoint, config: TrainConfig, trained: bool) -> list[str]:
-        if checkpoint.meta.timestamps and (config.packing or not trained):
-            notes = ["It keeps Whisper's timestamps, which long-form decoding in other runtimes depends on."]
-        else:
-            notes = ["It was trained without timestamps, so cut long recordings at pauses before decoding them."]
-        if trained and checkpoint.meta.padding is False:
-            notes.append(
-                "It was trained without Whisper's 30 s padding. minasr follows that; other runtimes still pad."
-            )
-        return notes
-
 
 # The language and the task in the prompt
 
@@ -170,8 +166,9 @@ def choose_languages(checkpoint: Checkpoint, corpus: Corpus, asked: str | None, 
             raise UserError(f"{clip.where}: {error}") from None
 
     default = asked or generation.language
-    if None in languages and not default:
-        default = majority_language(checkpoint, corpus)
+    if None in languages and not asked and tokenizer.multilingual:
+        default = common_language(checkpoint, corpus, default and tokenizer.resolve_language(default), task)
+        log.info("The rows that name no language are taken to be in %r. --language chooses.", default)
     default = default and tokenizer.resolve_language(default)
     if asked and (others := languages - {None, default}):
         log.warning("Rows with a language of their own (%s) keep it, whatever --language says.", min(map(str, others)))
@@ -182,20 +179,46 @@ def choose_languages(checkpoint: Checkpoint, corpus: Corpus, asked: str | None, 
 
 
 @torch.no_grad()
-def majority_language(checkpoint: Checkpoint, corpus: Corpus) -> str:
-    window = checkpoint.model.window_seconds
-    clips = corpus.select(corpus.seconds <= window).sample(DETECTION_CLIPS)
-    votes = Counter[str]()
-    for clip in clips:
-        wave = audio.read(clip)[: int(window * SAMPLE_RATE)]
-        votes.update(detect_language(checkpoint, *encode(checkpoint.model, [wave]))[0])
-    ((language, count),) = votes.most_common(1) or [("en", 0)]
-    say = log.info if count > 0.7 * len(clips) else log.warning
-    say(
-        f"Detected the language {language!r} in {count} of {plural(len(clips), 'clip')}, and will use it for all. "
-        "To choose, set --language, or give each row a language."
-    )
-    return language
+def common_language(checkpoint: Checkpoint, corpus: Corpus, expected: str | None, task: str | None = None) -> str:
+    """The one language of the rows that name none. If they seem to have several, the user is asked.
+
+    A row with the wrong language token teaches the model to translate.
+    """
+    unnamed = corpus.select(np.array([not clip.language for clip in corpus], bool))
+    is_transcript = (task or checkpoint.model.generation.task) == "transcribe"
+    texts = [clip.text for clip in unnamed.sample(2000) if clip.text]
+    if is_transcript and texts and looks_english(texts):
+        expected = expected or "en"
+    if is_transcript and expected == "en":  # Whisper often takes an accent for another language, so the text decides
+        unnamed = unnamed.select(np.array([not looks_english([clip.text]) for clip in unnamed], bool))
+
+    clips, encoded = dict[tuple, Clip](), []
+    for clip in (*unnamed.sample(DETECTION_CLIPS), *_oddly_spelt(unnamed.sample(5000))):
+        if identity(clip) not in clips:
+            with suppress(audio.AudioError):  # training names the clip when it meets it
+                wave = audio.read(clip)[: int(checkpoint.model.window_seconds * SAMPLE_RATE)]
+                encoded.append(encode(checkpoint.model, [wave]))
+                clips[identity(clip)] = clip
+    if not expected:
+        votes = Counter(detect_language(checkpoint, *each)[0][0] for each in encoded)
+        expected = max(votes, key=votes.__getitem__, default="en")
+    for clip, each in zip(clips.values(), encoded, strict=True):
+        (language,), _ = detect_language(checkpoint, *each, expected=[expected])
+        if language != expected:
+            raise UserError(
+                f"{clip.where} seems to be in the language {language!r}, and the run in {expected!r}. Give each row "
+                "its `language` in a column; or if all are in one language, name that with --language."
+            )
+    return expected
+
+
+def _oddly_spelt(clips: Corpus) -> list[Clip]:
+    """The sentences whose letter trigrams are rarest in the corpus, as those of a second language are."""
+    texts = {at: clip.text.lower() for at, clip in enumerate(clips) if len(clip.text) >= 20}
+    trigrams = {at: [text[start : start + 3] for start in range(len(text) - 2)] for at, text in texts.items()}
+    counts = Counter(chain.from_iterable(trigrams.values()))
+    rarest_first = sorted(trigrams, key=lambda at: np.log([counts[each] for each in trigrams[at]]).mean())
+    return [clips[at] for at in rarest_first[:DETECTION_CLIPS]]
 
 
 def detect_language(
@@ -268,7 +291,7 @@ class Windows(Examples):
     def with_languages(self, clips: Corpus) -> Corpus:
         if not self.checkpoint.tokenizer.multilingual or all(clip.language for clip in clips):
             return clips
-        language = majority_language(self.checkpoint, clips)
+        language = common_language(self.checkpoint, clips, None)
         return Corpus(clip._replace(language=clip.language or language) for clip in clips)
 
 

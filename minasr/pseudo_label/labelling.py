@@ -1,12 +1,10 @@
 """A teacher labels recordings. A short clip gets one label, and a long recording is cut into rows at its pauses."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
-from math import inf
 from statistics import fmean
 from typing import Any
 
@@ -17,13 +15,13 @@ from minasr.config import TrainConfig
 from minasr.core.text import basic
 from minasr.core.types import SAMPLE_RATE
 from minasr.core.wer import count_errors
-from minasr.data import audio
-from minasr.data.checks import identity, shared_audio
+from minasr.data import audio, leaks
+from minasr.data.checks import Digests, identity
 from minasr.data.corpus import Corpus
 from minasr.decoding.recognizer import SORTED_TOGETHER, Recognizer
 from minasr.distributed import World
 from minasr.options import DecodeOptions
-from minasr.records import Clip, Recording
+from minasr.records import Clip, Recording, Spans
 from minasr.text.repetition import is_runaway
 from minasr.training.folder import Part, RunFolder
 from minasr.utils import digest, log, plural
@@ -37,46 +35,33 @@ Row = dict[str, Any]  # `start`, `end`, `text`, `score` and perhaps `language` a
 
 
 def without_known_audio(
-    clips: Corpus, known: dict[str, Corpus], digests: dict[Any, bytes], world: World
+    clips: Corpus, known: dict[str, Corpus], digests: Digests, world: World
 ) -> tuple[Corpus, list[str]]:
     """The audio that is in no `known` corpus, and the names of the clips that had validation or test audio.
 
     A short clip or a copy is left out whole. A long recording loses only the stretches that are known.
     """
-    shared, names = set(), []
+    shared, names = dict[int, Spans](), []
     for use, corpus in known.items():
-        if found := world.on_rank_zero(partial(_overlapping, clips, corpus, digests)):
-            shared.update(found)
-            names += [] if use == "train" else [clips[index].where for index in found]
-            say = log.info if use == "train" else log.warning
-            count, first = plural(len(found), "unlabelled clip"), "; ".join(clips[index].where for index in found[:3])
-            say("Leaving out the audio of %s that --%s has too, such as %s.", count, use, first)
-    if not shared:
-        return clips, names
-
-    stretches, copied = defaultdict(list), set()
-    for clip in chain.from_iterable(known.values()):
-        stretches[clip.audio].append((clip.start, clip.end or inf))
-        copied.add(digests.get(identity(clip), b""))
+        if found := world.on_rank_zero(partial(leaks.overlaps, clips, corpus, digests)):
+            shared |= {index: shared.get(index, []) + stretches for index, stretches in found}
+            places = [clips[index].where for index, _ in found]
+            names += [] if use == "train" else places
+            count, first = plural(len(found), "unlabelled clip"), "; ".join(places[:3])
+            log.info("Leaving out the audio of %s that --%s has too, such as %s.", count, use, first)
 
     def unknown_parts(index: int, clip: Clip) -> Iterator[Clip]:
-        clip = clip._replace(seconds=float(clips.seconds[index]))
         if index not in shared:
             yield clip
-        elif clips.seconds[index] > LONGEST_WHOLE_CLIP and digests.get(identity(clip)) not in copied:
-            yield from _gaps(clip, stretches[clip.audio])
+        elif clips.seconds[index] > LONGEST_WHOLE_CLIP:
+            yield from _gaps(clip, shared[index])
 
     return Corpus(part for index, clip in enumerate(clips) for part in unknown_parts(index, clip)), names
 
 
-def _overlapping(clips: Corpus, known: Corpus, digests: dict[Any, bytes]) -> list[int]:
-    found = {identity(clip) for clip in shared_audio(known, clips, digests)}
-    return [index for index, clip in enumerate(clips) if identity(clip) in found]
-
-
-def _gaps(clip: Clip, stretches: list[tuple[float, float]]) -> Iterator[Clip]:
+def _gaps(clip: Clip, stretches: Spans) -> Iterator[Clip]:
     now, last = clip.start, clip.start + (clip.seconds or 0.0)
-    for start, end in [*sorted(stretches), (last, last)]:
+    for start, end in [*sorted(map(tuple, stretches)), (last, last)]:
         if (until := min(start, last)) - now >= SHORTEST_GAP:
             yield clip._replace(start=now, end=until, seconds=until - now)
         now = max(now, end)

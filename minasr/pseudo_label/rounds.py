@@ -19,6 +19,7 @@ from minasr import devices
 from minasr.config import TrainConfig
 from minasr.core.hf_files import ModelFiles
 from minasr.core.types import UserError
+from minasr.data.checks import Digests, is_model_labelled
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding.recognizer import Recognizer
@@ -32,10 +33,10 @@ from minasr.pseudo_label import labelling
 from minasr.records import Clip
 from minasr.scoring.evaluation import score_corpus
 from minasr.training.activation_cache import cache_frozen_layers
-from minasr.training.corpora import Checker, label_problem, read_corpora, read_test_set
+from minasr.training.corpora import Checker, label_problem, read_corpora, read_test_set, read_validation_set
 from minasr.training.folder import RunFolder, audio_checksums
 from minasr.training.initial import CPU, InitialModel
-from minasr.training.request import Request
+from minasr.training.request import Request, different_run_error
 from minasr.training.state import Report
 from minasr.training.train import held_folder, train, train_in
 from minasr.utils import digest, human_time, log, plural, quiet
@@ -55,10 +56,13 @@ def train_with_teacher(request: Request) -> Generator[Report, None, None]:
             yield from _first_round(request, folder)
 
         with quiet():  # the rounds read these corpora too, and give their warnings
-            human = _read_human_labels(request, first_best, folder.world)
+            human = _read_human_labels(request, first_best, folder)
         if not has_begun:
             _write_teachers_labels(request, human, folder)
-        facts = read_json(folder.path / LABELLING_RECORD)["facts"]
+        record = read_json(folder.path / LABELLING_RECORD)
+        if has_begun and record.get("audio") not in (None, folder.on_rank_zero(partial(_audio_key, request.config))):
+            raise different_run_error(request.config, "its --unlabelled has other recordings")
+        facts = record["facts"]
 
         with closing(train_in(folder, _second_round_request(request, human, facts, folder))) as reports:
             for report in reports:
@@ -77,7 +81,7 @@ class HumanLabels:
     train: Corpus
     valid: Corpus
     test: Corpus
-    digests: dict[Any, bytes]  # of all their audio
+    digests: Digests  # of all their audio
     first_best: Path | None  # the model that was trained on them
 
 
@@ -101,9 +105,9 @@ class Student(InitialModel):
 
 def _first_round(request: Request, folder: RunFolder) -> Iterator[Report]:
     log.info("The first round trains on the labelled clips alone.")
-    left_out: Any = dict.fromkeys(("unlabelled", "teacher", "lm", "hotwords", "trust", "test"))
+    left_out: Any = dict.fromkeys(("unlabelled", "teacher", "lm", "hotwords", "trust"))
     config = replace(request.config, **left_out, out=str(folder.path / FIRST_ROUND))
-    with closing(train(replace(request, config=config))) as reports:
+    with closing(train(replace(request, config=config, scores_test=False))) as reports:
         for report in reports:
             if report.finished:
                 log.info("It is finished already.")
@@ -123,7 +127,9 @@ def _second_round_request(request: Request, human: HumanLabels, facts: dict[str,
         config, clips = replace(config, max_steps=0, epochs=None), human.train or human.valid
     elif not by_model:
         raise UserError(f"{facts['teacher']} gave no label that can be trained on. Check that it knows the language.")
-    rows = {"train": clips, "valid": human.valid} if human.valid else {"train": clips}
+    rows = request.rows | {"train": clips}
+    if human.valid and not config.valid:  # the clips that the first round held out
+        rows.setdefault("valid", human.valid)
     return replace(request, config=config, rows=rows, initial=Student(human, by_model, facts["teacher_cer"]))
 
 
@@ -136,14 +142,20 @@ def _weights(given: list[float] | None, human: Corpus, by_model: Corpus) -> list
     return shares.round(6).clip(min=1e-6).tolist()
 
 
-def _read_human_labels(request: Request, first_best: Path | None, world: World) -> HumanLabels:
-    config, empty = request.config, Corpus(())
+def _audio_key(config: TrainConfig) -> str:
+    with quiet():
+        return digest(audio_checksums([open_corpus(config.unlabelled, "train", config.read_options(needs_text=False))]))
+
+
+def _read_human_labels(request: Request, first_best: Path | None, folder: RunFolder) -> HumanLabels:
+    config, empty, world, listing = request.config, Corpus(()), folder.world, folder.listing("unusable.jsonl")
     if first_best:
-        data = read_corpora(config, request.rows, None, world)
+        first = RunFolder(first_best.parent).stored()
+        data = read_corpora(config, request.rows, listing, world, bool(first and first["state"]["split_by_row"]))
         clips, valid, test, checker = data.train, data.valid, data.test, data.checker
     else:
-        checker, sources = Checker(config, None, world=world), request.rows.get("valid", config.valid)
-        clips, valid = empty, empty if sources is None else checker.read(sources, "valid")
+        checker, sources = Checker(config, listing, world=world), request.rows.get("valid", config.valid)
+        clips, valid = empty, empty if sources is None else read_validation_set(sources, checker)
         test = read_test_set(config, checker)
     return HumanLabels(clips, valid, test.clips if test else empty, checker.digests, first_best)
 
@@ -172,14 +184,17 @@ def _write_teachers_labels(request: Request, human: HumanLabels, folder: RunFold
     teacher = cache(partial(_load_teacher, name, request, clips, world))
     labelled = labelling.label_recordings(clips, teacher, config, teacher_key, folder)
     facts = {"teacher": name, "trust": config.trust, "seconds": float(clips.seconds.sum()), "held_out": held_out}
-    wer, cer = _score_teacher(teacher(), config, human.valid, world) if human.valid else (None, None)
+    is_scorable = human.valid and not any(map(is_model_labelled, human.valid))
+    wer, cer = _score_teacher(teacher(), config, human.valid, world) if is_scorable else (None, None)
     teacher.cache_clear()  # which frees it, so that it and its student never need memory together
 
     usable, counts = _filter_labels(labelled, config, human, cer)
     facts |= {"teacher_wer": wer, "teacher_cer": cer} | counts
     manifest = json_lines(labelling.manifest_line(clip, name) for clip in usable)
     folder.on_rank_zero(lambda: write_atomically(folder.path / MANIFEST, manifest))
-    folder.write(LABELLING_RECORD, {"key": key, "facts": facts})
+    folder.write(
+        LABELLING_RECORD, {"key": key, "audio": folder.on_rank_zero(partial(_audio_key, config)), "facts": facts}
+    )
     folder.discard_journal("Labelling")
 
 
@@ -245,8 +260,8 @@ def _teacher_problem(facts: dict[str, Any], first_validation: dict[str, Any]) ->
 
 
 def _add_to_summary(summary: dict[str, Any], facts: dict[str, Any], folder: RunFolder) -> None:
-    helped = bool(summary["best"]["step"])
-    summary["unlabelled"] = facts | {"helped": helped}
-    if not helped:
+    best = summary["best"]
+    summary["unlabelled"] = facts | {"helped": bool(best["step"]) and best.get("clear_gain", True)}
+    if not best["step"]:
         summary["likely_cause"] = _teacher_problem(facts, summary["first"]) or summary["likely_cause"]
     folder.write("summary.json", summary)

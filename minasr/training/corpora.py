@@ -1,7 +1,8 @@
 """Read the corpora, and check them into training, validation and test sets. `minasr check` uses this too."""
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
-from minasr.data.checks import Unusable, measure, shared_audio, warn_of_model_labels
+from minasr.data import leaks
+from minasr.data.checks import Digests, Unusable, is_model_labelled, measure, warn_of_model_labels
 from minasr.data.corpus import Corpus, hold_out, into_regions
 from minasr.data.formats.rows import are_rows
 from minasr.data.formats.sources import as_list, open_corpus, own_validation_split
@@ -19,6 +21,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.registry import family_named
 from minasr.options import ReadOptions
 from minasr.records import Clip
+from minasr.text.labels import count_tags, without_tags
 from minasr.utils import log, plural
 
 LOSS_CLIPS = 48  # of the validation set, for the loss that is logged beside the WER
@@ -39,17 +42,17 @@ class Data:
     checker: "Checker"
     rows_read: int
     test: "TestSet | None"
-    shared_clips: int = 0  # validation clips that are also trained on
+    shared_clips: int = 0  # training clips that were left out, since validation or the test has their audio
     label_style: str | None = None  # of the labels as they are trained on, if the model has a style of its own
+
+    @property
+    def held_out(self) -> Corpus:
+        return Corpus(chain(self.valid, self.test.clips if self.test else ()))
 
 
 class TestSet(NamedTuple):
     clips: Corpus
     skipped: int  # how many more were listed, but cannot be read
-
-
-def is_model_labelled(clip: Clip) -> bool:
-    return (clip.columns or {}).get("labelled_by") == "model"
 
 
 def label_problem(checkpoint: Checkpoint, clip: Clip, max_seconds: float | None = None) -> str | None:
@@ -72,7 +75,7 @@ class Checker:
         family = family_named(config.model)
         self.needs_text = family.needs_text
         self.crop_seconds = None if family.needs_text else config.max_seconds or family.max_seconds
-        self.unusable, self.digests = Unusable(), dict[tuple, bytes]()  # only the first rank has digests
+        self.unusable, self.digests = Unusable(), Digests()  # only the first rank has digests
         self.rows_read = self.unusable_before = 0  # of the corpus that was read last, and of those before it
 
     def read(self, sources: Any, use: str) -> Corpus:
@@ -84,7 +87,8 @@ class Checker:
         scan = cache(lambda: self._scan(sources, use).to_bytes())
         self.world.on_rank_zero(lambda: len(scan()))  # so that every rank gets its error, if it has one
         packed = self.world.broadcast_bytes(scan() if self.world.rank == 0 else b"")
-        self.rows_read, self.unusable.rows = self.world.on_rank_zero(lambda: (self.rows_read, self.unusable.rows))
+        self.rows_read, unusable = self.world.on_rank_zero(lambda: (self.rows_read, vars(self.unusable)))
+        self.unusable = Unusable(**unusable)
         return Corpus.from_bytes(packed)
 
     def _scan(self, sources: Any, use: str) -> Corpus:
@@ -117,10 +121,23 @@ class Checker:
         """Stop if too many rows of the last corpus are unusable. When `final`, also warn of fewer."""
         if self.listing and self.unusable.rows:
             self.unusable.write(self.listing)
-        lost = len(self.unusable.rows) - self.unusable_before
         total = max(self.rows_read, usable)  # cropping makes several rows of one
-        if final or lost > self.config.max_unusable * total or lost == total:
+        if final or not usable or self.unusable.share(self.unusable_before, total) > self.config.max_unusable:
             self.unusable.enforce_limit(self.unusable_before, total, self.config.max_unusable, what, self.listing)
+
+    def without_held_out(self, clips: Corpus, held_out: Corpus, name: str) -> Corpus:
+        """The clips that share no audio with `held_out`. All that is trained on passes through this."""
+        shared = self.world.on_rank_zero(lambda: [at for at, _ in leaks.overlaps(clips, held_out, self.digests)])
+        if shared and len(shared) == len(clips) and self.config.max_steps != 0:
+            raise UserError(
+                f"Every clip of {name} has audio that is held out for validation or the test, so none is left to "
+                f"train on. The first is {clips[0].where}. Give other recordings."
+            )
+        if 0 < len(shared) < len(clips):
+            count, first = plural(len(shared), "clip"), clips[shared[0]].where
+            log.info("Leaving out %s of %s whose audio is held out. The first is %s.", count, name, first)
+            return clips.select(np.delete(np.arange(len(clips)), shared))
+        return clips
 
 
 def validation_sources(config: TrainConfig) -> list[str]:
@@ -132,13 +149,18 @@ def validation_sources(config: TrainConfig) -> list[str]:
     return found
 
 
-def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None, world: World | None = None) -> Data:
-    """The clips whose audio can be used. `rows` may hold "train" and "valid" rows, in place of the config's."""
+def read_corpora(
+    config: TrainConfig, rows: dict[str, Any], listing: Path | None, world: World | None = None, by_row: bool = False
+) -> Data:
+    """The clips whose audio can be used. `rows` may hold "train" and "valid" rows, in place of the config's.
+
+    With no validation set some clips are held out: `by_row` with no regard to their audio, or to who labelled them.
+    """
     checker = Checker(config, listing, world=world)
     if listing:
         listing.unlink(missing_ok=True)  # an earlier attempt's rows may have been mended
     valid_sources = rows["valid"] if "valid" in rows else validation_sources(config) or None
-    valid = None if valid_sources is None else _read_validation_set(valid_sources, checker)
+    valid = None if valid_sources is None else read_validation_set(valid_sources, checker)
     valid_rows_read = checker.rows_read
 
     train = checker.read(rows.get("train", config.train), "train")
@@ -146,7 +168,7 @@ def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None
     train = checker.within_limits(train)
     if valid is None:
         total = plural(len(train), "clip")
-        train, valid, how = hold_out(train, config.valid_share, config.seed)
+        train, valid, how = hold_out(train, config.valid_share, config.seed) if by_row else _split(train, checker)
         log.info("With no --valid, holding out %d of %s for validation: %s.", len(valid), total, how)
 
     fingerprint = f"training: {train.fingerprint()}, validation: {valid.fingerprint()}"
@@ -159,13 +181,18 @@ def read_corpora(config: TrainConfig, rows: dict[str, Any], listing: Path | None
     loss_clips = valid.sample(LOSS_CLIPS) if checker.needs_text else valid
     test = read_test_set(config, checker)  # now, since a wrong path should not wait until the run's end to be noticed
     rows_read = valid_rows_read + checker.rows_read
-    data = Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, rows_read, test)
-    if noises is not None:
-        warn_of_leaks("--noise", noises, data, checker.digests)
-    return data
+    return Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, rows_read, test)
 
 
-def _read_validation_set(sources: Any, checker: Checker) -> Corpus:
+def _split(corpus: Corpus, checker: Checker) -> tuple[Corpus, Corpus, str]:
+    """Hold out people's labels, if there are any, and keep each clip with its copies."""
+    by_people = np.array([not is_model_labelled(clip) for clip in corpus])
+    firsts = checker.world.on_rank_zero(lambda: leaks.first_of_each_group(corpus, checker.digests))
+    eligible = by_people if by_people.any() else None
+    return hold_out(corpus, checker.config.valid_share, checker.config.seed, eligible, firsts)
+
+
+def read_validation_set(sources: Any, checker: Checker) -> Corpus:
     valid = checker.read(sources, "valid")
     checker.enforce_limit("validation", len(valid))
     warn_of_model_labels(valid)
@@ -176,18 +203,25 @@ def _read_validation_set(sources: Any, checker: Checker) -> Corpus:
     return valid
 
 
-def warn_of_leaks(name: str, clips: Corpus, data: Data, digests: dict[Any, bytes]) -> int:
-    """Warn if audio that is trained on is also scored. Returns how many of the validation clips it holds."""
-    counts = []
-    for use, held_out in (("validation", data.valid), *([("test", data.test.clips)] if data.test else [])):
-        shared = shared_audio(clips, held_out, digests)
-        counts.append(len(shared))
-        if shared:
-            log.warning(
-                "%s holds %d of the %s, so the scores will look better than they are. The first is %s.",
-                *(name, len(shared), plural(len(held_out), f"{use} clip"), shared[0].where),
-            )
-    return counts[0]
+def for_training(data: Data) -> Data:
+    """The data with no held-out audio in what is trained on, and no tags in its labels. The fingerprint stays."""
+    train, noises = data.checker.without_held_out(data.train, data.held_out, "--train"), data.noises
+    shared = len(data.train) - len(train)
+    if noises is not None:
+        noises = data.checker.without_held_out(noises, data.held_out, "--noise")
+        shared += len(data.noises or ()) - len(noises)
+    train, loss_clips = untagged(train), untagged(data.loss_clips, quietly=True)
+    return replace(
+        data, train=train, vocabulary_source=train, loss_clips=loss_clips, noises=noises, shared_clips=shared
+    )
+
+
+def untagged(corpus: Corpus, quietly: bool = False) -> Corpus:
+    if not (tags := sum(count_tags(clip.text) for clip in corpus)):
+        return corpus
+    if not quietly:
+        log.info("Leaving %s, such as [noise] or <unk>, out of the labels.", plural(tags, "tag"))
+    return Corpus(clip._replace(text=without_tags(clip.text)) for clip in corpus)
 
 
 def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
@@ -199,11 +233,9 @@ def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
         raise UserError("No training row has a transcript. Check the text column.")
     if config.weights:
         _check_each_corpus_has_rows(config, train)
-    count_shared = partial(warn_of_leaks, "The training set", train, data, checker.digests)
-    shared = 0 if config.max_steps == 0 else checker.world.on_rank_zero(count_shared)
     # Validation decodes every clip, but only those with a usable label have a loss.
     has_loss = np.array([not label_problem(checkpoint, clip, config.max_seconds) for clip in data.loss_clips])
-    return replace(data, train=train, loss_clips=data.loss_clips.select(has_loss), shared_clips=shared)
+    return replace(data, train=train, loss_clips=data.loss_clips.select(has_loss))
 
 
 def _check_each_corpus_has_rows(config: TrainConfig, train: Corpus) -> None:
@@ -215,7 +247,7 @@ def _check_each_corpus_has_rows(config: TrainConfig, train: Corpus) -> None:
             )
 
 
-def _read_noises(config: TrainConfig, digests: dict[Any, bytes]) -> Corpus:
+def _read_noises(config: TrainConfig, digests: Digests) -> Corpus:
     noises, unusable = open_corpus(config.noise, "train", ReadOptions(needs_text=False)), Unusable()
     problems, own_digests = measure(noises, "brief", needs_sound=True)
     digests |= own_digests

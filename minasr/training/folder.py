@@ -27,9 +27,11 @@ from minasr.files import (
 )
 from minasr.records import Clip
 from minasr.training.state import RunState
-from minasr.utils import human_time, log, progress_bar
+from minasr.utils import digest, human_time, log, progress_bar
 
 STATE, TENSORS, RECORDINGS = "training_state.json", "training_state.pt", "recordings.json"
+PRIVATE = "resume"  # the folder for the parts of last/'s record that hold the user's paths and transcripts
+PRIVATE_STATE = ("history", "examples", "last_examples")
 MOST_CHECKSUMS = 50_000  # in a corpus with more rows than this, only the files' sizes are compared
 
 
@@ -87,6 +89,9 @@ class RunFolder:
                     )
             return None
         stored = read_json(self.last / STATE)
+        if "private" in stored:
+            private = read_json(self.path / PRIVATE / Path(str(stored["private"])).name)
+            stored |= private | {"state": stored.get("state", {}) | private.get("state", {})}
         if not {"settings", "given", "corpus", "state"} <= stored.keys():
             raise UserError(f"{self.last / STATE} is damaged. Restore it, or use --init {self.last} with a new --out.")
         stored = migrate.training_state(stored, self.last / STATE)
@@ -123,11 +128,23 @@ class RunFolder:
         return self.on_rank_zero(finish)
 
     def save(self, state: RunState, record: dict[str, Any], write_model: Callable[[Path], None]) -> None:
+        """People share last/, so it only names the file with their paths and text. That file is written first."""
+        public = asdict(state)
+        private = record | {"state": {name: public.pop(name) for name in PRIVATE_STATE}}
+        path = self.path / PRIVATE / f"{digest(private)}.json"
+
         def fill(folder: Path) -> None:
             write_model(folder)
-            write_json(folder / STATE, {"format": FORMAT_VERSION, **record, "state": asdict(state)})
+            write_json(folder / STATE, {"format": FORMAT_VERSION, "private": path.name, "state": public})
 
-        self.on_rank_zero(lambda: replace_folder(self.last, fill))
+        def write() -> None:
+            path.parent.mkdir(exist_ok=True)
+            write_json(path, private)
+            replace_folder(self.last, fill)
+            for outdated in set(path.parent.glob("*.json")) - {path}:
+                outdated.unlink()
+
+        self.on_rank_zero(write)
         self.on_rank_zero(lambda: self._update_from_last(state, record["settings"]["keep"]))
 
     def _update_from_last(self, state: RunState, keep: int) -> None:

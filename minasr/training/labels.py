@@ -12,6 +12,7 @@ import numpy as np
 from minasr import devices
 from minasr.config import TrainConfig
 from minasr.data import audio
+from minasr.data.checks import is_model_labelled
 from minasr.data.corpus import Corpus
 from minasr.decoding.recognizer import Recognizer
 from minasr.files import FORMAT_VERSION, json_lines, read_json_lines, write_atomically
@@ -21,7 +22,7 @@ from minasr.options import DecodeOptions
 from minasr.records import Clip, Recording
 from minasr.text.labels import foreign_style, looks_english, restyle, restyle_together, style_of
 from minasr.training.activation_cache import CachedLayers
-from minasr.training.corpora import Data, is_model_labelled
+from minasr.training.corpora import Data
 from minasr.training.folder import Part, RunFolder
 from minasr.utils import digest, human_time, log
 
@@ -115,7 +116,7 @@ def _from_transcripts(
             for window in some
         ]
         labelled: list[tuple[int, str]] = []
-        for number, transcript in asr.decode(recordings, DecodeOptions(), None):
+        for number, transcript in asr.decode(recordings, DecodeOptions(guards=False), None):
             texts = [clips[index].text for index in some[number]]
             new = restyle_together(texts, transcript.text) if config.packing else [restyle(texts[0], transcript.text)]
             labelled += zip(some[number], new, strict=True)

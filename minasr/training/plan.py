@@ -21,7 +21,7 @@ from minasr.scoring.evaluation import score_corpus
 from minasr.training.batches import Batching, make_sampler, training_clips
 from minasr.training.corpora import Data
 from minasr.training.state import RunState
-from minasr.training.validation import Validation
+from minasr.training.validation import Validation, normalizer_for
 from minasr.training.weights import Hardware, Tuning
 from minasr.utils import log, plural, warn_no_effect
 
@@ -69,7 +69,7 @@ def with_defaults(config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint, d
     defaults: dict[str, Any] = asdict(recipe) | {"init": family.default_init, "in_order": is_in_shards(data.train)}
     del defaults["epochs"], defaults["min_steps"]
     if family.needs_text:
-        usual = family.default_normalizer(checkpoint, [clip.language for clip in data.valid])
+        usual = normalizer_for(checkpoint, data.valid, config.task)
         defaults["normalizer"] = "basic" if checkpoint.meta.orthography else usual
 
     settings = asdict(config) | {name: value for name, value in defaults.items() if getattr(config, name) is None}
@@ -144,7 +144,7 @@ def starting_error_rate(config: TrainConfig, checkpoint: Checkpoint, train: Corp
     """The capped WER, or CER for a script without spaces, on a few training clips."""
     clips = Corpus(clip for clip in train.sample(2000) if clip.text).sample(PROBE_CLIPS)
     asr, options = Recognizer(checkpoint, world.device, fast=config.fast), DecodeOptions(language=config.language)
-    normalizer = checkpoint.family.default_normalizer(checkpoint, [clip.language for clip in clips])
+    normalizer = normalizer_for(checkpoint, clips, config.task)
     result = score_corpus(asr, clips, options, normalizer, 1.0, world, warn=False)
     rate = getattr(result, f"capped_{result.main_metric}")
     metric, count = result.main_metric.upper(), plural(len(clips), "training clip")
@@ -168,7 +168,7 @@ def _warn_of_ignored_settings(config: TrainConfig, checkpoint: Checkpoint, world
     has_spec_augment = family.needs_text and hasattr(model_config, "apply_spec_augment")
     has_masks = any(getattr(model_config, f"mask_{axis}_prob", 0) for axis in ("time", "feature"))
     for name, is_ignored, why in (
-        ("language", config.language and not checkpoint.takes_language, "on this model"),
+        ("language", config.language not in (None, "en") and not checkpoint.takes_language, "on this model"),
         ("no_restyle", not config.restyle and not checkpoint.has_own_style, "on this model"),
         ("normalizer", config.normalizer and not family.needs_text, "on this model"),
         ("keep_layers", config.keep_layers and "keep_layers" not in family.options, "on this model"),

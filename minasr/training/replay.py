@@ -7,7 +7,7 @@ Li and Hoiem, 2016, "Learning without Forgetting". A held-out part of that speec
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from minasr.core.masking import valid_mask
 from minasr.core.types import Batch, Output, UserError
-from minasr.data.checks import Unusable, shared_audio
+from minasr.data.checks import Unusable
 from minasr.data.corpus import Corpus, hold_out
 from minasr.data.loader import Step
 from minasr.data.sampler import Position
@@ -24,7 +24,7 @@ from minasr.fast.inference import for_inference
 from minasr.models.checkpoint import Checkpoint
 from minasr.text.labels import restyle
 from minasr.training.batches import Batching, make_loader, make_sampler
-from minasr.training.corpora import Checker, Data, label_problem, warn_of_leaks
+from minasr.training.corpora import Checker, Data, label_problem, untagged
 from minasr.training.folder import RunFolder
 from minasr.training.initial import InitialModel
 from minasr.training.parallel import ReplayBatch
@@ -90,7 +90,11 @@ def open_replay(plan: Plan, initial: InitialModel, data: Data, folder: RunFolder
     checker = Checker(replace(config, keep_empty=False), folder.listing("unusable-retain.jsonl"), world=folder.world)
     clips = checker.read(config.retain, "train")
     checker.enforce_limit("--retain", len(clips))
-    replayed, scored, _ = hold_out(teacher.family.examples(teacher).with_languages(clips), None, config.seed)
+    general, scored, _ = hold_out(teacher.family.examples(teacher).with_languages(clips), None, config.seed)
+    scored = scored.sample(SCORED_CLIPS)
+    data.checker.digests |= checker.digests
+    replayed = untagged(data.checker.without_held_out(general, Corpus(chain(data.held_out, scored)), "--retain"))
+    data.shared_clips += len(general) - len(replayed)
     if teacher.has_own_style:  # both models read the same label, so it need only be near their style
         replayed = Corpus(clip._replace(text=restyle(clip.text, "")) for clip in replayed)
 
@@ -99,10 +103,6 @@ def open_replay(plan: Plan, initial: InitialModel, data: Data, folder: RunFolder
     usable = Corpus(clip for clip in replayed if not label_problem(teacher, clip, longest))
     if not len(usable):
         raise UserError(f"--retain has no clip of up to {longest:g} s that this model can learn. Give another corpus.")
-    if shared := shared_audio(usable, data.valid, {}):
-        raise UserError(f"--retain holds validation audio, such as {shared[0].where}. Give other speech.")
-    warn_of_leaks("--retain", usable, data, data.checker.digests | checker.digests)
-    scored = scored.sample(SCORED_CLIPS)
     log.info(
         "Of --retain, %s are replayed and %s held out for scoring. %d more are too long or do not fit the model.",
         *(plural(len(usable), "clip"), len(scored), len(replayed) - len(usable)),

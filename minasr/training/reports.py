@@ -14,14 +14,16 @@ import numpy as np
 
 from minasr import devices
 from minasr.core.batching import Groups, fill_batches
+from minasr.core.hf_files import META
 from minasr.core.types import UserError, cause_of
+from minasr.data.checks import is_model_labelled
 from minasr.data.corpus import Corpus
 from minasr.data.sampler import Position
 from minasr.decoding.recognizer import Recognizer
 from minasr.fast.training import has_bf16_layers, has_int8
 from minasr.files import read_json, read_json_lines, write_atomically
+from minasr.models.loading import is_hub_name
 from minasr.training import memory, validation
-from minasr.training.corpora import is_model_labelled
 from minasr.training.folder import audio_checksums
 from minasr.training.state import Report, RunState
 from minasr.training.trainer import Trainer
@@ -39,9 +41,14 @@ def start_metrics(trainer: Trainer) -> dict[str, Any]:
     # At its peak the folder holds best/, the kept models, and two of last/ while one replaces the other.
     weights, trained = memory.bytes_of(model)
     last = weights + (4 if plan.tuning.start_share else 2) * trained
-    disk_bytes, free = (1 + plan.schedule.keep) * weights + 2 * last, shutil.disk_usage(trainer.folder.path).free
-    if not trainer.stored and free < disk_bytes:
-        log.warning("The run needs up to %.0f MB of disk, and only %.0f MB are free.", disk_bytes / 1e6, free / 1e6)
+    disk_bytes = (1 + plan.schedule.keep) * weights + 2 * last
+    free = trainer.world.on_rank_zero(lambda: shutil.disk_usage(trainer.folder.path).free)
+    # A run that was stopped before step 1 has its first checkpoints on the disk already.
+    if free < disk_bytes and not trainer.folder.last.exists():
+        raise UserError(
+            f"The run needs up to {disk_bytes / 1e6:,.0f} MB of disk, and only {free / 1e6:,.0f} MB are free. "
+            "Make room, or choose an --out on another disk."
+        )
 
     frozen_precision = "int8" if has_int8(trainer.model) else None
     return {
@@ -143,7 +150,7 @@ def model_card(trainer: Trainer) -> str:
     header = {"library_name": "transformers", "tags": ["minasr"]}
     if checkpoint.family.needs_text:
         header["pipeline_tag"] = "automatic-speech-recognition"
-    if _is_hub_name(config.init):
+    if is_hub_name(config.init or ""):
         header["base_model"] = config.init or ""
     if re.fullmatch("[a-z]{2,3}", config.language or ""):
         header["language"] = config.language or ""
@@ -167,20 +174,20 @@ def model_card(trainer: Trainer) -> str:
         paragraphs.append(f"Of the training clips, {len(teachers):,} are model-labelled, by {names}.")
     if trainer.state.metric == "agreement":
         paragraphs.append("Validation clips are model-labelled: `agreement` is with that model, and is no WER.")
-    if data.shared_clips:
-        paragraphs.append(
-            f"The training set held {data.shared_clips} of those clips, so the figures flatter the model."
-        )
-    paragraphs += checkpoint.family.model_card_notes(checkpoint, config, bool(best["step"]))
+    if best.get("clear_gain") is False:
+        paragraphs.append("The difference from the start is within the noise of so few clips, so no gain is claimed.")
+    meta = read_json(trainer.folder.best / META)
+    if meta.get("timestamps"):
+        paragraphs.append("It keeps Whisper's timestamps, which long-form decoding in other runtimes depends on.")
+    elif "timestamps" in meta:
+        paragraphs.append("It was trained without timestamps, so cut long recordings at pauses before decoding them.")
+    if meta.get("padding") is False:
+        paragraphs.append("It was trained without Whisper's 30 s padding, which other runtimes still add.")
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _is_hub_name(name: str | None) -> bool:
-    return bool(name and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists())
-
-
 def _public_name(model: str | None) -> str:
-    return str(model) if _is_hub_name(model) else "a local checkpoint"
+    return str(model) if is_hub_name(model or "") else "a local checkpoint"
 
 
 def summarise(trainer: Trainer) -> dict[str, Any]:
@@ -207,8 +214,7 @@ def summarise(trainer: Trainer) -> dict[str, Any]:
     if data.test:
         summary["test"] = _before_and_after(trainer, "test", *data.test, trainer.plan.validation.normalizer)
     if replay:
-        languages = [clip.language for clip in replay.scored]
-        normalizer = replay.teacher.family.default_normalizer(replay.teacher, languages)
+        normalizer = validation.normalizer_for(replay.teacher, replay.scored, trainer.plan.settings.task)
         summary["retain"] = _before_and_after(trainer, "retain", replay.scored, 0, normalizer)
     trainer.folder.write("summary.json", summary)
     return summary
@@ -238,7 +244,8 @@ def _before_and_after(
     def score(saved_in: Path | None) -> dict[str, Any]:
         checkpoint = trainer.initial.load_copy(config, trainer.data.vocabulary_source, saved_in)
         asr = Recognizer(checkpoint, world.device, fast=config.fast, in_place=True)
-        return validation.decode(asr, corpus, replace(trainer.plan.validation, normalizer=normalizer), world).as_dict()
+        result = validation.decode(asr, corpus, replace(trainer.plan.validation, normalizer=normalizer), world)
+        return validation.scores(result, "agreement") if any(map(is_model_labelled, corpus)) else result.as_dict()
 
     best = score(folder.best)
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from minasr.config import CORPORA, FIELDS, PATH_LISTS, TrainConfig
 from minasr.core.types import UserError
+from minasr.data import leaks
 from minasr.data.formats.sources import as_list
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.frozen import ActivationCache
@@ -28,6 +29,7 @@ class Request:
     initial: InitialModel
     loss: Loss | None  # in place of the model's own
     activations: ActivationCache  # for the output of frozen layers
+    scores_test: bool = True  # a first round and a search's trials only keep its audio out of training
 
 
 def make_request(
@@ -128,10 +130,14 @@ def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
     if "epochs" in asked or "max_steps" in asked:  # either limit replaces both
         asked |= {"epochs": config.epochs, "max_steps": config.max_steps}
 
+    for name, default in (("init", family_named(config.model).default_init), ("teacher", None)):
+        if name not in asked and stored["given"].get(name) not in (None, default):
+            asked[name] = default  # leaving it off asks for the default
+
     changes, allowed, refused = {}, [], []
     for name, value in asked.items():
         description = f"{flag(name)} {settings.get(name)} -> {value}"
-        if name in (*PATH_LISTS, "out"):  # folders may move, so corpora are compared by their rows, later
+        if name in (*PATH_LISTS, "out") and name != "unlabelled":  # folders may move; their rows are compared later
             changes[name] = value
         elif value == settings.get(name, FIELDS[name].default):
             continue
@@ -141,7 +147,7 @@ def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
         elif value != stored["given"].get(name):  # "English" is stored as "en", and is no change
             refused.append(description)
     if refused:
-        raise _different_run_error(config, "; ".join(refused))
+        raise different_run_error(config, "; ".join(refused))
     if allowed:
         log.info("Continuing the run with %s.", "; ".join(allowed))
     return TrainConfig(**settings | changes)
@@ -150,12 +156,15 @@ def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
 def check_same_corpus(config: TrainConfig, data: Data, stored: dict[str, Any], folder: RunFolder) -> None:
     if changed := folder.changed_audio([data.train, data.valid]):
         recordings = plural(len(changed), "recording")
-        raise _different_run_error(config, f"its corpus has lost or changed {recordings}: {', '.join(changed[:8])}")
+        raise different_run_error(config, f"its corpus has lost or changed {recordings}: {', '.join(changed[:8])}")
     if data.fingerprint != stored["corpus"]:
-        raise _different_run_error(config, f"its corpus was ({stored['corpus']}) and is now ({data.fingerprint})")
+        raise different_run_error(config, f"its corpus was ({stored['corpus']}) and is now ({data.fingerprint})")
+    if (test := data.test) and (known := folder.on_rank_zero(lambda: leaks.trained_on(folder.path, test.clips))):
+        count, first = plural(len(known), "clip"), test.clips[known[0]].where
+        raise UserError(f"This run has trained on {count} of --test, such as {first}. Give other recordings.")
 
 
-def _different_run_error(config: TrainConfig, difference: str) -> UserError:
+def different_run_error(config: TrainConfig, difference: str) -> UserError:
     new_out = next(name for number in count(2) if not Path(name := f"{config.out}-{number}").exists())
     meant = replace(config, init=str(Path(config.out or "", "best")), out=new_out, size=None, vocab_size=None)
     return UserError(

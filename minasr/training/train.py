@@ -2,19 +2,21 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 from minasr import devices
 from minasr.config import TrainConfig
+from minasr.data import leaks
 from minasr.distributed import join_world
 from minasr.files import claimed
 from minasr.training import memory, reports
 from minasr.training.activation_cache import cache_frozen_layers
-from minasr.training.corpora import read_corpora, usable_by
+from minasr.training.corpora import for_training, read_corpora, usable_by
 from minasr.training.folder import RunFolder
 from minasr.training.labels import restyled
 from minasr.training.plan import resolve, starting_error_rate, with_defaults
@@ -38,6 +40,8 @@ def train_in(folder: RunFolder, request: Request) -> Generator[Report, None, Non
     # See that the heaviest batch fits in memory, and what the run will cost.
     if not trainer.is_finished:
         memory.split_batches_to_fit(trainer)
+        clips = chain(trainer.data.train, trainer.replay.replayed if trainer.replay else ())
+        folder.on_rank_zero(lambda: leaks.record_trained_on(folder.path, clips, trainer.data.checker.digests))
     if not trainer.is_finished or not trainer.state.step:
         folder.write("settings.json", asdict(trainer.plan.settings))
     start = trainer.report("start", reports.start_metrics(trainer))
@@ -55,16 +59,21 @@ def set_up(folder: RunFolder, request: Request) -> Trainer:
     stored = folder.recover()  # last/training_state.json, or None for a new run
     config = resumed_settings(request, stored) if stored else request.config
 
-    # 1. Read the corpora, and leave out the rows whose audio cannot be used.
-    data = read_corpora(config, request.rows, folder.listing("unusable.jsonl"), world)
+    # 1. Read the corpora, and leave out the rows whose audio cannot be used or is held out.
+    by_row = bool(stored and stored["state"]["split_by_row"])
+    data = read_corpora(config, request.rows, folder.listing("unusable.jsonl"), world, by_row)
+    if stored:
+        check_same_corpus(config, data, stored, folder)
+    else:
+        folder.record_audio([data.train, data.valid])
+    data = for_training(data) if request.scores_test else replace(for_training(data), test=None)
 
     # 2. Load the model, and leave out the rows whose labels it cannot learn.
     if stored:
-        check_same_corpus(config, data, stored, folder)
         checkpoint = request.initial.resume(folder.last, config, data.train)
     else:
-        folder.record_audio([data.train, data.valid])
         checkpoint = request.initial.load(config, data.train, world.device)
+        checkpoint.family.check(checkpoint, data.train, data.valid, config)
     checkpoint.model.to(world.device)
     data = usable_by(checkpoint, data, config)
 

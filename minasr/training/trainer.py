@@ -265,7 +265,7 @@ class Trainer:
         allowed = self.plan.validation.max_unusable
         unusable.rows += rows
         self.folder.on_rank_zero(lambda: unusable.write(listing))
-        if len(unusable.rows) > allowed * self.data.rows_read:
+        if unusable.share(0, self.data.rows_read) > allowed:
             self.save()
             unusable.enforce_limit(0, self.data.rows_read, allowed, "listed", listing)
 

@@ -13,6 +13,7 @@ from torch import nn
 from minasr.config import TrainConfig
 from minasr.core.loop import autocast
 from minasr.core.types import Batch
+from minasr.data.checks import is_model_labelled
 from minasr.data.corpus import Corpus
 from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
@@ -21,8 +22,8 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
 from minasr.scoring.error_rates import Evaluation, capped_count, totalled
 from minasr.scoring.evaluation import score_corpus
-from minasr.text.normalizers import written_without_spaces
-from minasr.training.corpora import Data, is_model_labelled
+from minasr.text.normalizers import default_normalizer, written_without_spaces
+from minasr.training.corpora import Data
 from minasr.training.state import RunState
 from minasr.utils import log
 
@@ -51,6 +52,14 @@ def default_metric(data: Data, config: TrainConfig) -> str:
         return "agreement"
     texts = "".join(clip.text for clip in data.valid.sample(200))
     return config.metric or ("cer" if written_without_spaces(texts) else "wer")
+
+
+def normalizer_for(checkpoint: Checkpoint, clips: Corpus, task: str | None = None) -> str:
+    """By the references' language. Where a row names none, that is the run's."""
+    if task == "translate":
+        return "whisper-english"
+    named = [clip._replace(language=clip.language or checkpoint.meta.label_language) for clip in clips.sample(2000)]
+    return default_normalizer(named, written=checkpoint.has_own_style)
 
 
 def decode(
@@ -91,7 +100,7 @@ def record(
     """Add a line of metrics.jsonl to the run's history, and return it. Pre-training has no `result`."""
     line: dict[str, Any] = {"format": FORMAT_VERSION, "step": state.step, "epoch": state.epoch, "metric": state.metric}
     if result:
-        line |= _scores(result, state.metric)
+        line |= scores(result, state.metric)
         if len({row.clip.corpus for row in result.rows}) > 1:
             line["corpora"] = _by_corpus(result, data.valid_names)
     line |= losses | {"train_loss": state.loss_sum / state.loss_count if state.loss_count else None}
@@ -99,17 +108,16 @@ def record(
     if state.step and (fault := checkpoint.family.fault(checkpoint, line)):
         line["fault"] = fault
 
-    # With no --metric, checkpoints are also compared clip by clip.
-    errors = None
-    if result and state.metric != "agreement" and not plan.metric:
-        errors = [[capped_count(row.words), capped_count(row.characters)] for row in result.rows]
-    state.add(line, errors)
+    rows = result.rows if result else []
+    errors = [[capped_count(row.words), capped_count(row.characters)] for row in rows]
+    loops = [at for at, row in enumerate(rows) if row.looped]
+    state.add(line, errors, loops, outright=state.metric == "agreement" or bool(plan.metric))
     if result:
         _keep_examples(state, result)
     return line
 
 
-def _scores(result: Evaluation, metric: str) -> dict[str, Any]:
+def scores(result: Evaluation, metric: str) -> dict[str, Any]:
     if metric == "agreement":
         rate = getattr(result, f"capped_{result.main_metric}")
         return {"agreement": 1 - rate, "normalizer": result.normalizer, "utterances": result.utterances}
@@ -118,13 +126,13 @@ def _scores(result: Evaluation, metric: str) -> dict[str, Any]:
 
 def _by_corpus(result: Evaluation, names: list[str]) -> list[dict[str, Any]]:
     """Each validation corpus's own scores. With no --valid, they are the held-out parts of the training corpora."""
-    scores = []
+    found = []
     for number, name in enumerate(names):
         rows = [row for row in result.rows if row.clip.corpus == number]
         if any(row.words.length for row in rows):
             metric = "agreement" if any(is_model_labelled(row.clip) for row in rows) else "wer"
-            scores.append({"corpus": name} | _scores(totalled(rows, result.normalizer), metric))
-    return scores
+            found.append({"corpus": name} | scores(totalled(rows, result.normalizer), metric))
+    return found
 
 
 def _keep_examples(state: RunState, result: Evaluation) -> None:

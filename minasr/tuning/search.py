@@ -11,12 +11,13 @@ from typing import Any
 from minasr import migrate
 from minasr.config import CORPORA, TrainConfig, kind_of, known_setting
 from minasr.core.types import UserError
+from minasr.data.leaks import TRAINED_ON
 from minasr.distributed import World
 from minasr.files import FORMAT_VERSION, finish_swap, read_json, write_json, writing_to
 from minasr.models.loading import starting_checkpoint
 from minasr.models.registry import family_named
 from minasr.options import flag
-from minasr.training.corpora import read_corpora, usable_by
+from minasr.training.corpora import for_training, read_corpora, usable_by
 from minasr.training.folder import copy_model
 from minasr.training.plan import starting_error_rate, with_defaults
 from minasr.training.request import make_request
@@ -112,7 +113,7 @@ class Search:
 
     def trial_settings(self, trial: Trial) -> dict[str, Any]:
         """Plain data with absolute paths, so that it can go to any process or machine."""
-        return asdict(replace(self.config, test=None, keep=0, out=str(self.trial_folder(trial.number)))) | trial.params
+        return asdict(replace(self.config, keep=0, out=str(self.trial_folder(trial.number)))) | trial.params
 
     def record(self, trial: Trial) -> None:
         """Keep a finished trial's model if it is the best so far, and free the rest of its disk."""
@@ -120,6 +121,7 @@ class Search:
         with writing_to(self.path):
             if best_of(sorted([*self.trials(), trial], key=lambda each: each.number)) is trial:
                 copy_model(folder / "best", self.path / "best")
+                shutil.copyfile(folder / TRAINED_ON, self.path / TRAINED_ON)
             folder.parent.mkdir(exist_ok=True)
             write_json(folder.with_suffix(".json"), {"format": FORMAT_VERSION, **asdict(trial)})
             for model in [*folder.glob("best*"), *folder.glob("last*")]:
@@ -129,8 +131,9 @@ class Search:
 
 
 def _default_lr(config: TrainConfig, listing: Path) -> float:
-    data = read_corpora(config, {}, listing)
+    data = for_training(read_corpora(config, {}, listing))
     checkpoint = starting_checkpoint(config, data.train)
+    checkpoint.family.check(checkpoint, data.train, data.valid, config)
     data = usable_by(checkpoint, data, config)
     error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, World()))
     recipe = checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
@@ -141,7 +144,7 @@ def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, flo
     """Train, keeping `trial` up to date, and yield (rung, capped value) at each validation. Closing it prunes."""
     beat_the_start = False
     try:
-        with closing(train(make_request(TrainConfig(**settings)))) as reports:
+        with closing(train(replace(make_request(TrainConfig(**settings)), scores_test=False))) as reports:
             for report in reports:
                 if report.kind != "validation":
                     continue

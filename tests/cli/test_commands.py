@@ -140,19 +140,20 @@ def test_check_lists_every_kind_of_unusable_row(quick, cli, tmp_path):
     bad = [{"audio": f"{name}.wav", "text": "do"} for name in ("gone", "broken", "silent", "long")]
     bad += [good[0] | {"text": ""}, good[0] | {"text": "do " * 50}]
     corpus = write_jsonl(tmp_path / "c.jsonl", [*bad, *good, good[1] | {"text": "dö"}])
-    status, out, err = cli("check", "--init", quick["init"], corpus, "--valid", quick["train"])
-    assert status == 2 and "6 of 31" in err and "--max-unusable 0.2" in err and "Adding 1 character to" in err
-    assert "hours" in out and "####" in out and "the training set holds 24 validation clips" in out
+    valid = write_jsonl(tmp_path / "v.jsonl", good[6:9])
+    status, out, err = cli("check", "--init", quick["init"], corpus, "--valid", valid)
+    assert status == 2 and "6 of 31" in err and "--max-unusable 0.8" in err and "Adding 1 character to" in err
+    assert "hours" in out and "####" in out and "leaves out 3 clips" in out and "22 clips can be used" in out
     reasons = {row["line"]: row["reason"] for row in read_jsonl("unusable.jsonl")}
     assert all(
         word in reasons[line]
         for line, word in enumerate(["no such", "decoded", "silent", "limit is 60", "no transcript", "frames"], 1)
     )
 
-    settings = quick | {"train": corpus, "valid": quick["train"], "max_steps": 1}
+    settings = quick | {"train": corpus, "valid": valid, "max_steps": 1}
     assert cli("train", *flags_of(**settings))[0] == 2
-    status, out, _ = cli("train", *flags_of(**settings, max_unusable=0.2))
-    assert status == 0 and "left out 6 clips" in out and "the training set held" in out
+    status, out, _ = cli("train", *flags_of(**settings, max_unusable=0.9))
+    assert status == 0 and "left out 6 clips" in out and "left out 3 training clips" in out
 
 
 def test_with_no_valid_a_part_is_held_out_and_it_is_said(quick, cli):

@@ -93,9 +93,9 @@ def test_long_labels_and_long_clips_are_named_and_never_cut(folders, tones, tmp_
     reports = run_training(
         **settings,
         train=train,
-        valid=write_jsonl(tmp_path / "v.jsonl", [{"audio": "short.wav", "text": "a"}]),
+        valid=write_jsonl(tmp_path / "v.jsonl", [{"audio": str(tones["valid"].with_name("valid0.wav")), "text": "a"}]),
         out="run",
-        max_unusable=0.7,
+        max_unusable=0.98,
     )
     assert reports[0].metrics["train_clips"] == 1 and reports[2].loss > 0
     named = read_jsonl("run/unusable.jsonl")

@@ -121,6 +121,29 @@ def test_a_model_that_cannot_be_used_is_refused_before_its_weights_are_fetched(f
         minasr.load("someone/something")
 
 
+def test_a_mistyped_path_is_not_sent_to_the_hub(monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: pytest.fail("the hub was asked"))
+    Path("runs").mkdir()
+    with pytest.raises(UserError, match="runs/my-secret-project does not exist"):
+        minasr.load("runs/my-secret-project")
+
+
+@pytest.mark.parametrize(("status", "failing"), [(429, "config.json"), (503, "minasr.json")])
+def test_a_busy_hub_is_an_error_and_not_a_missing_file(folders, monkeypatch, status, failing):
+    def download(name, file, **_):
+        if file == failing:  # as the hub's client reports it
+            cause = OSError()
+            cause.response = SimpleNamespace(status_code=status)
+            raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache") from cause
+        if not (folders["group"] / file).exists():
+            raise NotOnHub
+        return folders["group"] / file
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(UserError, match=f"HTTP error {status}"):
+        minasr.load("someone/something")
+
+
 def test_weights_that_are_not_contiguous_train_the_same(quick):
     folder = copy_of(quick["init"])
     weights = load_file(folder / "model.safetensors")

@@ -10,7 +10,7 @@ from minasr.core.types import UserError
 from minasr.models.registry import BUILT_IN, families
 
 from families import EVERY_FAMILY
-from helpers import ROOT, copy_of, run_training
+from helpers import ROOT, copy_of, edit_json, run_training
 
 PLUGIN = ROOT / "examples" / "own_encoder.py"
 
@@ -42,6 +42,9 @@ def test_a_folder_with_only_a_config_starts_from_random_weights_and_says_so(fold
     for path in folder.iterdir():
         if path.suffix == ".safetensors" or (name != "whisper" and path.name != "config.json"):
             path.unlink()
+    with pytest.raises(UserError, match="has no model.safetensors"):  # its config was saved with weights
+        minasr.load_checkpoint(folder)
+    edit_json(folder / "config.json", architectures=None)
     assert run_training(**quick | {"init": folder, "max_steps": 1}, restyle=False)[-1].step == 1
     assert "starts from random weights" in caplog.text and minasr.load(quick["out"] / "last")
     with pytest.raises(UserError, match="has no model.safetensors"):

@@ -17,7 +17,7 @@ from minasr.pseudo_label import labelling
 from minasr.pseudo_label.labelling import without_known_audio
 from minasr.records import Clip
 
-from helpers import flags_of, noise, read_jsonl, run_training, same_weights, sung, tone_corpus
+from helpers import flags_of, noise, read_jsonl, run_training, same_weights, sung, tone_corpus, write_jsonl
 
 SUNG = " ".join(["do re mi fa"] * 4)
 
@@ -68,6 +68,27 @@ def test_validation_audio_is_left_out_and_named(taught, caplog):
     assert len(labels_of(taught)) == 10 and "copy.wav" in caplog.text
 
 
+def test_the_first_round_trains_on_no_test_clip(taught, tones):
+    test = write_jsonl(Path("test.jsonl"), [{"audio": str(tones["train"].with_name("train0.wav")), "text": "do"}])
+    with closing(minasr.train(minasr.TrainConfig(**taught | {"train": tones["train"], "test": test}))) as reports:
+        assert next(reports).metrics["train_clips"] == 23
+
+
+def test_bad_validation_rows_count_as_they_do_in_any_run(taught):
+    valid = [taught["valid"], write_jsonl(Path("bad.jsonl"), [{"audio": "gone.wav", "text": "do"}])]
+    with pytest.raises(minasr.UserError, match="1 of 8 validation clips"):
+        run_training(**taught | {"valid": valid})
+    settings = taught | {"valid": valid, "max_unusable": 0.2, "max_steps": 1}
+    assert run_training(**settings)[-1].metrics["unusable_clips"] == 1
+
+    # Nor does the run go on with other audio.
+    with pytest.raises(minasr.UserError, match="--unlabelled"):
+        run_training(**settings | {"unlabelled": "raw/raw0.wav"})
+    soundfile.write("raw/new.wav", sung("do"), 16000)
+    with pytest.raises(minasr.UserError, match="--unlabelled has other recordings"):
+        run_training(**settings)
+
+
 def test_a_teacher_that_is_no_better_is_named_before_step_one(folders, taught, tone_model, caplog):
     for name, student in [("stronger", folders["layer"]), ("equal", tone_model)]:
         config = minasr.TrainConfig(**taught | {"init": student, "out": name})
@@ -79,7 +100,7 @@ def test_a_teacher_that_is_no_better_is_named_before_step_one(folders, taught, t
 def test_with_no_usable_label_no_step_is_taken_and_no_leak_is_claimed(folders, taught, tone_model, caplog):
     summary = run_training(**taught | {"init": tone_model, "teacher": folders["layer"]})[-1].metrics
     assert summary["last"]["step"] == 0 and "no label" in summary["likely_cause"]
-    assert summary["shared_clips"] == 0 and "look better" not in caplog.text
+    assert summary["shared_clips"] == 0 and "is held out" not in caplog.text
 
 
 def test_a_random_teacher_leaves_the_model_from_before_and_says_so(folders, taught, tone_model, tones, cli):

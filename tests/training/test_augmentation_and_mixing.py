@@ -137,7 +137,7 @@ def test_a_weighted_corpus_with_no_rows_left_is_named(quick, tmp_path):
 @pytest.mark.parametrize("source", ["noise", "retain"])
 def test_validation_audio_in_any_source_of_training_audio_is_named(quick, cli, source):
     status, out, err = cli("train", *flags_of(**quick | {"max_steps": 1, source: quick["valid"]}))
-    assert "valid" in err and f"--{source}" in err and ".wav" in err
+    assert status == 2 and "valid" in err and f"--{source}" in err and ".wav" in err
 
 
 def test_settings_that_would_do_nothing_are_named(folders, quicker, cli):

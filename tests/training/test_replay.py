@@ -24,11 +24,13 @@ from helpers import (
 def test_retain_keeps_what_fine_tuning_alone_forgets(tone_model, tmp_path, cli):
     # The new corpus never has "mi" or "fa", and gives "do" and "re" new names.
     rows = []
-    for number, text in enumerate(["do", "re", "do re", "re do", "do do", "re re"] * 3):
-        soundfile.write(f"{number}.wav", 0.5 * sung(text) + tone(5000, len(sung(text)) / 16000), 16000)
+    for number, text in enumerate(["do", "re", "do re", "re do", "do do", "re re"] * 4):
+        wave = 0.5 * sung(text) + tone(5000, len(sung(text)) / 16000)
+        soundfile.write(f"{number}.wav", wave * (1 if number < 18 else 0.9), 16000)
         rows.append({"audio": f"{number}.wav", "text": text.replace("do", "a").replace("re", "e")})
-    corpus, general = write_jsonl(tmp_path / "new.jsonl", rows), tone_corpus(tmp_path / "general", "g", 80, seed=4)
-    settings = {"init": tone_model, "train": corpus, "valid": corpus, "freeze": "none", "lr": 3e-3, "batch_seconds": 3}
+    corpus, valid = write_jsonl(tmp_path / "new.jsonl", rows[:18]), write_jsonl(tmp_path / "valid.jsonl", rows[18:])
+    general = tone_corpus(tmp_path / "general", "g", 80, seed=4)
+    settings = {"init": tone_model, "train": corpus, "valid": valid, "freeze": "none", "lr": 3e-3, "batch_seconds": 3}
     settings |= {"max_steps": 80, "eval_every": 80}
     run_training(**settings, out="plain")
     status, out, _ = cli("train", *flags_of(**settings, retain=general, out="kept"))

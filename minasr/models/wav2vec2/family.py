@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from minasr.config import TrainConfig
@@ -20,7 +20,6 @@ from minasr.models.wav2vec2.mms import MMSCheckpoint, MMSConfig, MMSEncoder, has
 from minasr.models.wav2vec2.pretraining import PretrainConfig, Wav2Vec2ForPreTraining
 from minasr.models.wav2vec2.wavlm import WavLMConfig, WavLMEncoder
 from minasr.records import Clip
-from minasr.text.labels import looks_english
 from minasr.utils import log
 
 FREEZABLE = {"front-end": r"\w+\.feature_extractor\.", "encoder": r"(?!lm_head|quantizer|project_)"}
@@ -113,12 +112,6 @@ class Wav2Vec2Family(CTCFamily):
         return preset_files(corpus, config.size)
 
     def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
-        if config.init in (None, self.default_init) and not looks_english(clip.text for clip in corpus.sample(2000)):
-            log.warning(
-                "The labels do not look like English, and %s knows no other language. "
-                "Start from --init facebook/w2v-bert-2.0 instead.",
-                self.default_init,
-            )
         if weights is not None:
             weights = with_prefix(weights, files.json("config.json")["model_type"])
             if has_adapters(files):
@@ -166,9 +159,10 @@ class PretrainingFamily(Family):
         files.update("config.json", apply_spec_augment=True)
         weights = weights and with_prefix(weights, "wav2vec2")
         if weights and "quantizer.codevectors" not in weights:
-            log.warning("%s has no pre-training heads, so they start from random weights.", files.source)
+            log.info("%s has no pre-training heads, so new ones are trained.", files.source)
             random = self.build(files, None).model.state_dict()
             weights = {name: tensor for name, tensor in random.items() if not name.startswith("wav2vec2.")} | weights
+            return replace(self.build(files, weights), random_weights="head")
         return self.build(files, weights)
 
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:

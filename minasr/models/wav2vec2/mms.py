@@ -8,6 +8,7 @@ Pratap et al., 2023, "Scaling Speech Technology to 1,000+ Languages".
 
 import difflib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,7 +95,8 @@ def load_adapter(files: ModelFiles, weights: Weights, language: str | None) -> N
 
 def start_adapter(files: ModelFiles, weights: Weights, language: str | None) -> None:
     """The same before training. For a language that MMS lacks, the head is dropped, so that a new one is made."""
-    if not language or language in _languages(files) or not _languages(files):
+    is_new_code = language and language not in _languages(files) and re.fullmatch("[a-z]{3}(-.+)?", language)
+    if not (language and is_new_code and _languages(files)):  # "fr" or "French" is a slip, and is refused there
         load_adapter(files, weights, language)
     else:
         log.warning("%s A new adapter and head are trained for it.", _no_adapter(files, language))
