@@ -17,6 +17,9 @@ from minasr.utils import log
 
 # torchaudio refuses a torch that was built for another CUDA, so the two must be installed together.
 OLDER_CUDA = "pip install --force-reinstall torch torchaudio --index-url https://download.pytorch.org/whl/cu126"
+# A plain RuntimeError says so in these words: from a GPU; from the CPU, on Unix and on Windows; from cuBLAS or cuDNN;
+# and from MPS, for one tensor that is too large.
+OUT_OF_MEMORY = ("out of memory", "allocate memory", "not enough memory", "STATUS_ALLOC_FAILED", "Invalid buffer size")
 
 _tf32_requests: list[bool] = []  # one for each open `cuda_settings` block
 _saved_settings, _lock = ExitStack(), threading.Lock()
@@ -121,16 +124,23 @@ def cuda_settings(device: torch.device, tf32: bool) -> Iterator[None]:
         if not _tf32_requests:
             _save_cuda_settings()
         _tf32_requests.append(tf32)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = all(_tf32_requests)
+        _switch_tf32(all(_tf32_requests))
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape, and clips have every length
     try:
         yield
     finally:
         with _lock:
             _tf32_requests.remove(tf32)
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = all(_tf32_requests)
+            _switch_tf32(all(_tf32_requests))
             if not _tf32_requests:
                 _saved_settings.close()
+
+
+def _switch_tf32(on: bool) -> None:
+    backends: Any = torch.backends
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = on
+    # Switched off like that, cuDNN would still follow torch.backends.fp32_precision, which the caller may have set.
+    backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "tf32" if on else "ieee"
 
 
 def _save_cuda_settings() -> None:
@@ -151,4 +161,4 @@ def _save_cuda_settings() -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and ("out of memory" in str(error) or "allocate memory" in str(error))
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in OUT_OF_MEMORY)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from minasr.core.types import UserError
 from minasr.records import TrainingError
+from minasr.utils import log
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ def join_world(device: torch.device) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World(device)
         return
+    if device.type == "mps":
+        log.info("Processes cannot exchange tensors on MPS, so these use the CPU. One process alone would use the GPU.")
+        device = torch.device("cpu")
     # Gloo's threads need the GIL to free a collective's tensors, and abort the process if Python is shutting down by
     # then. They cannot be joined, since torch itself keeps the group alive, so they are given time instead.
     atexit.register(time.sleep, 0.25)

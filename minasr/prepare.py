@@ -13,6 +13,7 @@ from typing import Any
 from minasr import files
 from minasr.align import rows, transcripts
 from minasr.align.passages import faults, passages_of
+from minasr.align.transcripts import LISTING
 from minasr.core.types import UserError
 from minasr.data import audio
 from minasr.data.formats import annotations
@@ -25,7 +26,6 @@ from minasr.records import Recording
 from minasr.utils import digest, log, plural, printable
 
 TAG = "a tag or a speaker's name"
-LISTING = ".left-out.txt"  # the ending of the file that says what is in no row
 
 
 @dataclass
@@ -108,7 +108,7 @@ def _prepare_all(
     settings: str,
 ) -> list[Prepared]:
     finished = {entry.pop("key"): entry for entry in journal.entries if "key" in entry}
-    found, results = transcripts.transcripts_of(paths, decoding.language, options.text_suffix, options.out), []
+    found, results = transcripts.transcripts_of(paths, decoding.language, options.text_suffix), []
     for number, (path, transcript) in enumerate(found.items(), 1):
         contents = [files.checksum(file) for file in (path, transcript) if file and os.access(file, os.R_OK)]
         key = digest((files.path_from(options.out, path), contents, settings))

@@ -6,6 +6,7 @@ import torch
 from minasr import devices
 from minasr.core.types import UserError
 from minasr.devices import cuda_settings
+from minasr.distributed import join_world
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
@@ -59,3 +60,35 @@ def test_overlapping_uses_leave_the_callers_settings_readable(request):
     assert not torch.backends.cuda.matmul.allow_tf32
     second.__exit__(None, None, None)
     assert torch.get_float32_matmul_precision() == "high"
+
+
+def test_float32_holds_for_convolutions_though_the_caller_chose_tf32_for_everything(request):
+    request.addfinalizer(lambda: setattr(torch.backends, "fp32_precision", "none"))
+    torch.backends.fp32_precision = "tf32"
+    with cuda_settings(torch.device("cuda"), tf32=False):
+        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "DefaultCPUAllocator: not enough memory: you tried to allocate 4000000000 bytes.",
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4000000000 bytes.",
+        "MPS backend out of memory (MPS allocated: 17.2 GB)",
+        "Invalid buffer size: 21.5 GB",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_out_of_memory_is_recognised_in_each_platforms_words(message):
+    assert devices.is_out_of_memory(RuntimeError(message))
+    assert not devices.is_out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_INVALID_VALUE"))
+
+
+def test_several_processes_on_a_mac_use_the_cpu(monkeypatch):
+    for name, answer in {"is_initialized": True, "get_rank": 0, "get_world_size": 2}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
+    for size, kind in (("1", "mps"), ("2", "cpu")):
+        monkeypatch.setenv("WORLD_SIZE", size)
+        with join_world(torch.device("mps")) as world:
+            assert world.device.type == kind

@@ -6,12 +6,13 @@ and little to extend, so a missing sentence becomes one gap and is not scattered
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rapidfuzz.distance import Indel, Levenshtein
 
 ANCHOR_LETTERS = 12  # a run of equal words with this many letters is an anchor
+WINDOW = 4000  # words on each side among which anchors are sought at one time: about half an hour of speech
 GAP_OPEN, GAP_EXTEND = 0.2, 0.15
 MID_PHRASE = 0.5  # the extra cost for each end of a gap that is not at a pause or a punctuation mark
 MAX_CELLS = 2_000_000  # a longer stretch with no anchor is left unmatched
@@ -34,14 +35,36 @@ class WordSequence(NamedTuple):
 def match(recognised: WordSequence, written: WordSequence) -> list[Link]:
     links: list[Link] = []
     i = j = 0
-    for first_i, first_j, size in Indel.opcodes(recognised.keys, written.keys).as_matching_blocks():
-        if sum(map(len, written.keys[first_j : first_j + size])) >= ANCHOR_LETTERS:
-            # The words at a run's ends may belong to the sentences beside it, so only those in its middle are fixed.
-            trim = min((size - 1) // 2, 3)
-            links += _between_anchors(recognised, range(i, first_i + trim), written, range(j, first_j + trim))
-            links += [Link(first_i + step, first_j + step, 1.0) for step in range(trim, size - trim)]
-            i, j = first_i + size - trim, first_j + size - trim
+    for first_i, first_j, size in _anchors(recognised.keys, written.keys):
+        # The words at a run's ends may belong to the sentences beside it, so only those in its middle are fixed.
+        trim = min((size - 1) // 2, 3)
+        links += _between_anchors(recognised, range(i, first_i + trim), written, range(j, first_j + trim))
+        links += [Link(first_i + step, first_j + step, 1.0) for step in range(trim, size - trim)]
+        i, j = first_i + size - trim, first_j + size - trim
     return links + _between_anchors(recognised, range(i, len(recognised.keys)), written, range(j, len(written.keys)))
+
+
+def _anchors(recognised: Sequence[str], written: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+    """Where each begins on the two sides, and its number of words.
+
+    The longest common subsequence takes quadratic time and memory, so it is found for one window after another.
+    """
+    i = j = 0
+    window = WINDOW
+    while True:
+        blocks = Indel.opcodes(recognised[i : i + window], written[j : j + window]).as_matching_blocks()
+        runs = [(i + first_i, j + first_j, size) for first_i, first_j, size in blocks]
+        runs = [(a, b, size) for a, b, size in runs if sum(map(len, written[b : b + size])) >= ANCHOR_LETTERS]
+        if i + window >= len(recognised) and j + window >= len(written):
+            yield from runs
+            return
+        sure = runs[: (len(runs) + 1) // 2]  # the later ones may change once more words are in view
+        if sum(size for _, _, size in sure) < window / 20:  # they may be chance, so look beyond a long gap
+            window *= 2
+            continue
+        yield from sure
+        first_i, first_j, size = sure[-1]
+        i, j, window = first_i + size, first_j + size, WINDOW
 
 
 def _between_anchors(recognised: WordSequence, rows: range, written: WordSequence, columns: range) -> list[Link]:

@@ -1,7 +1,7 @@
 """`--retime`: the same subtitle file, with new times. Nothing else in it changes, not even its encoding."""
 
 import codecs
-import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from minasr.records import Word
 from minasr.utils import log
 
 LEAST_RECOGNISED = 0.3  # of a cue's words, for it to count as found
+LEAST_IN_RUNS = 0.25  # of all the text. Any other text has single words in common with the speech, but few runs.
+RUN_LETTERS, RUN_PAUSE = 12, 1.0  # a run has at least this many letters, and no pause of more seconds than this
 MOST_DRIFT = 0.25  # seconds in a second; between 24 and 30 frames a second, it is this much
 SHORTEST = 0.2  # seconds that a cue lasts at least
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
@@ -27,7 +29,7 @@ class SubtitleFile:
         marked = next((codec for mark, codec in _MARKS.items() if data.startswith(mark)), None)
         self.path, self.encoding = path, marked or encoding_of(data, encoding).removesuffix("-sig")
         self.text = read_text(path, self.encoding)
-        self.cues = cues_in(self.text)
+        self.cues = cues_in(self.text, str(path))
         if not self.cues:
             raise UserError(f"{path} has no cues with times. Give SRT or WebVTT; for plain text, use --align.")
 
@@ -35,19 +37,22 @@ class SubtitleFile:
         """`align` gives the timed words of each of the lines that it is given."""
         spoken = align(map("\n".join, without_rolling(self.cues)))
         found = {at: words for at, words in spoken.items() if _is_found(words)}
-        if not found:
-            raise UserError(f"No cue of {self.path} was found in the speech. Check that they belong together.")
+        if not found or _share_in_runs([word for words in spoken.values() for word in words]) < LEAST_IN_RUNS:
+            raise UserError(
+                f"Too little of {self.path} was found in the speech. Check that it belongs to this recording, "
+                "and that the model knows its language."
+            )
         times = _new_times(self.cues, found)
         for at in sorted(spoken.keys() - found.keys()):
             text = " ".join(self.cues[at].lines)[:80]
             log.warning("Cue %d was not found in the speech, so it moves with its neighbours: %r", at + 1, text)
 
-        if re.search(r"<\d[\d:.]*>", self.text):
-            log.warning("%s has times for words inside its cues. Those stay as they were.", self.path)
-
         parts, copied = [], 0
-        for cue, new in zip(self.cues, times, strict=True):
-            for (first, last), seconds in zip((cue.start_at, cue.end_at), new, strict=True):
+        for cue, (start, end) in zip(self.cues, times, strict=True):
+            # Its words' times move with it, and close up if it has become shorter.
+            scale = min((end - start) / max(cue.end - cue.start, 0.001), 1)
+            inside = [min(start + scale * max(time.seconds - cue.start, 0), end) for time in cue.times[2:]]
+            for (_, (first, last)), seconds in zip(cue.times, [start, end, *inside], strict=True):
                 parts += [self.text[copied:first], clock(seconds, "." if "." in self.text[first:last] else ",")]
                 copied = last
         return "".join([*parts, self.text[copied:]]).encode(self.encoding)
@@ -55,6 +60,19 @@ class SubtitleFile:
 
 def _is_found(words: list[Word]) -> bool:
     return sum(word.confidence > 0 for word in words) >= LEAST_RECOGNISED * len(words)
+
+
+def _share_in_runs(words: list[Word]) -> float:
+    """Of the text, the share that was recognised in runs of words that follow one another in the speech too."""
+    sizes = [len(word.text.strip().encode()) for word in words]  # in bytes, so a Chinese character counts as three
+    runs, previous_end = [0], 0.0
+    for word, size in zip(words, sizes, strict=True):
+        if not word.confidence or word.start - previous_end > RUN_PAUSE:
+            runs.append(0)
+        runs[-1] += size if word.confidence else 0
+        previous_end = word.end
+    shortest = min(RUN_LETTERS, sum(sizes))
+    return sum(run for run in runs if run >= shortest) / sum(sizes)
 
 
 def _distance(one: Cue, other: Cue) -> float:
@@ -67,9 +85,9 @@ def _new_times(cues: list[Cue], found: dict[int, list[Word]]) -> list[tuple[floa
     old, new = np.array([cues[at].start for at in anchors]), np.array([found[at][0].start for at in anchors])
     starts = []
     for at, cue in enumerate(cues):
-        after = int(np.searchsorted(anchors, at))
+        after = bisect_left(anchors, at)
         near = slice(max(after - 1, 0), after + 1)
-        shifts = (new - old)[near]
+        shifts = new[near] - old[near]
         start = cue.start + float(np.interp(cue.start, old[near], shifts))
         if np.ptp(shifts) > max(1, MOST_DRIFT * np.ptp(old[near])):  # a scene was cut or added between the two
             start = cue.start + float(shifts[np.argmin([_distance(cue, cues[other]) for other in anchors[near]])])

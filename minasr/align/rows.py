@@ -52,9 +52,12 @@ def with_margins(speech: Sequence[Phrase | Segment], duration: float) -> Iterato
 
 
 def _grouped(passages: list[Passage], longest: float) -> Iterator[Passage]:
+    words = [word for passage in passages for word in passage.written]
+    # A transcript with hardly any full stops has a sentence on each line.
+    by_lines = sum(word.ends_sentence for word in words) < sum(word.ends_line for word in words) / 10
     row = Passage([], [])
     for passage in passages:
-        if row.phrases and (passage.fault or _is_complete(row, passage, longest)):
+        if row.phrases and (passage.fault or _is_complete(row, passage, longest, by_lines)):
             yield row
             row = Passage([], [])
         if not passage.fault:
@@ -64,12 +67,12 @@ def _grouped(passages: list[Passage], longest: float) -> Iterator[Passage]:
         yield row
 
 
-def _is_complete(row: Passage, following: Passage, longest: float) -> bool:
+def _is_complete(row: Passage, following: Passage, longest: float, by_lines: bool) -> bool:
     start, end = row.phrases[0].start, row.phrases[-1].end
     pause = following.phrases[0].start - end
     if following.phrases[-1].end - start > longest or pause > LONGEST_PAUSE:
         return True
-    if row.written[-1].ends_sentence:
+    if row.written[-1].ends_sentence or (by_lines and row.written[-1].ends_line):
         return end - start > ENOUGH_SECONDS
     return end - start > 2 * ENOUGH_SECONDS and pause > 0.3
 

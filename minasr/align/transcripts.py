@@ -3,11 +3,11 @@
 import html
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from itertools import pairwise
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import regex
 from rapidfuzz import fuzz
@@ -18,13 +18,14 @@ from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.formats import annotations
 from minasr.data.formats.folders import files_named_as, folded_name, transcript_of, with_dot
-from minasr.data.formats.textfile import format_suffix, numbered_lines, without_timestamps
+from minasr.data.formats.textfile import format_suffix, numbered_lines, read_text, without_timestamps
 from minasr.text.normalizers import written_without_spaces
 from minasr.utils import log
 
 SUBTITLES = (".srt", ".vtt")
 SUFFIXES = (*annotations.SUFFIXES, ".txt", *SUBTITLES)  # in order of preference
 DOCUMENTS = (*SUFFIXES, ".ass", ".ssa", ".sub", ".sbv", ".lrc", ".ttml", ".doc", ".docx", ".odt", ".rtf", ".md")
+LISTING = ".left-out.txt"  # the ending of the file in which `prepare` says what is in no row
 _UNITS = (
     "zero one two three four five six seven eight nine "
     "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
@@ -36,49 +37,43 @@ _TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:
 _ID = r"^[\w.-]*\d[\w.-]*[|\t]"  # as in "LJ001-0002|text", if most lines have one
 # At the start of a line: a dialogue dash, ">>", or up to three capitalised words and a colon, such as "Speaker 2:".
 _SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>(?:\p{Lu}[\w.'’-]*)(?: [\p{Lu}\d][\w.'’-]*){0,2} ?:(?=\s|$))?"
-_TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[.,:]\d{1,3})?"
-_TIMING = re.compile(rf"(?m)^[\ufeff \t]*({_TIME})[ \t]*-+>[ \t]*({_TIME})[^\r\n]*")
+# Editors and translation programs turn a subtitle's colons, spaces and arrows into others that look like them.
+_TIME = r"(?:(\d{1,4})[:：] ?)?(\d\d?)[:：] ?(\d\d?)(?:[.,:．，：] ?(\d+))?"  # hours, minutes, seconds, fraction
+_ARROW = r"[\p{Pd}−]* ?(?:[>＞→⟶]|&gt;)"
+_SPACE = r"[\s\p{Cf}]*+"
+_SETTINGS = r"(?:\s+[a-zA-Z][\w-]*:\S+)*"  # as in "align:start" and "X1:40"
+_TIMING = regex.compile(rf"{_SPACE}(?P<start>{_TIME}){_SPACE}{_ARROW}{_SPACE}(?P<end>{_TIME}){_SETTINGS}{_SPACE}")
+_WORD_TIME = re.compile(rf"<(?P<time>{_TIME})>")
 # <i>, </font>, <v Anna>, a word's own time as in <00:00:01.500>, and {\an8}
-_MARKUP = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|<\d[\d:.]*>|{\\[^{}]*}")
+_MARKUP = re.compile(r"<rt>.*?</rt>|</?[a-zA-Z][^<>]*>|<\d[\d:.,]*>|{\\[^{}]*}")
 
 
-def transcripts_of(
-    recordings: list[Path], language: str | None, suffix: str | None, out: Path
-) -> dict[Path, Path | None]:
-    """Each recording's transcript, or None. One that is missing or ambiguous is logged as an error, and left out."""
-    found = {}
+def transcripts_of(recordings: list[Path], language: str | None, suffix: str | None) -> dict[Path, Path | None]:
+    """Each recording's transcript, or None if it has none. One that is in doubt is logged as an error, and left out."""
+    found, strays_in = {}, cache(_stray_documents)
     for recording in recordings:
         try:
             if not recording.is_file():
                 raise UserError(f"{recording} does not exist. Check the path.")
-            found[recording] = transcript_beside(recording, language, suffix)
+            transcript = transcript_beside(recording, language, suffix)
+            if not transcript and (near := _near_match(recording, strays_in(recording.parent))):
+                raise UserError(
+                    f"{near.name} may be the transcript of {recording}. If it is, save it as {recording.stem}.txt, "
+                    ".srt or .vtt, or name its ending with --text-suffix. If not, move it to another folder."
+                )
+            found[recording] = transcript
         except UserError as error:
             log.error("%s", error)
-
-    # The model will label a recording that has none, so warn if a file nearby may have been meant as its transcript.
-    without, taken = [recording for recording in found if not found[recording]], set(found.values())
-    strays = {folder: _stray_documents(folder, taken) for folder in {recording.parent for recording in without}}
-    for recording in without:
-        is_named_as_output = recording.with_suffix("") == out.resolve().with_suffix("")
-        namesakes = [] if is_named_as_output else [file for file, _ in files_named_as(recording, exactly=True)]
-        near = [file for file in namesakes if file.suffix.lower() not in AUDIO_SUFFIXES]
-        near += [file for file in strays[recording.parent] if _are_named_alike(recording, file)][:3]
-        if near:
-            names, cure = " or ".join(file.name for file in near), "Rename that, or name its ending with --text-suffix"
-            log.warning("%s has no transcript, though %s is beside it. %s.", recording, names, cure)
     return found
 
 
 def transcript_beside(recording: Path, language: str | None = None, suffix: str | None = None) -> Path | None:
-    """For talk.mp4: talk.txt or talk.mp4.srt; or else talk.de.vtt, in the language asked for if there are several."""
+    """For talk.mp4: talk.txt, talk.mp4.srt or Zoom's talk.transcript.vtt; or else talk.de.vtt, in that language."""
     if suffix:
         return transcript_of(recording, (with_dot(suffix),))
-    beside = files_named_as(recording)
+    beside = _namesakes(recording)
     named = [(file, tags) for ending in SUFFIXES for file, tags in beside if file.suffix.lower() == ending]
-    # talk.part2.srt is not this recording's if talk.part2.mp4 is there.
-    others = {tags for file, tags in beside if tags and file.suffix.lower() in AUDIO_SUFFIXES}
-    named = [(file, tags) for file, tags in named if not any(f"{tags}.".startswith(f"{other}.") for other in others)]
-    if exact := [file for file, tags in named if not tags]:
+    if exact := [file for wanted in ("", "transcript") for file, tags in named if tags == wanted]:
         return exact[0]
     tagged = [(file, tags) for file, tags in named if re.fullmatch(r"[a-z]{2,3}([-_]\w+)?", _language_of(tags))]
     wanted = language and language_code(language)
@@ -94,76 +89,158 @@ def transcript_beside(recording: Path, language: str | None = None, suffix: str 
     return file
 
 
+def _namesakes(recording: Path) -> list[tuple[Path, str]]:
+    """As `files_named_as`, less prepare's own outputs. Nor is talk.part2.srt one, if talk.part2.mp4 is there."""
+    beside = files_named_as(recording)
+    others = tuple(f"{tags}." for file, tags in beside if tags and file.suffix.lower() in AUDIO_SUFFIXES)
+    own = [(file, tags) for file, tags in beside if not f"{tags}.".startswith(others)]
+    return [(file, tags) for file, tags in own if not file.name.endswith((".jsonl", ".progress", LISTING))]
+
+
 def _language_of(tags: str) -> str:
     """ "en_us", "english" and "en.sdh" all give "en"."""
     return language_code(tags.partition(".")[0])
 
 
-def _stray_documents(folder: Path, taken: set[Path | None]) -> list[Path]:
-    """The files that could be transcripts, and belong to no recording."""
-    files = sorted(file for file in folder.iterdir() if not file.name.startswith(".") and file not in taken)
-    recordings = {folded_name(file.stem) for file in files if file.suffix.lower() in AUDIO_SUFFIXES}
-    return [file for file in files if file.suffix.lower() in DOCUMENTS and folded_name(file.stem) not in recordings]
+def _stray_documents(folder: Path) -> list[Path]:
+    """The files that could be transcripts, and are named after no recording."""
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith(".") and LISTING not in file.name)
+    taken = {file for each in files if each.suffix.lower() in AUDIO_SUFFIXES for file, _ in files_named_as(each)}
+    return [file for file in files if file.suffix.lower() in DOCUMENTS and file not in taken]
 
 
-def _are_named_alike(recording: Path, file: Path) -> bool:
-    one, other = folded_name(recording.stem), folded_name(file.stem)
-    return fuzz.ratio(one, other) >= 80 or one.startswith(other) or other.startswith(one)
+def _near_match(recording: Path, strays: list[Path]) -> Path | None:
+    """A file that someone may have meant as the transcript: any text of the same name, or a document of a like one."""
+    for file, _ in _namesakes(recording):
+        if file.is_file() and file.suffix.lower() not in AUDIO_SUFFIXES:
+            with open(file, "rb") as opened:
+                if file.suffix.lower() in DOCUMENTS or b"\0" not in opened.read(1000):  # as a picture would have
+                    return file
+    for file in strays:
+        short, long = sorted((folded_name(recording.stem), folded_name(file.stem)), key=len)
+        begins_alike = long.startswith(short) and (len(short) > 3 or not re.match("[a-z0-9]", long[len(short) :]))
+        if begins_alike or fuzz.ratio(short, long) >= 80 or folded_name(file.stem).startswith("transcript"):
+            return file
+    return None
 
 
 def read_lines(path: Path, encoding: str | None = None, tier: str | None = None) -> Iterator[str]:
     """A text file's lines; or one for each cue or interval. Subtitles' times are often late, so are not used."""
     if annotations.has_intervals(path, encoding):
         yield from (interval.text for interval in annotations.read_intervals(path, tier, encoding))
-        return
-    lines = (line for _, line in numbered_lines(path, encoding))
-    if format_suffix(path) not in SUBTITLES:
-        yield from lines
-        return
-    text = "\n".join(lines) + "\n"
-    if not (cues := cues_in(text)) and text.strip() not in ("", "WEBVTT"):
-        raise UserError(f"{path} has no cues with times. Save it as SRT or WebVTT, or rename it to end in .txt.")
-    yield from filter(None, map("\n".join, without_rolling(cues)))
+    elif format_suffix(path) in SUBTITLES:
+        yield from filter(None, map("\n".join, without_rolling(cues_in(read_text(path, encoding), str(path)))))
+    else:
+        yield from (line for _, line in numbered_lines(path, encoding))
+
+
+class Time(NamedTuple):
+    seconds: float
+    span: tuple[int, int]  # where it stands in the file's text, so that --retime can change it alone
 
 
 class Cue(NamedTuple):
     """One subtitle of an SRT or WebVTT file."""
 
-    start: float
-    end: float
+    times: list[Time]  # its start, its end, and those of any words inside it
     lines: list[str]  # without their markup
-    start_at: tuple[int, int]  # where each time stands in the file's text, so that --retime can change it alone
-    end_at: tuple[int, int]
+
+    @property
+    def start(self) -> float:
+        return self.times[0].seconds
+
+    @property
+    def end(self) -> float:
+        return self.times[1].seconds
 
 
-def cues_in(text: str) -> list[Cue]:
-    timings = list(_TIMING.finditer(text.replace("\r", "\n")))  # which leaves every character in its place
-    cues = []
-    for timing, following in pairwise([*timings, None]):
-        assert timing is not None
-        body = text[timing.end() : following.start() if following else None]
-        lines = _spoken_lines(re.split(r"\r\n|\r|\n", body)[1:], is_last=following is None)
-        cues.append(Cue(_seconds(timing[1]), _seconds(timing[2]), lines, timing.span(1), timing.span(2)))
+class Line(NamedTuple):
+    """A line of subtitles that is not blank."""
+
+    number: int
+    offset: int  # in the file's text
+    text: str
+    after_blank: bool
+
+    @property
+    def is_number(self) -> bool:
+        return bool(regex.fullmatch(rf"{_SPACE}\d+{_SPACE}", self.text))
+
+    def time(self, found: Any, group: str) -> Time:
+        """From a pattern's match in this line."""
+        hours, minutes, seconds, fraction = re.findall(_TIME, found[group])[0]
+        total = 3600 * int(hours or 0) + 60 * int(minutes) + float(f"{seconds}.{fraction}")
+        return Time(total, (self.offset + found.start(group), self.offset + found.end(group)))
+
+
+def cues_in(text: str, name: str = "The subtitles") -> list[Cue]:
+    """Every line is accounted for, or the file is refused."""
+    cues, unread = _parse_subtitles(text)
+    if unread:
+        cure = "Mend it." if cues else "Mend it, or if this is plain text, rename the file to end in .txt."
+        raise UserError(
+            f"{name}, line {unread[0].number}: {unread[0].text[:80]!r} is neither a cue's text nor its times, "
+            f"which look like 00:00:01,000 --> 00:00:02,500. {cure}"
+        )
     return cues
 
 
-def _spoken_lines(lines: list[str], is_last: bool) -> list[str]:
-    """A cue's text, from all that follows its times: less the next cue's number or name, notes, styles and markup."""
-    body = "\n".join(line.rstrip("\x1a") for line in lines)
-    if not is_last:  # a name follows a blank line, and a number may follow the text at once
-        body, names = re.subn(r"(\A|\n)[ \t]*\n[^\n]*\S[^\n]*\n\Z|\n[ \t]*\n\d+\s*\Z", "", body)
-        body = body if names else re.sub(r"(?<=\S)[ \t]*\n\d+[ \t]*\n\Z", "", body)
-    blocks = re.split(r"\n\s*\n", body)
-    kept = [blocks[0], *(block for block in blocks[1:] if not re.match(r"\s*(NOTE|STYLE|REGION)\b", block))]
-    plain = html.unescape(_MARKUP.sub("", "\n".join(kept))).replace("\\N", "\n").replace("\\h", " ")
-    return [line.strip() for line in plain.split("\n") if line.strip()]
+def _parse_subtitles(text: str) -> tuple[list[Cue], list[Line]]:
+    """The cues, and the lines that have no place in the format. Real files have blank lines too many and too few."""
+    lines, cues, unread = _filled_lines(text), list[Cue](), list[Line]()
+    is_vtt = bool(lines) and "WEBVTT" in lines[0].text
+    block = None  # since the last blank line: a "cue", a "note", a cue's "label" alone, or None if nothing tells
+    for line, following in zip(lines, [*lines[1:], None], strict=False):
+        block = None if line.after_blank else block
+        # Inside a cue, "10:30 -> 11:00" is text. Times with a fraction begin the next one.
+        if timing := _timing(line, needs_fraction=block == "cue"):
+            cues.append(Cue([line.time(timing, "start"), line.time(timing, "end")], []))
+            block = "cue"
+        elif is_vtt and not block and re.match(r"\W*(WEBVTT|NOTE|STYLE|REGION)\b", line.text):
+            block = "note"
+        elif following and _is_label(line, following, is_vtt, block == "cue", bool(cues) and not cues[-1].lines):
+            block = "label"
+        elif block == "label" or _is_broken_timing(line, in_text=block is not None):
+            unread.append(line)
+        elif block == "note":
+            continue
+        elif not cues or (not following and not block and line.text.strip() == str(len(cues) + 1)):  # cut short
+            unread.append(line)
+        else:
+            cues[-1].times.extend(line.time(found, "time") for found in _WORD_TIME.finditer(line.text))
+            plain = html.unescape(_MARKUP.sub("", line.text)).replace("\\h", " ")
+            cues[-1].lines.extend(part.strip() for part in plain.split("\\N") if part.strip())
+    return cues, unread
 
 
-def _seconds(written: str) -> float:
-    parts = re.split("[.,:]", written)
-    has_fraction = len(parts) == 4 or not written.replace(":", "").isdigit()
-    fraction = float(f"0.{parts.pop()}") if has_fraction else 0.0
-    return fraction + sum(int(part) * 60**place for place, part in enumerate(reversed(parts)))
+def _filled_lines(text: str) -> list[Line]:
+    lines: list[Line] = []
+    for number, found in enumerate(re.finditer(r"([^\r\n]*)(?:\r{0,2}\n|\r|$)", text), 1):
+        if regex.search(r"[^\s\p{Cf}\x1a]", found[1]):
+            after_blank = not lines or lines[-1].number < number - 1
+            lines.append(Line(number, found.start(), found[1].rstrip("\x1a"), after_blank))
+    return lines
+
+
+def _timing(line: Line, needs_fraction: bool) -> Any:
+    found = _TIMING.fullmatch(line.text)
+    return None if found and needs_fraction and not re.search(r"\d{3}$", found["end"]) else found
+
+
+def _is_label(line: Line, following: Line, is_vtt: bool, in_cue: bool, awaits_text: bool) -> bool:
+    """Whether it is a cue's number, or in WebVTT its name."""
+    if not _timing(following, needs_fraction=in_cue and not line.is_number):
+        return line.is_number and line.after_blank and not following.after_blank  # so the times are damaged
+    if following.after_blank:  # as in a double-spaced file; but YouTube puts a line of one space before a cue's text
+        return line.is_number and line.after_blank and not (is_vtt and awaits_text)
+    return line.is_number or (line.after_blank and (is_vtt or not any(map(str.isalpha, line.text))))
+
+
+def _is_broken_timing(line: Line, in_text: bool) -> bool:
+    """Text may well hold one exact time or an arrow, but seldom both, or one where a cue should begin."""
+    plain = _MARKUP.sub("", line.text)
+    signs = len(re.findall(r"\d[:：]\d\d[.,]\d{3}|-->", plain))
+    return signs > 1 if in_text else bool(signs or re.fullmatch(r"(?=.*\d:)[\W\d]+", plain))
 
 
 def without_rolling(cues: list[Cue]) -> list[list[str]]:
@@ -223,7 +300,7 @@ def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
     openings = [regex.match(_SPEAKER, line) for line in lines]
     names = [opening["name"] for opening in openings if opening and opening["name"]]
     # "Note:" at the start of one line is speech. A name is in capitals, or comes again.
-    speakers = {name for name in set(names) if name.isupper() or names.count(name) > 1 or name[-2].isdigit()}
+    speakers = {name for name, count in Counter(names).items() if name.isupper() or count > 1 or name[-2].isdigit()}
 
     words: list[WrittenWord] = []
     for (number, _), line, opening in zip(numbered, lines, openings, strict=True):
@@ -235,11 +312,16 @@ def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
 
 
 def _words_in(line: str) -> list[WrittenWord]:
-    words: list[WrittenWord] = []
+    """A dash, a quotation mark or the like has no sound. It stays with the word before it, or else with the first."""
+    words, opening = list[WrittenWord](), ""
     for spaced_word in line.split():
-        for number, text in enumerate(split_word(spaced_word)):
-            if key := key_of(text):
-                words.append(WrittenWord(text, key, spaced=number == 0))
-            elif words:  # a lone dash or the like has no sound, and stays with the word before it
-                words[-1] = words[-1]._replace(text=words[-1].text + (" " if number == 0 else "") + text)
+        for number, part in enumerate(split_word(spaced_word)):
+            key, text = key_of(part), f" {part}" if number == 0 else part
+            if key:
+                words.append(WrittenWord((opening + text).lstrip(), key, spaced=number == 0 or not words))
+                opening = ""
+            elif words:
+                words[-1] = words[-1]._replace(text=words[-1].text + text)
+            else:
+                opening += text
     return [*words[:-1], words[-1]._replace(ends_line=True)] if words else []

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr import prepare
-from minasr.align import rows
+from minasr.align import matching, rows
 from minasr.align.passages import (
     MISMATCH,
     NO_SPEECH,
@@ -134,6 +134,29 @@ def test_hours_of_words_align_and_rows_stay_under_30_seconds():
     found = list(rows.rows_of(passages, 1e6, by_model=False))
     assert sum(len(row.text.split()) for row in found) == 12 * sum(at % 7 != 3 for at in range(2000))
     assert max(row.end - row.start for row in found) <= 30
+
+
+def test_without_full_stops_a_row_ends_where_a_line_does():
+    words = [f"word{letter}" for letter in "abcdefghijklmnopqrstuvwxyz"]
+    lines = [" ".join(word + ending for word in words) for ending in "abc"]  # each takes 9 s, with a pause inside
+    speech = " | ".join(line.replace(" wordm", " | wordm") for line in lines)
+    assert kept_and_lost(speech, "\n".join(lines)) == (lines, [])
+
+
+@pytest.mark.parametrize("line", ["「你好。」", "« Bonjour ! »", "$ 5 each"])
+def test_a_mark_that_opens_a_line_is_kept(line):
+    assert joined(written_words([line])[0]) == line
+
+
+@pytest.mark.parametrize("gap", [0, 30, 500])
+def test_anchors_are_found_window_by_window_and_across_a_gap(monkeypatch, gap):
+    words = [f"word{number}" for number in np.random.default_rng(0).integers(300, size=2000 + gap)]
+    said = [word if at % 9 else "misheard" for at, word in enumerate(words[:1000] + words[1000 + gap :])]
+    sides = [matching.WordSequence(side, [True] * (len(side) + 1)) for side in (said, words)]
+    whole, sizes, opcodes = matching.match(*sides), [], matching.Indel.opcodes
+    monkeypatch.setattr(matching, "WINDOW", 100)
+    monkeypatch.setattr(matching.Indel, "opcodes", lambda one, other: sizes.append(len(one)) or opcodes(one, other))
+    assert matching.match(*sides) == whole and max(sizes) <= max(100, 4 * gap)
 
 
 def test_tags_and_speakers_names_are_taken_out_and_listed():

@@ -6,11 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from minasr.align.passages import passages_of, phrases_of, timed_lines
 from minasr.align.retiming import SubtitleFile
 from minasr.align.subtitles import clock, cues_of_lines
 from minasr.align.transcripts import cues_in, written_words
+from minasr.core.types import UserError
 from minasr.records import Word
 
 from helpers import sung
@@ -97,3 +100,78 @@ def test_a_cue_with_no_speech_stays_by_its_neighbour_across_an_added_scene():
     cues = [(1, 3, first), (3.2, 4, "[door slams]"), (9, 11, second)]
     found = retimed(cues, aligner((1, first.split()), (69, second.split())))
     assert [cue.start for cue in found] == pytest.approx([1, 3.2, 69])
+
+
+FIRST, SECOND = "the boats came into the harbour", "nobody counted them until morning"
+
+
+def retimed_text(text):
+    Path("old.srt").write_text(text, encoding="utf-8")
+    return SubtitleFile(Path("old.srt"), None).retimed(aligner((1, FIRST.split()), (5, SECOND.split()))).decode()
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        "00:00:14,000\u00a0-->\u00a000:00:16,000",
+        "00:00:14,000 –> 00:00:16,000",
+        "00:00:14,000→00:00:16,000",
+        "00：00：14，000 --> 00：00：16，000",
+        "00: 00: 14,000 -> 00: 00: 16,000",
+        "\u200f٠٠:٠٠:١٤,٠٠٠ --> ٠٠:٠٠:١٦,٠٠٠",
+        "00:00:14,0000 --> 00:00:16,0000",
+        "0:00:14 --> 0:00:16 X1:40 X2:600",
+    ],
+)
+def test_times_are_read_however_an_editor_has_changed_them(times):
+    cues = cues_in(retimed_text(f"1\n00:00:10,000 --> 00:00:12,000\n{FIRST}\n\n2\n{times}\n{SECOND}\n"))
+    assert [(cue.start, cue.end, *cue.lines) for cue in cues] == [(1, 3, FIRST), (5, 7, SECOND)]
+
+
+@pytest.mark.parametrize("times", ["00:00:14,000 => 00:00:16,000", "00:00:14,000 --> 00:00:16,000 Hello", "14 to 16"])
+def test_times_that_cannot_be_read_are_named(times):
+    with pytest.raises(UserError, match=f"old.srt, line 6: '{times}'"):
+        retimed_text(f"1\n00:00:10,000 --> 00:00:12,000\n{FIRST}\n\n2\n{times}\n{SECOND}\n")
+
+
+@pytest.mark.parametrize("line", ["10:30 -> 11:00 lunch", "10:30 --> 11:00", "1:23.456", "NOTE this", "2"])
+def test_text_that_looks_like_a_part_of_the_format_stays_text(line):
+    text = f"1\n00:00:10,000 --> 00:00:12,000\n{FIRST}\n{line}\n\n2\n00:00:14,000 --> 00:00:16,000\n{line}\n{SECOND}\n"
+    assert [cue.lines for cue in cues_in(retimed_text(text))] == [[FIRST, line], [line, SECOND]]
+
+
+def test_a_number_is_text_in_youtubes_layout():
+    text = "WEBVTT\n\n00:01.000 --> 00:02.000\n \n1984\n\n00:02.000 --> 00:03.000\n \nwas cold\n"
+    assert [cue.lines for cue in cues_in(text)] == [["1984"], ["was cold"]]
+
+
+def test_the_times_inside_a_cue_move_with_it():
+    cue = "WEBVTT\n\n00:00:{:02}.000 --> 00:00:{:02}.000\nthe boats <00:00:{:02}.600><c>came into the harbour</c>\n"
+    assert retimed_text(cue.format(10, 12, 10)) == cue.format(1, 3, 1)
+
+
+def test_another_texts_cues_are_refused_though_some_words_are_the_same():
+    cues = [(1, 3, "The king rode to the castle"), (4, 6, "Somebody saw them at sunrise")]
+    with pytest.raises(UserError, match="belongs to this recording"):
+        retimed(cues, aligner((1, FIRST.split()), (5, SECOND.split())))
+
+
+@settings(derandomize=True, max_examples=500)
+@given(
+    st.booleans(),
+    st.integers(0, 2),
+    st.integers(0, 29),
+    st.integers(0, 3),
+    st.text(" \t\u00a0:：,.->→=x0٣", max_size=2),
+)
+def test_damage_to_a_cues_times_changes_no_text_or_is_named(is_vtt, cue, at, removed, added):
+    texts, mark = [["One, two,", "three."], ["12"], ["At 10:30 -> lunch"]], "." if is_vtt else ","
+    times = [f"{clock(2 * number, mark)} --> {clock(2 * number + 1, mark)}" for number in range(3)]
+    times[cue] = times[cue][:at] + added + times[cue][at + removed :]
+    blocks = [[times[n], *texts[n]] if is_vtt else [str(n + 1), times[n], *texts[n]] for n in range(3)]
+    text = "WEBVTT\n\n" * is_vtt + "\n\n".join(map("\n".join, blocks))
+    try:
+        found = [each.lines for each in cues_in(text)]
+    except UserError as error:
+        found = str(error)
+    assert found == texts or f"line {text.splitlines().index(times[cue]) + 1}:" in found

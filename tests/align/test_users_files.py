@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from minasr.align.transcripts import joined, key_of, transcript_beside, written_
 from minasr.data.formats.folders import read_transcript
 from minasr.options import ReadOptions
 
-from helpers import sung
+from helpers import read_jsonl, sung
 
 
 @pytest.fixture
@@ -54,9 +55,30 @@ def test_times_on_lines_of_their_own_are_not_words_and_a_numeral_matches_its_nam
     assert joined(written_words(["0:06", "do re", "1:02:11", "mi"])[0]) == "do re mi" and key_of("1") == key_of("One")
 
 
-def test_a_text_file_that_is_nearly_a_match_is_named(prepare_in):
-    Path("in/talk (transcript).txt").write_text("do re mi fa")
-    assert "talk (transcript).txt" in prepare_in()[2]
+@pytest.mark.parametrize("name", ["talk (transcript).txt", "talk.notes.txt", "talk.docx", "talk.lab", "transcript.txt"])
+def test_a_text_file_that_is_nearly_a_match_stops_the_model_from_labelling(prepare_in, name):
+    Path("in", name).write_text("do re mi fa")
+    status, _, err = prepare_in()
+    assert status == 2 and name in err and not Path("p.jsonl").exists()
+
+
+def test_other_recordings_transcripts_pictures_and_earlier_outputs_are_no_near_match(prepare_in):
+    shutil.copy("in/talk.wav", "in/talk.2.wav"), shutil.copy("in/talk.wav", "in/talk2.wav")
+    Path("in/talk.2.txt").write_text("do"), Path("in/talk2.en.srt").touch(), Path("in/talk.png").write_bytes(bytes(9))
+    assert [prepare_in("in/talk.wav", "--out", "in/talk.jsonl", "--min-confidence", 0)[0] for _ in range(2)] == [0, 0]
+
+
+def test_zooms_transcript_is_used_and_no_output_holds_an_absolute_path(prepare_in):
+    Path("in/talk.transcript.vtt").write_text("WEBVTT\n\n1\n00:00:00.500 --> 00:00:02.000\nDo re mi fa.\n")
+    assert prepare_in()[0] == 0 and [row["text"] for row in read_jsonl("p.jsonl")] == ["Do re mi fa."]
+    assert not any(str(Path.cwd()) in path.read_text() for path in Path().glob("p.*"))
+
+
+@pytest.mark.parametrize(("name", "advice"), [("clips.csv", "--train"), ("talk.srt", "Name its recording")])
+def test_a_table_or_a_transcript_in_place_of_a_recording_is_called_what_it_is(prepare_in, name, advice):
+    Path(name).write_text("audio,text\nin/talk.wav,do re mi fa\n")
+    status, _, err = prepare_in(name)
+    assert status == 2 and advice in err
 
 
 def test_with_no_confident_row_no_transcript_is_blamed(prepare_in):
