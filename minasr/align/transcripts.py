@@ -224,7 +224,8 @@ def _filled_lines(text: str) -> list[Line]:
 
 def _timing(line: Line, needs_fraction: bool) -> Any:
     found = _TIMING.fullmatch(line.text)
-    return None if found and needs_fraction and not re.search(r"\d{3}$", found["end"]) else found
+    has_fraction = found and re.findall(_TIME, found["end"])[0][-1]
+    return found if has_fraction or not needs_fraction else None
 
 
 def _is_label(line: Line, following: Line, is_vtt: bool, in_cue: bool, awaits_text: bool) -> bool:
