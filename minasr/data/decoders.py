@@ -139,6 +139,10 @@ def _mention_tracks(name: str, chosen: int, languages: tuple[str, ...]) -> None:
 def _with_pyav(file: BinaryIO, clip: Clip) -> Sound:
     container = _open_container(file, clip)
     track, origin = _choose_track(container.streams.audio, clip), (container.start_time or 0) / 1e6
+    if track.codec_context is None:  # as for the shortened µ-law of Switchboard's and Fisher's files
+        coding = re.search(rb"sample_coding -s\d+ ([!-~]+)", read_at(file, 0, 1024))
+        reason = f"it is SPHERE coded as {coding[1].decode()}, which only sph2pipe reads" if coding else "no codec fits"
+        raise AudioError(clip, f"{reason}; convert it to WAV")
 
     def blocks() -> Iterator[Block]:
         source, stream, shift = container, track, -origin  # `shift` turns a frame's time into a player's

@@ -1,6 +1,7 @@
 """`minasr lm`: from text to sentences in a checkpoint's own tokens, to an n-gram model with a tuned weight."""
 
 import gzip
+import re
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -12,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from minasr import devices
-from minasr.align.transcripts import read_lines
+from minasr.align.transcripts import SUBTITLES, read_lines, split_word
 from minasr.core.text import basic
 from minasr.core.types import UserError
-from minasr.data.audio import AUDIO_SUFFIXES
 from minasr.data.corpus import Corpus
-from minasr.data.formats.folders import walk
-from minasr.data.formats.sources import FILE_READERS, is_plain_text, open_corpus
+from minasr.data.formats.folders import files_named_as, transcript_of, walk, with_dot
+from minasr.data.formats.sources import has_manifest, is_plain_text, open_corpus
+from minasr.data.formats.textfile import without_timestamps
 from minasr.decoding.recognizer import Recognizer
 from minasr.decoding.scorers import UNKNOWN, is_by_characters, pieces_of, token_name
 from minasr.files import write_output
@@ -33,34 +34,61 @@ from minasr.training.activation_cache import with_cached_layers
 from minasr.utils import log, plural
 
 CHARACTER_ORDER, SUBWORD_ORDER = 7, 4  # the default lengths of n-grams
+MOST_LISTED = 20  # of the validation sentences that the text holds
 SMALLEST_STEP, MOST_TRIALS = 0.1, 14  # where the search for the weight and the bonus stops
 
 
 def lines_of(source: str, options: ReadOptions) -> Iterator[str]:
-    """A text file has a sentence or a paragraph on each line. Of a corpus, only the labels are read."""
+    """A text file has a sentence or a paragraph on each line. A corpus gives its labels, and a folder all its text."""
     path = Path(source).expanduser()
-    files = walk(path) if path.is_dir() else []
-    is_corpus = any(file.suffix.lower() in {*AUDIO_SUFFIXES, *FILE_READERS} or file.name == "wav.scp" for file in files)
-    if path.is_dir() and not is_corpus:
-        if not (texts := [file for file in files if file.suffix.lower() in (".txt", ".srt", ".vtt")]):
-            raise UserError(f"{path} has no text files in it, and is not a corpus. Check the path.")
-        return chain.from_iterable(read_lines(file, options.encoding, options.tier) for file in texts)
     if is_plain_text(path):
-        return read_lines(path, options.encoding, options.tier)
-    return (clip.text for clip in open_corpus(source, "train", replace(options, needs_audio=False)))
+        yield from _lines_in(path, options)
+        return
+    is_corpus = not path.is_dir() or has_manifest(path, options)
+    if is_corpus:
+        yield from (clip.text for clip in open_corpus(source, "train", replace(options, needs_audio=False)))
+    endings = (".txt", *SUBTITLES) if is_corpus else (".eaf", ".TextGrid", ".txt", *SUBTITLES)
+    endings = (with_dot(options.text_suffix),) if options.text_suffix else endings
+    files = walk(path) if path.is_dir() else []
+    texts = [file for file in files if file.name.lower().endswith(tuple(map(str.lower, endings)))]
+    if not (texts or is_corpus):
+        raise UserError(f"{path} has no text files in it, and is not a corpus. Check the path.")
+    for file in texts:
+        is_transcript = bool(files_named_as(file, exactly=True))
+        if is_corpus and (is_transcript or file.name.endswith(".trans.txt")):
+            continue  # a label: it has been read, or is of a split that is held out
+        if is_transcript and (preferred := transcript_of(file, endings)) not in (file, None):
+            log.info("Reading %s, and not %s.", preferred, file.name)
+        elif is_transcript:
+            yield from without_timestamps(list(_lines_in(file, options)))[0]
+        else:
+            yield from _lines_in(file, options)
+
+
+def _lines_in(path: Path, options: ReadOptions) -> Iterator[str]:
+    lines = read_lines(path, options.encoding, options.tier)
+    if "\\data\\" not in (first := list(islice(lines, 50))):
+        return chain(first, lines)
+    log.warning("Leaving out %s: it is a language model, not text.", path)
+    return iter(())
+
+
+def _units(text: str) -> list[str]:
+    """Its normalised words, or the graphemes of a script without spaces."""
+    return " ".join(split_word(basic(text))).split()
 
 
 class Sentences:
-    """The texts' sentences, as token ids. After the last, it warns of what was wrong with them."""
+    """The texts' sentences, as token ids. After the last, it says what was left out."""
 
     def __init__(self, checkpoint: Checkpoint, sources: list[str], options: ReadOptions, valid: Iterable[Clip]) -> None:
         self.checkpoint, self.sources, self.options, self.valid = checkpoint, sources, options, valid
         self.lines_read = 0
         self.unspellable = Counter[str]()  # words that the model cannot write
         self.leaked = set[str]()  # normalised validation sentences that the texts hold
-        self._valid_by_start = defaultdict[tuple[str, ...], list[str]](list)
-        for sentence in {basic(clip.text) for clip in valid} - {""}:
-            self._valid_by_start[tuple(sentence.split()[:3])].append(sentence)
+        self._valid_by_start = defaultdict[tuple[str, ...], set[str]](set)
+        for units in filter(None, (_units(clip.text) for clip in valid)):
+            self._valid_by_start[tuple(units[:3])].add(" ".join(units))
 
     def __iter__(self) -> Iterator[list[int]]:
         for source in self.sources:
@@ -68,10 +96,10 @@ class Sentences:
         if words := self.unspellable:
             count = plural(words.total(), "word")
             log.warning("Leaving out %s that the model cannot write, such as %s.", count, commonest(words))
-        if leaked := [clip for clip in self.valid if basic(clip.text) in self.leaked]:
+        if leaked := [clip for clip in self.valid if " ".join(_units(clip.text)) in self.leaked]:
             count = plural(len(leaked), "validation sentence")
-            listed = "".join(f"\n  {clip.where}: {clip.text[:100]}" for clip in leaked)
-            log.warning("The text holds %s, so the gain will look larger than it is:%s", count, listed)
+            listed = "".join(f"\n  {clip.where}: {clip.text[:100]}" for clip in leaked[:MOST_LISTED])
+            log.warning("Leaving out of the text %s, which would flatter the score, such as:%s", count, listed)
 
     def _tokens(self, source: str) -> Iterator[list[int]]:
         lines = filter(None, (" ".join(line.split()) for line in lines_of(source, self.options)))
@@ -83,15 +111,25 @@ class Sentences:
             log.info("%s is put into the model's style: %r -> %r", source, first[0][:60], example[:60])
         for line in chain(first, lines):
             self.lines_read += 1
-            self._look_for_leaks(line)
-            yield from filter(None, self._encoded(in_style(line, style, letters) if restyles else line))
+            for part in self._without_leaks(line):
+                yield from filter(None, self._encoded(in_style(part, style, letters) if restyles else part))
 
-    def _look_for_leaks(self, line: str) -> None:
-        """Find the validation sentences inside a line. One of under three words counts only if it is the whole line."""
-        words = basic(line).split() if self._valid_by_start else []
-        starts = {tuple(words[:3]), *zip(words, words[1:], words[2:], strict=False)}
-        for start in starts & self._valid_by_start.keys():
-            self.leaked.update(each for each in self._valid_by_start[start] if f" {each} " in f" {' '.join(words)} ")
+    def _leaks_in(self, line: str) -> set[str]:
+        """The validation sentences inside a line. One of under three words counts only if it is the whole line."""
+        words = _units(line) if self._valid_by_start else []
+        starts = {tuple(words[:3]), *zip(words, words[1:], words[2:], strict=False)} & self._valid_by_start.keys()
+        padded = f" {' '.join(words)} "
+        return {each for start in starts for each in self._valid_by_start[start] if f" {each} " in padded}
+
+    def _without_leaks(self, line: str) -> list[str]:
+        """The parts of a line around its validation sentences, whatever their case and punctuation there."""
+        if not (leaks := self._leaks_in(line)):
+            return [line]
+        self.leaked |= leaks
+        longest_first = sorted(leaks, key=lambda each: (-len(each), each))
+        spelt = "|".join(r"\W*".join(map(re.escape, each.replace(" ", ""))) for each in longest_first)
+        parts = re.split(rf"\b(?:{spelt})\b\W*", line, flags=re.IGNORECASE)
+        return [part.strip() for part in parts if basic(part) and not self._leaks_in(part)]
 
     def _encoded(self, line: str) -> list[list[int]]:
         """A word that the model cannot write ends a sentence, and the words after it begin another."""
@@ -143,7 +181,9 @@ def estimate(checkpoint: Checkpoint, sentences: Iterable[list[int]], order: int 
     merged = ([first_id[names[token]] for token in sentence if pieces[token]] for sentence in sentences)
     model = kneser_ney.estimate(merged, len(names), order)
     if model is None:
-        raise UserError("The text holds nothing that this model can write. Check that it is of its language.")
+        raise UserError(
+            "The text holds nothing that this model can write, besides any --valid sentences. Add other text."
+        )
     arpa, ngrams = "".join(kneser_ney.arpa_lines(model, names)), sum(len(each.keys) for each in model.orders)
     weight = default_weight(by_characters)
     return LanguageModel(arpa, order, ngrams, by_characters, weight, default_bonus(weight, by_characters))

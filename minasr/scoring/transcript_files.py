@@ -14,9 +14,10 @@ from minasr.align.transcripts import SUBTITLES, read_lines, split_word
 from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
+from minasr.data.formats import Unused
 from minasr.data.formats.folders import walk, with_dot
 from minasr.data.formats.rows import ID_NAMES, NO_AUDIO, role_of, simplified
-from minasr.data.formats.sources import is_plain_text, open_corpus, scored_only
+from minasr.data.formats.sources import accounted, is_plain_text, open_corpus
 from minasr.data.formats.tables import DELIMITERS, MAX_TITLE_LINES
 from minasr.data.formats.textfile import format_suffix, looks_like_json, numbered_lines
 from minasr.options import ReadOptions
@@ -42,6 +43,8 @@ class Texts(NamedTuple):
 def read_references(source: str, options: ReadOptions) -> Texts:
     clips, kind = _read(source, options)
     if not (columns := _text_columns(clips, options)):
+        while len(clips) > 1 and clips[-1].audio == NO_AUDIO and not clips[-1].text:  # blank lines at the end
+            clips.pop()
         return Texts(clips, f"{source}{kind}", source)
     candidates = [name for name in columns if simplified(name) not in HYPOTHESIS_NAMES]
     if options.text_column:
@@ -79,7 +82,9 @@ def _columns_among(columns: list[str], names: Collection[str]) -> list[str]:
 
 def _text_columns(clips: list[Clip], options: ReadOptions, asked: str | None = None) -> list[str]:
     known = {*REFERENCE_NAMES, *HYPOTHESIS_NAMES, *(simplified(name) for name in (asked, options.text_column) if name)}
-    names = dict.fromkeys(name for clip in clips for name in clip.columns or ())
+    cells = (pair for clip in clips for pair in (clip.columns or {}).items())
+    # In `transcribe`'s JSON, "words" is a list of their times.
+    names = dict.fromkeys(name for name, cell in cells if cell != "[]" and not cell.startswith("[{"))
     return [name for name in names if simplified(name) in known or role_of(name, ReadOptions()) == "text"]
 
 
@@ -146,8 +151,8 @@ def _transcript_folder(folder: Path, options: ReadOptions) -> list[Clip]:
         if suffix == ".json":
             try:
                 text = json.loads(text)["text"]
-            except (ValueError, LookupError, TypeError):
-                return []
+            except (ValueError, LookupError, TypeError, RecursionError):
+                return []  # it is then read as a corpus, whose reader names what is wrong
         clips.append(Clip(str(file.with_suffix("")), " ".join(text.split()), source=str(file), line=1))
     return clips
 
@@ -168,8 +173,12 @@ def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
     kaldi = [(number, re.fullmatch(rf"\s*(?P<id>{pattern})(\s+|$)(?P<text>.*)", line)) for number, line in filled]
     for rows, kind in ((sclite, "sclite's text and id"), (kaldi, "an id and its text")):
         clips = [Clip(found["id"], found["text"].strip(), source=str(path), line=at) for at, found in rows if found]
-        if clips and len(clips) == len(rows):
-            return list(scored_only(clips, str(path))) or clips, f", {kind} on each line"
+        cure = "Give every line an id, or make the file a table"
+        misfits = [Unused(f"{path}, line {at}", "it has no id, as others do", cure) for at, found in rows if not found]
+        # If most lines have an id, the rest are damaged. But a number, or a word that comes again, may be speech.
+        ids = {clip.audio for clip in clips if not clip.audio.isdigit()}
+        if clips and (not misfits or len(ids) > len(misfits)):
+            return list(accounted([*misfits, *clips])) or clips, f", {kind} on each line"
     if not lines:
         raise UserError(f"{path} is empty. Check the path.")
     clips = [Clip(NO_AUDIO, line.strip(), source=str(path), line=at) for at, line in enumerate(lines, 1)]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -121,3 +122,67 @@ def test_elans_tab_delimited_export(form):
     line = form.format("tx\tA\t00:00:00.500\t0.5\t00:00:01.250\t1.25\t00:00:00.750\t0.75\tdo re")
     Path("notes/story.txt").write_text(line.replace("\t", '"\t"') if '"' in form else line)
     assert read("notes") == [(0.5, 1.25, "do re")]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["tx\tA\t0.5\t1.25\t0.75\t12", "tx\tA\t2\t3.5\t1.5\tdo"],
+        ["tx\t\t0.5\t1.25\t12", "tx\t\t2.0\t3.5\tdo"],
+        ["tx\t1\t0.5\t500\t1.25\t1250\t12", "tx\t1\t2.0\t2000\t3.5\t3500\tdo"],
+        ["tx\tA\t500\t1250\t750\t12", "tx\tA\t2000\t3500\t1500\tdo"],
+        ['"#file:///story.wav -- offset: 0"', "", "tx\tA\t0.5\t1.25\t12", "tx\tA\t2.0\t3.5\tdo"],
+        ["Tier\tBegin Time\tEnd Time\tAnnotation", "tx\t0.5\t1.25\t12", "tx\t2.0\t3.5\tdo"],
+        ["Begin Time - ss.msec\tEnd Time - ss.msec\tgloss\ttx", "0.5\t1.25\ttwelve\t12", "2.0\t3.5\t\tdo"],
+        ["tx;A;0.5;1.25;12", 'tx;A;2.0;3.5;"do"'],
+    ],
+    ids=["seconds", "no duration", "two forms", "ms", "media line", "header", "a column for each tier", "semicolons"],
+)
+def test_the_exports_other_layouts(lines):
+    Path("notes/story.txt").write_text("\n".join(lines))
+    assert read("notes", tier="tx") == read("notes/story.txt", tier="tx") == [(0.5, 1.25, "12"), (2.0, 3.5, "do")]
+
+
+@pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
+def test_a_textgrids_numbers_and_texts_may_be_any(form):
+    text = 'item [2]: "IntervalTier" ! size = 3'
+    path = save_textgrid({"A": [(0, 0.25, "do"), (0.25, 1, text)]}, form)
+    saved = path.read_text().replace("0.25", "5e-05")
+    path.write_text(re.sub(r"(?m)(xmin = |^)0 ?$", r"\1-0.5", saved))
+    assert "-0.5" in path.read_text() and read(path) == [(0, 5e-05, "do"), (5e-05, 1, text)]
+
+
+@pytest.mark.parametrize("save", [save_textgrid, save_elan])
+@pytest.mark.parametrize("tier", [None, "tx", "*"])
+@pytest.mark.parametrize(
+    ("ending", "channels", "track"), [("channel-1", [1], None), ("track-2", [], 2), ("channel-0-track-0", [0], 0)]
+)
+def test_a_tiers_name_may_hold_the_channel_and_the_track(save, tier, ending, channels, track):
+    save({f"transcript@{ending}": INTERVALS[:1], f"words@{ending}": INTERVALS})
+    (clip,) = open_corpus("notes", "train", ReadOptions(tier=tier))
+    assert (clip.channels, clip.track, clip.speaker) == (channels, track, None)
+
+
+@pytest.mark.parametrize("offset", ["500", "soon"])
+def test_an_offset_to_the_recording_is_named(offset):
+    path = save_elan({"tx": INTERVALS})
+    document = pympi.Eaf(path)
+    document.add_linked_file("story.wav", mimetype="audio/x-wav", time_origin=offset)
+    document.to_file(str(path))
+    with pytest.raises(UserError, match=f"TIME_ORIGIN. of {offset}"):
+        read(path)
+
+
+def test_a_folder_of_transcribes_tables_is_one_corpus(tone_model, cli):
+    Path("notes/more").mkdir()
+    for name in ("notes/é.wav", "notes/more/song.wav"):
+        soundfile.write(name, sung("mi fa"), 16000)
+    assert cli("transcribe", "--checkpoint", tone_model, "notes", "--format", "csv,json,eaf", "--out", "out")[0] == 0
+    rows = sorted(row for name in ("story", "é", "more/song") for row in read(f"out/{name}.csv"))
+    assert sorted(read("out")) == rows and len(rows) >= 3
+    Path("out/é.csv").write_text(Path("out/é.csv").read_text("utf-8").replace("mi fa", "mi do"), "utf-8")
+    with pytest.raises(UserError, match="é.csv: é.eaf is another transcript"):
+        read("out")
+    for path in Path("out").rglob("*.eaf"):
+        path.unlink()
+    assert "mi do" in [text for *_, text in read("out")] and len(read("out")) == len(rows)

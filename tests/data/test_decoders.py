@@ -163,6 +163,14 @@ def test_half_a_file_is_unusable_but_can_be_transcribed(folders, tmp_path, cli):
     assert status == 0 and "cut short" in err and json.loads(out)["text"]
 
 
+def test_a_shortened_mu_law_sphere_file_is_named_for_what_it_is():
+    fields = "channel_count -i 1\nsample_rate -i 8000\nsample_n_bytes -i 1\nsample_count -i 4000\n"
+    header = f"NIST_1A\n   1024\n{fields}sample_coding -s27 ulaw,embedded-shorten-v2.00\nend_head\n"
+    Path("x.sph").write_bytes(header.encode().ljust(1024) + b"ajkg\2" + bytes(4000))
+    with pytest.raises(UserError, match="ulaw,embedded-shorten.*sph2pipe"):
+        read("x.sph")
+
+
 @pytest.mark.parametrize("scale", [2**15, 2**31])
 def test_floats_at_the_scale_of_integers(scale):
     soundfile.write("x.wav", A * scale, 16000, "FLOAT")

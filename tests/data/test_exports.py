@@ -22,6 +22,7 @@ from helpers import noise, sung, tone
 RECORDING = {"sources": [{"type": "file", "channels": [0], "source": "talk.wav"}]}
 CUT = {"start": 0.5, "duration": 1, "recording": RECORDING, "supervisions": [{"start": 0, "duration": 1, "text": "do"}]}
 RESULT = {"type": "textarea", "value": {"text": ["do"], "start": 0.5, "end": 1.5}}
+WORD_97 = bytes.fromhex("d0cf11e0a1b11ae1")
 ROW = {"audio": "talk.wav", "text": "do", "start": 0.5, "end": 1.5}
 
 
@@ -43,6 +44,7 @@ def talk():
         ("cuts.jsonl", json.dumps(CUT)),
         ("tasks.json", json.dumps([{"data": {"audio": "talk.wav"}, "annotations": [{"result": [RESULT]}]}])),
         ("rows.json", json.dumps([ROW], indent=2)),
+        ("row.json", json.dumps(ROW, indent=2)),
         ("rows.csv", "audio,start,end,text\ntalk.wav,0.5,1.5,do\n"),
         ("talk.stm", ";; a comment\ntalk 1 anna 0.5 1.5 <o,f0,female> do\n"),
     ],
@@ -53,11 +55,36 @@ def test_an_export_gives_its_rows_gzipped_or_not(name, text, packed):
     assert read(path) == [("talk.wav", 0.5, 1.5, "do")]
 
 
-def test_gaps_that_are_marked_to_be_ignored_are_left_out_and_counted(caplog):
+def test_gaps_that_are_marked_to_be_ignored_are_left_out_and_named(caplog):
     Path("talk.stm").write_text(
         "talk 1 anna 0.5 1.5 do\ntalk 1 gap 1.5 2 <o,,unknown> ignore_time_segment_in_scoring\n"
     )
-    assert read("talk.stm") == [("talk.wav", 0.5, 1.5, "do")] and "1 row" in caplog.text
+    assert read("talk.stm") == [("talk.wav", 0.5, 1.5, "do")] and "talk.stm, line 2" in caplog.text
+
+
+@pytest.mark.parametrize("label", ["", "<NA>", "<O>", "<o,f0,male>", "<speech>", "<>"])
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [("'s avonds en 's nachts", "'s avonds en 's nachts"), ("it 's <unk> we 're", "it's <unk> we're")],
+)
+def test_an_stm_label_is_no_word_and_only_english_is_joined_at_apostrophes(label, written, text):
+    Path("talk.stm").write_text(f"talk 1 anna 0.5 1.5 {label} {written}\n")
+    assert read("talk.stm") == [("talk.wav", 0.5, 1.5, text)]
+
+
+def test_lhotses_paths_start_from_the_working_folder_too_and_a_wrong_channel_is_named():
+    Path("manifests").mkdir(), Path("manifests/cuts.jsonl").write_text(json.dumps(CUT))
+    assert open_corpus("manifests/cuts.jsonl", "test", ReadOptions())[0].audio == os.path.abspath("talk.wav")
+    Path("cuts.jsonl").write_text(json.dumps(CUT | {"channel": 3}))
+    with pytest.raises(UserError, match="line 1: this cut's recording has no channel 3"):
+        read("cuts.jsonl")
+
+
+@pytest.mark.parametrize("data", [rb"{\rtf1\ansi do}", "\n<!DOCTYPE html>do".encode("utf-16"), b"PK\3\4", WORD_97])
+def test_a_document_that_is_called_txt_is_refused(data):
+    Path("talk.txt").write_bytes(data)
+    with pytest.raises(UserError, match="talk.txt is an RTF, HTML, PDF, Office"):
+        read(".")
 
 
 def test_fleurs_text_is_never_its_spelt_out_column():
@@ -86,7 +113,7 @@ def test_a_file_that_is_no_table_is_refused():
     Path("rows.xml").write_text('<?xml version="1.0"?>\n<rows><row audio="talk.wav"/></rows>')
     with zipfile.ZipFile("rows.zip", "w") as archive:
         archive.write("talk.wav")
-    for name, cause in (("rows.xml", "no audio column"), ("rows.zip", "is not Unicode text")):
+    for name, cause in (("rows.xml", "no audio column"), ("rows.zip", "zip file")):
         with pytest.raises(UserError, match=f"{name}.*{cause}"):
             read(name)
 

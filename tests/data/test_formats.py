@@ -201,6 +201,8 @@ def test_an_encoding_other_than_unicode_is_asked_for(encoding, text):
     assert read("c/t.csv", encoding=encoding) == [("a.wav", text)]
     with pytest.raises(UserError, match="no encoding 'windows'"):
         read("c/t.csv", encoding="windows")
+    for unicode in ("utf-8", "utf-8-sig", "utf-16"):  # since one command may read files of both kinds
+        assert read(write("c/u.csv", f"audio;text\na.wav;{text}\n", unicode), encoding=encoding) == [("a.wav", text)]
 
 
 @pytest.mark.parametrize(
@@ -212,6 +214,8 @@ def test_an_encoding_other_than_unicode_is_asked_for(encoding, text):
         ("t.jsonl", '{"audio": "a.wav", "text": "a", "text": "b"}\n', "line 1: a key appears twice"),
         ("t.jsonl", '{"audio": "a.wav", "text": "\\ud83d"}\n', "line 1: .*surrogates"),
         ("t.jsonl", '{"start": 0, "supervisions": []}\n', "line 1: the row lacks a part"),
+        ("t.jsonl", "\n" + '{"a": ' * 200_000, "line 2: the JSON is nested too deeply"),
+        ("t.csv", "a.wav,one\naudio,text\nb.wav,two\n", "line 1: it is above the header"),
         ("t.jsonl", "\n", "has no clips"),
         ("t.csv", "audio,text\na.wav,a\0\n", "t.csv holds a NUL"),
         ("t.jsonl", "x" * 2_000_001, "line 1: over 2,000,000 characters"),

@@ -20,6 +20,8 @@ def in_memory(manifest, form):
         return [
             {"audio": soundfile.read(path, dtype="int16")[0], "sample_rate": 16000, "text": text} for path, text in rows
         ]
+    if form == "pandas":  # with an index that does not count from 0, as after filtering
+        return pytest.importorskip("pandas").DataFrame(rows, range(5, 5 + len(rows)), ["path", "text"])
     datasets = pytest.importorskip("datasets")
     if form == "dataset of lists":
         sounds = [{"array": soundfile.read(path)[0], "sampling_rate": 16000} for path, _ in rows]
@@ -30,7 +32,7 @@ def in_memory(manifest, form):
     return dataset.cast_column("audio", datasets.Audio())
 
 
-@pytest.mark.parametrize("form", ["paths", "arrays", "dataset of lists", "dataset with an Audio column"])
+@pytest.mark.parametrize("form", ["paths", "arrays", "pandas", "dataset of lists", "dataset with an Audio column"])
 def test_rows_in_memory_give_the_samples_and_texts_that_their_files_do(tones, form):
     files, rows = (
         open_corpus(each, "test", ReadOptions()) for each in (tones["valid"], in_memory(tones["valid"], form))

@@ -79,8 +79,8 @@ def test_a_stray_table_does_not_displace_the_transcripts(caplog):
     assert len(clips(folder)) == 1 and "output.jsonl" in caplog.text
 
 
-def test_links_count_once_and_an_unreadable_folder_is_named(caplog, monkeypatch):
-    recordings("c/real"), recordings("c/locked")
+def test_links_count_once_and_an_unreadable_folder_stops_the_command(monkeypatch):
+    recordings("c/real")
     os.symlink("real", "c/alias"), os.symlink("real/a.wav", "c/a-link.wav")
     scandir = os.scandir
 
@@ -91,7 +91,22 @@ def test_links_count_once_and_an_unreadable_folder_is_named(caplog, monkeypatch)
 
     monkeypatch.setattr(os, "scandir", locked)
     assert [os.path.relpath(clip.audio) for clip in clips("c", needs_text=False)] == ["c/real/a.wav", "c/real/b.wav"]
-    assert "locked cannot be read" in caplog.text
+    recordings("c/locked")
+    with pytest.raises(UserError, match="locked cannot be read"):
+        clips("c", needs_text=False)
+
+
+def test_one_text_file_for_all_the_clips_is_recognised_and_the_advice_works():
+    (recordings("c") / "all.txt").write_text("".join(f"{name}.wav\t{text}\n" for name, text in TEXTS.items()))
+    with pytest.raises(UserError, match="all.txt seems to hold the text of them all. Give that file"):
+        clips("c")
+    assert texts("c/all.txt") == TEXTS
+
+
+def test_a_transcript_with_no_recording_is_named(caplog):
+    for name, text in (TEXTS | {"lost": "three"}).items():
+        (recordings("c") / f"{name}.txt").write_text(text)
+    assert texts("c") == TEXTS and "lost.txt" in caplog.text
 
 
 def test_an_empty_list_is_not_the_sample():
@@ -109,7 +124,7 @@ def test_a_table_with_no_header(line):
     assert texts("c") == TEXTS
 
 
-def test_common_voices_spontaneous_layout_and_a_workbook_alone():
+def test_common_voices_spontaneous_layout_and_a_workbook_alone(caplog):
     recordings("c/audios")
     rows = [["client_id", "audio_id", "audio_file", "duration_ms", "prompt", "transcription"]]
     rows += [["s", "1", f"{name}.wav", "3000", "Why?", text] for name, text in TEXTS.items()]
@@ -119,8 +134,9 @@ def test_common_voices_spontaneous_layout_and_a_workbook_alone():
     workbook = openpyxl.Workbook()
     for row in rows:
         (workbook["clips"] if "clips" in workbook else workbook.create_sheet("clips")).append(row)  # the second sheet
+    workbook.create_sheet("more").append(rows[0])
     workbook.save("c/labels.xlsx")
-    assert texts("c") == TEXTS
+    assert texts("c") == TEXTS and "sheet 'more'" in caplog.text
 
 
 @pytest.mark.parametrize(

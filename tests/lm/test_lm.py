@@ -15,6 +15,8 @@ from minasr.core.types import UserError
 from minasr.decoding.scorers import TokenModel, read_header
 from minasr.lm import build, kneser_ney
 from minasr.lm.kneser_ney import arpa_lines, header_line
+from minasr.options import ReadOptions
+from minasr.records import Clip
 
 from helpers import read_jsonl, sung
 
@@ -93,6 +95,36 @@ def test_valid_chooses_the_settings_and_names_leaked_sentences(tone_model, tones
     assert leaked and all(row["audio"] in err for row in leaked) and "before" in out
     scores = json.loads(cli("eval", "--checkpoint", tone_model, "--data", tones["valid"], "--lm", "lm", "--json")[1])
     assert f"{scores['wer']:.2%}" in out or f"{scores['wer']:.1%}" in out
+
+
+@pytest.mark.parametrize(
+    ("valid", "text", "rest"),
+    [
+        ("do re mi", "Fa so. Do, re-mi! La ti.\ndo re mi\ndo re", ["Fa so.", "La ti.", "do re"]),
+        ("do", "Do!\ndo re", ["do re"]),
+        ("今天天气很好", "你好。今天天气很好。再见", ["你好。", "再见"]),
+    ],
+)
+def test_validation_sentences_are_left_out_of_the_text_and_counted(valid, text, rest, caplog):
+    Path("text.txt").write_text(text, encoding="utf-8")
+    checkpoint = mock.Mock(has_own_style=False, **{"tokenizer.encode": str})
+    assert list(build.Sentences(checkpoint, ["text.txt"], ReadOptions(), [Clip("a.wav", valid)])) == rest
+    assert "1 validation sentence" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("files", "lines"),
+    [
+        ({"a.wav": "", "a.txt": "0:01\ndo", "b.wav": "", "b.srt": "00:01.0 --> 00:02.0\nre"}, ["do", "re"]),
+        ({"settings.json": "{}", "old.txt": "# minasr\n\n\\data\\\nngram 1=2"}, []),
+        ({"train.csv": "audio,text\na.wav,do", "test.csv": "audio,text\nb.wav,re", "b.wav": "", "b.txt": "re"}, ["do"]),
+    ],
+    ids=["beside audio", "an earlier model", "a corpus with splits"],
+)
+def test_a_folder_gives_all_its_text(files, lines):
+    for name, text in (files | {"notes.txt": "mi"}).items():
+        Path(name).write_text(text)
+    assert list(filter(None, build.lines_of(".", ReadOptions()))) == [*lines, "mi"]
 
 
 def test_words_that_the_model_cannot_write_are_named(folders, cli):

@@ -41,7 +41,7 @@ def test_the_columns_that_were_used_are_named(cli):
     [
         {"r": "u1 do re\nu2 mi fa\n", "h": "u2 mi do\nu1 do re\n"},
         {"r.trn": "do re (u1)\nmi fa (u2)\n", "h.trn": "mi do (u2)\ndo re (u1)\n"},
-        {"r.txt": "do re\nmi fa\n", "h.txt": "do re\nmi do\n"},
+        {"r.txt": "do re\nmi fa\n\n", "h.txt": "do re\nmi do\n"},
         {"both.csv": "reference,hypothesis\ndo re,do re\nmi fa,mi do\n"},
         {"r.csv": "audio,text\nu1.wav,do re\nu2.wav,mi fa\n", "out/u1.txt": "do re\n", "out/u2.txt": "mi do\n"},
         {"r.csv": "id,text\n101,do re\n102,mi fa\n", "h.csv": "id,text\n102.0,mi do\n101.0,do re\n"},
@@ -64,6 +64,7 @@ def test_every_usual_layout_gives_the_same_wer(score, files):
         ({"r.csv": "audio,start,end,text\na.wav,0,5,do\n", "h.csv": "audio,start,end,text\na.wav,100,105,re\n"}, "No "),
         ({"r.csv": REFERENCES, "h.csv": "id,text\nu1,do\nu2,re\nu1,mi\n"}, "u1 twice"),
         ({"r.txt": "do re\nmi fa\n", "h.txt": "do re\n"}, "2 references and 1"),
+        ({"r.txt": "u1 do\nre mi\nu3 fa\n", "h.txt": "u1 do\nu2 re mi\nu3 fa\n"}, "r.txt, line 2: it has no id"),
     ],
 )
 def test_rows_that_do_not_pair_up_are_named(score, files, message):
@@ -92,3 +93,17 @@ def test_a_copy_of_the_references_is_noticed_in_a_longer_file_or_without_spaces(
 )
 def test_ids_and_markup_are_not_scored(score, files, wer):
     assert score(files) == wer
+
+
+@pytest.mark.parametrize("words", [[], [{"text": "mi", "start": 0.1, "end": 0.4}]])
+def test_transcribes_json_is_scored_by_its_text(score, words):
+    rows = [{"audio": f"u{at}.wav", "text": text, "words": words} for at, text in ((1, "do re"), (2, "mi do"))]
+    assert score({"r.csv": REFERENCES, "h.json": "\n".join(map(json.dumps, rows))}) == 0.25
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1254", "Günaydın, nasılsınız?"), ("gbk", "谢谢你的帮助")])
+def test_references_in_a_code_page_against_transcripts_in_unicode(cli, encoding, text):
+    Path("r.txt").write_text(text, encoding), Path("h.txt").write_text(text, "utf-8")
+    status, _, err = cli("score", "r.txt", "h.txt")
+    assert status == 2 and "--encoding" in err
+    assert json.loads(cli("score", "r.txt", "h.txt", "--encoding", encoding, "--json")[1])["cer"] == 0

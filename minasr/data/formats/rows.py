@@ -197,6 +197,8 @@ def read_rows(rows: Any, name: str, options: ReadOptions) -> Iterator[Clip]:
     """Any sequence of dicts, such as a `datasets.Dataset`. The audio stays there, and is fetched when it is wanted."""
     if isinstance(rows, Mapping) or not hasattr(rows, "__getitem__"):
         raise UserError(f"{name} must be a sequence of rows, such as a list or one split of a dataset.")
+    if hasattr(rows, "iterrows"):  # a pandas DataFrame, which is indexed by column
+        rows = rows.rename(columns=str).to_dict("records")
     for column, feature in getattr(rows, "features", {}).items():
         if type(feature).__name__ == "Audio":  # its own decoding needs more packages than minasr's does
             rows = rows.cast_column(column, type(feature)(decode=False))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +14,16 @@ from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES, AudioError, header_seconds
 from minasr.data.corpus import Corpus
-from minasr.data.formats import annotations, folders, tables
+from minasr.data.formats import Findings, Unused, annotations, folders, tables
 from minasr.data.formats.rows import are_rows, read_rows
-from minasr.data.formats.textfile import file_bytes, format_suffix, looks_like_json, read_text
+from minasr.data.formats.textfile import ascii_head, file_bytes, format_suffix, looks_like_json, read_text
 from minasr.files import is_stream
 from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.utils import log, plural, quiet
+from minasr.utils import log, quiet
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
-Reader = Callable[[Path, ReadOptions], Iterable[Clip]]
+Reader = Callable[[Path, ReadOptions], Iterable[Clip | Unused]]
 
 # A file's name, or its ending -> its reader. A folder is read through such files: see `_manifests_in`.
 FILE_READERS: dict[str, Reader] = {
@@ -38,6 +38,7 @@ FILE_READERS: dict[str, Reader] = {
     "wav.scp": folders.read_kaldi,
     "state.json": tables.read_saved_dataset,
 }
+MAX_SHARDS = 1_000_000  # that a brace pattern may stand for
 SHARD_SUFFIXES = (".tar", ".parquet", ".arrow")
 WHOLE_FOLDER = ("wav.scp", "state.json", "metadata.csv", "metadata.jsonl")  # each lists all of its folder's clips
 UNSCORED = "ignore_time_segment_in_scoring"  # NIST's text for a stretch that has no reference
@@ -86,15 +87,22 @@ def absolute_source(source: str) -> str:
 
 def expand_braces(pattern: str) -> list[str]:
     """ "a-{08..10}.tar" -> a-08.tar, a-09.tar and a-10.tar; and "{a,b}.tar" -> a.tar and b.tar."""
-    if not (found := re.search(r"\{(?:(\d{1,7})\.\.(\d{1,7})|([^{}]*,[^{}]*))}", pattern)):
-        return [pattern]
-    first, last, listed = found.groups()
-    choices = listed.split(",") if listed else [str(at).zfill(len(first)) for at in range(int(first), int(last) + 1)]
-    endings = expand_braces(pattern[found.end() :])
-    return [pattern[: found.start()] + choice + ending for choice in choices for ending in endings]
+    # Split at the braces: each second part was inside a pair of them.
+    parts = re.split(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*,[^{}]*)}", pattern)
+    choices, count = [], 1
+    for at, part in enumerate(parts):
+        if at % 2 == 0 or "," in part:
+            choices.append(part.split(",") if at % 2 else [part])
+        else:
+            first, last = part.split("..")
+            numbers = range(int(first), int(last) + 1)[: MAX_SHARDS + 1]
+            choices.append([str(number).zfill(len(first)) for number in numbers])
+        if not 0 < (count := count * len(choices[-1])) <= MAX_SHARDS:
+            raise UserError(f"{pattern} must stand for 1 to {MAX_SHARDS:,} files. Check its ranges.")
+    return list(map("".join, product(*choices)))
 
 
-def _read_source(source: str, use: str, options: ReadOptions) -> Iterator[Clip]:
+def _read_source(source: str, use: str, options: ReadOptions) -> Findings:
     for path in _locate(source, use):
         yield from _read_folder(path, options) if path.is_dir() else _reader_of(path, options)(path, options)
 
@@ -170,17 +178,27 @@ def _lists_clips(path: Path) -> bool:
         return False
     if FILE_READERS.get(format_suffix(path)) not in (tables.read_json_lines, tables.read_delimited):
         return format_suffix(path) in SHARD_SUFFIXES
-    if _has_standard_name(path):
-        return True
-    head = file_bytes(path)[: 1 << 16].replace(b"\0", b"")  # without its zeros, a suffix in UTF-16 reads as ASCII
-    return bool(tables.AUDIO_NAME.search(head.decode("latin-1")))
+    return _has_standard_name(path) or bool(tables.AUDIO_NAME.search(ascii_head(file_bytes(path))))
 
 
 def _tables_in(folder: Path) -> list[Path]:
+    """Its tables of clips. There are none if each is only what `transcribe --out` wrote of one recording."""
     try:
-        return sorted(filter(_lists_clips, folder.iterdir())) or sorted(folder.glob("data/*.parquet"))
+        found = sorted(filter(_lists_clips, folder.iterdir()))
+        if any(_has_standard_name(table) or not tables.is_transcript(table.with_suffix(".csv")) for table in found):
+            return found
+        return sorted(folder.glob("data/*.parquet"))
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def has_manifest(folder: Path, options: ReadOptions) -> bool:
+    """Whether a folder's labels are listed in some file, or divided into splits."""
+    with quiet():
+        files = folders.walk(folder)
+    has_clips = any(file.suffix.lower() in {*AUDIO_SUFFIXES, *FILE_READERS} or file.name == "wav.scp" for file in files)
+    is_listed = _has_splits(folder) or _manifests_in(folder, options) or any(map(tables.is_transcript, files))
+    return has_clips and bool(is_listed)
 
 
 def _manifests_in(folder: Path, options: ReadOptions) -> list[Path]:
@@ -199,7 +217,7 @@ def _manifests_in(folder: Path, options: ReadOptions) -> list[Path]:
     return sorted(folder.glob("[!~.]*.xlsx"))[:1] if options.needs_text and not has_transcripts else []
 
 
-def _read_folder(folder: Path, options: ReadOptions) -> Iterable[Clip]:
+def _read_folder(folder: Path, options: ReadOptions) -> Findings:
     if not (manifests := _manifests_in(folder, options)):
         transcripts = f", and the {options.text_suffix or 'transcript'} files beside them" if options.needs_text else ""
         log.info("Reading the recordings in %s%s.", folder, transcripts)
@@ -208,7 +226,7 @@ def _read_folder(folder: Path, options: ReadOptions) -> Iterable[Clip]:
     log.info("Reading %s%s.", first, f" and {len(manifests) - 1} more" if len(manifests) > 1 else "")
     # A table that happens to lie in the folder, such as a saved output of `transcribe`, may not be its corpus.
     if options.needs_text and _lists_clips(first) and not _has_standard_name(first):
-        for clip in islice(reader(first, options), 200):
+        for clip in (each for each in islice(reader(first, options), 200) if isinstance(each, Clip)):
             beside = None if clip.embedded or clip.end else folders.transcript_of(Path(clip.audio), (".txt",))
             if beside and basic(folders.read_transcript(beside, options)) != basic(clip.text):
                 raise UserError(
@@ -237,9 +255,9 @@ def is_plain_text(path: Path) -> bool:
     return (path.is_file() or is_stream(path)) and format_suffix(path) not in FILE_READERS
 
 
-def _cleaned(clips: Iterable[Clip], source: str, options: ReadOptions) -> Iterator[Clip]:
-    """Without the rows that are marked as unscored, and without the times of clips that are cut already."""
-    rest = scored_only(clips, source)
+def _cleaned(findings: Findings, source: str, options: ReadOptions) -> Iterator[Clip]:
+    """The clips, without their times if they are cut already."""
+    rest = accounted(findings)
     if not (first := list(islice(rest, 1000))):
         raise UserError(f"{source} has no clips in it. docs/data.md shows what a corpus looks like.")
     if options.precut or (options.precut is None and _is_precut(first, source)):
@@ -247,16 +265,20 @@ def _cleaned(clips: Iterable[Clip], source: str, options: ReadOptions) -> Iterat
     return chain(first, rest)
 
 
-def scored_only(clips: Iterable[Clip], source: str) -> Iterator[Clip]:
-    """Without the rows that NIST's convention marks as having no reference."""
-    unscored = 0
-    for clip in clips:
-        if clip.text.lower() == UNSCORED:
-            unscored += 1
+def accounted(findings: Iterable[Clip | Unused]) -> Iterator[Clip]:
+    """The clips that a reader found. What it did not use is counted and named, and refused if it could be data."""
+    unused = defaultdict(list)
+    for each in findings:
+        if isinstance(each, Unused) and each.cure:
+            raise UserError(f"{each.where}: {each.why}. {each.cure}.")
+        if isinstance(each, Unused):
+            unused[each.why].append(each.where)
+        elif each.text.lower() == UNSCORED:
+            unused[f"its text is {UNSCORED}"].append(each.where)
         else:
-            yield clip
-    if unscored:
-        log.warning("Leaving out %s of %s whose text is %s.", plural(unscored, "row"), source, UNSCORED)
+            yield each
+    for why, (first, *others) in unused.items():
+        log.warning("Leaving out %s%s: %s.", first, f" and {len(others):,} more like it" if others else "", why)
 
 
 def _is_precut(clips: list[Clip], source: str) -> bool:

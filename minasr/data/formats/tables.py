@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 from minasr.core.types import UserError, cause_of
 from minasr.data.audio import AUDIO_SUFFIXES, open_arrow, open_parquet
+from minasr.data.formats import Findings, Unused
 from minasr.data.formats.rows import Row, audio_folders, find_columns, resolve_audio, role_of, row_to_clip, scalars
-from minasr.data.formats.textfile import MAX_LINE, file_bytes, numbered_lines
+from minasr.data.formats.textfile import MAX_LINE, ascii_head, file_bytes, numbered_lines
 from minasr.files import read_json
 from minasr.options import ReadOptions
 from minasr.records import Clip
@@ -23,23 +24,30 @@ from minasr.utils import log, plural, require
 DELIMITERS = "\t,;|"
 MAX_TITLE_LINES = 50  # the header is among this many lines
 AUDIO_NAME = re.compile("|".join(re.escape(suffix) + r"\b" for suffix in AUDIO_SUFFIXES), re.IGNORECASE)
+_NOT_SPACE = re.compile(r"\S")
 
 
 def read_json_lines(path: Path, options: ReadOptions) -> Iterator[Clip]:
-    """JSON Lines; or one JSON array, whose rows are then counted in place of lines."""
+    """JSON objects one after another, usually one a line; or an array, whose rows are counted in place of lines."""
     # Numbers are kept as written, so that a transcript of 1.50 does not become 1.5.
-    decode = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str, strict=False).decode
-    lines = [(number, line) for number, line in numbered_lines(path, options.encoding) if line.strip()]
-    is_array = bool(lines) and lines[0][1].lstrip().startswith("[")
-    folders, number = audio_folders(path), 1
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str, strict=False)
+    text = "\n".join(line for _, line in numbered_lines(path, options.encoding))
+    folders, line, start, end = audio_folders(path), 1, 0, 0
     try:
-        entries = enumerate(decode("\n".join(line for _, line in lines)), 1) if is_array else lines
-        for number, entry in entries:
-            for row in _flat_rows(entry if is_array else decode(entry)):
-                yield row_to_clip(row, str(path), number, folders, options)
-    except (json.JSONDecodeError, RecursionError) as error:
+        while found := _NOT_SPACE.search(text, end):
+            number = line = line + text.count("\n", start, found.start())
+            start = found.start()
+            value, end = decoder.raw_decode(text, start)
+            for number, entry in enumerate(value, 1) if isinstance(value, list) else [(line, value)]:
+                for row in _flat_rows(entry):
+                    # Lhotse's own paths start from the working folder.
+                    roots = [*folders, os.getcwd()] if "supervisions" in entry else folders
+                    yield row_to_clip(row, str(path), number, roots, options)
+    except RecursionError:
+        raise UserError(f"{path}, line {number}: the JSON is nested too deeply. Export it again.") from None
+    except json.JSONDecodeError as error:
         raise UserError(
-            f"{path}, line {number}: not valid JSON Lines ({getattr(error, 'msg', error)}). "
+            f"{path}, line {number}: not valid JSON Lines ({error.msg}). "
             'Each line should look like {"audio": "a.wav", "text": "hello"}'
         ) from None
     except ValueError as error:
@@ -72,7 +80,10 @@ def _from_lhotse_cut(cut: Row) -> Iterator[Row]:
     for supervision in cut["supervisions"] or [{"start": 0, "duration": cut["duration"]}]:
         channels = supervision.get("channel", cut.get("channel", 0))
         channels = channels if isinstance(channels, list) else [channels]
-        source = [each for each in cut["recording"]["sources"] if channels[0] in each["channels"]][0]
+        sources = cut["recording"]["sources"]
+        if lacking := set(channels).difference(*(each["channels"] for each in sources)):
+            raise ValueError(f"this cut's recording has no channel {lacking.pop()}. Correct it, or export it again")
+        source = next(each for each in sources if channels[0] in each["channels"])
         if source["type"] != "file":
             raise ValueError(f"its audio comes from a {source['type']}, which minasr never runs or fetches. Use files")
         start = max(round(float(cut["start"]) + float(supervision["start"]), 6), 0.0)
@@ -107,7 +118,7 @@ class _Line(NamedTuple):
     delimiter: str = ""
 
 
-def read_delimited(path: Path, options: ReadOptions) -> Iterator[Clip]:
+def read_delimited(path: Path, options: ReadOptions) -> Findings:
     """CSV, or the like with tabs, semicolons or bars. The delimiter is the one that splits the header into names."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     lines = [line for _, line in numbered_lines(path, options.encoding)]
@@ -119,6 +130,7 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Clip]:
         for delimiter in DELIMITERS
     ]
     header = _find_header(top, path, options)
+    yield from _titles([line for line in top if line.delimiter == header.delimiter], header, path)
     roles, folders = [role_of(name, options) for name in header.cells], audio_folders(path)
     last_needed = max((at for at, role in enumerate(roles) if role in ("audio", "text")), default=0)
     body = lines[header.number :]
@@ -153,6 +165,13 @@ def _find_header(top: list[_Line], path: Path, options: ReadOptions) -> _Line:
             return header
         raise UserError(f"{path}, line {best.number}: {error}. The table needs a header row.") from None
     return best._replace(cells=names)
+
+
+def _titles(top: list[_Line], header: _Line, path: Path) -> Iterator[Unused]:
+    for number, cells, _ in top[: max(header.number - 1, 0)]:
+        if filled := [cell for cell in cells if cell.strip()]:
+            is_row = len(filled) > 1 and AUDIO_NAME.search(" ".join(filled))  # as when the header was sorted too
+            yield Unused(f"{path}, line {number}", "it is above the header", "Move it below" if is_row else None)
 
 
 def _header_score(cells: list[Any], options: ReadOptions) -> tuple[int, int]:
@@ -214,20 +233,34 @@ def _refuse_doubtful_cells(cells: list[str], roles: list[str | None], delimiter:
             raise csv.Error(f"{cell} could be thousands or a decimal; write the time with a point")
 
 
-def read_workbook(path: Path, options: ReadOptions) -> Iterator[Clip]:
+def is_transcript(path: Path) -> bool:
+    """Whether it is a CSV file as `transcribe --out` writes them: one recording's rows, under that recording's name."""
+    if path.suffix.lower() != ".csv" or not path.is_file():
+        return False
+    header, _, rows = ascii_head(file_bytes(path)).partition("\n")
+    name = ascii_head(os.fsencode(path.name)).partition(".")[0]
+    return "confidence" in header and (f"{name}." in rows or not rows.strip())
+
+
+def read_workbook(path: Path, options: ReadOptions) -> Findings:
     """Reads the first sheet that has audio and text columns."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(file_bytes(path)))
-        sheets = [workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in workbook.sheet_names]
+        names = workbook.sheet_names
+        sheets = [workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names]
     except (OSError, CalamineError) as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV UTF-8.") from None
     sheet = max(sheets, key=lambda rows: _header_score(sum(rows[:MAX_TITLE_LINES], []), options)[0])
+    for name, other in zip(names, sheets, strict=True):
+        if other and other is not sheet:
+            yield Unused(f"{path}, sheet {name!r}", "only one sheet is read")
     # A sheet keeps every number as a float, and a transcript of 7 must not become 7.0.
     rows = [[str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell) for cell in row] for row in sheet]
     if lines := [_Line(number, cells) for number, cells in enumerate(rows, 1)]:
         header, folders = _find_header(lines[:MAX_TITLE_LINES], path, options), audio_folders(path)
+        yield from _titles(lines, header, path)
         for line in lines[header.number :]:
             if row := _as_row(line.cells, header):
                 yield row_to_clip(row, str(path), line.number, folders, options)

@@ -1,5 +1,6 @@
 """From a file to its text, and from a transcript to the lines that are spoken."""
 
+import codecs
 import gzip
 import io
 import json
@@ -13,6 +14,9 @@ from minasr.core.types import UserError
 from minasr.files import is_stream
 
 MAX_LINE = 2_000_000  # characters: about 35 hours of speech
+# Past this many bytes, a gzipped file may be only so many times its packed size. Real text is 3 to 30 times.
+MAX_UNPACKED, MAX_PACKING_RATIO = 200_000_000, 100
+_DOCUMENT = re.compile(r"(?i)\s*({\\rtf|<!doctype html|<html|%PDF-|PK\x03\x04|\x11\x1a)")  # the last two are Word's
 USUAL_ENCODINGS = (
     "The usual values of --encoding are cp1252 (Western European), cp1250 (Central European), cp1251 (Cyrillic), "
     "cp1254 (Turkish), cp1256 (Arabic), gbk or big5 (Chinese), shift_jis (Japanese) and cp949 (Korean)."
@@ -35,31 +39,59 @@ def format_suffix(path: Path) -> str:
 def file_bytes(path: Path) -> bytes:
     """Decompressed, if the file is gzipped. A pipe can be read only once, so its bytes are cached."""
     try:
-        data = _from_pipe(path) if is_stream(path) else path.read_bytes()
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        return unpacked(_from_pipe(path) if is_stream(path) else path.read_bytes(), str(path))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+
+
+def unpacked(data: bytes, name: str) -> bytes:
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    packed, plain = io.BytesIO(data), io.BytesIO()
+    try:
+        with gzip.open(packed) as file:
+            while plain.write(file.read(1 << 22)):
+                if plain.tell() > max(MAX_UNPACKED, MAX_PACKING_RATIO * packed.tell()):
+                    raise UserError(f"{name} unpacks to over {MAX_PACKING_RATIO} times its size. Unpack it yourself.")
     except (OSError, EOFError, zlib.error) as error:
-        if cause := getattr(error, "strerror", None):
-            raise UserError(f"{path} cannot be read: {cause}. Check the path.") from None
-        raise UserError(f"{path} cannot be unpacked: {error}. Copy it again.") from None
+        raise UserError(f"{name} cannot be unpacked: {error}. Copy it again.") from None
+    return plain.getvalue()
+
+
+def ascii_head(data: bytes) -> str:
+    """The ASCII characters near the start, which are the same in any encoding once UTF-16's zeros are gone."""
+    return data[: 1 << 16].replace(b"\0", b"").decode("ascii", "ignore")
 
 
 def encoding_of(data: bytes, encoding: str | None = None) -> str:
-    """The name of the codec: the one given, or else UTF-8, UTF-16 or UTF-32, which the first bytes tell apart."""
-    return encoding or json.detect_encoding(data)
-
-
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """The file's text, with its own line endings. Encodings other than Unicode look alike, so they must be named."""
-    data = file_bytes(path)
+    """UTF-8, UTF-16 or UTF-32, which the first bytes tell apart. `encoding` is for the files that are none of those."""
+    found = json.detect_encoding(data)
     try:
-        text = data.decode(encoding_of(data, encoding))
+        if not encoding or codecs.lookup(encoding).name.startswith(found.removesuffix("-sig")):
+            return encoding or found
+        data.decode(found)
     except LookupError:
         raise UserError(f"There is no encoding {encoding!r}. {USUAL_ENCODINGS}") from None
     except UnicodeError:
-        problem = f"{path} is not {encoding or 'Unicode'} text"
+        return encoding or found
+    return found
+
+
+def read_text(path: Path, encoding: str | None = None) -> str:
+    return as_text(file_bytes(path), str(path), encoding)
+
+
+def as_text(data: bytes, name: str, encoding: str | None) -> str:
+    """With its own line endings. Encodings other than Unicode look alike, so they must be named."""
+    if _DOCUMENT.match(ascii_head(data)):
+        raise UserError(f"{name} is an RTF, HTML, PDF, Office or zip file, whatever its name. Save it as plain text.")
+    try:
+        text = data.decode(encoding_of(data, encoding))
+    except (UnicodeError, LookupError):
+        problem = f"{name} is not {encoding or 'Unicode'} text"
         raise UserError(f"{problem}. Save it as plain UTF-8 text, or name its encoding. {USUAL_ENCODINGS}") from None
     if "\0" in text:
-        raise UserError(f"{path} holds a NUL byte, which text never does. Save it as plain UTF-8 text.")
+        raise UserError(f"{name} holds a NUL byte, which text never does. Save it as plain UTF-8 text.")
     return text
 
 
