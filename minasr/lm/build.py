@@ -47,8 +47,8 @@ def lines_of(source: str, options: ReadOptions) -> Iterator[str]:
     is_corpus = not path.is_dir() or has_manifest(path, options)
     if is_corpus:
         yield from (clip.text for clip in open_corpus(source, "train", replace(options, needs_audio=False)))
-    endings = (".txt", *SUBTITLES) if is_corpus else (".eaf", ".TextGrid", ".txt", *SUBTITLES)
-    endings = (with_dot(options.text_suffix),) if options.text_suffix else endings
+    usual = (".txt", *SUBTITLES) if is_corpus else (".eaf", ".TextGrid", ".txt", *SUBTITLES)  # in order of preference
+    endings = (with_dot(options.text_suffix),) if options.text_suffix else usual
     files = walk(path) if path.is_dir() else []
     texts = [file for file in files if file.name.lower().endswith(tuple(map(str.lower, endings)))]
     if not (texts or is_corpus):

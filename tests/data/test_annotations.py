@@ -163,6 +163,13 @@ def test_a_tiers_name_may_hold_the_channel_and_the_track(save, tier, ending, cha
     assert (clip.channels, clip.track, clip.speaker) == (channels, track, None)
 
 
+def test_one_channels_transcript_is_scored_on_that_channel(tone_model, cli):
+    soundfile.write("call.wav", np.stack([sung("do re"), sung("mi fa")], axis=1), 16000)
+    cli("transcribe", "--checkpoint", tone_model, "call.wav", "--channel", 1, "--format", "eaf,textgrid", "--out", ".")
+    for name in ("call.eaf", "call.TextGrid"):
+        assert json.loads(cli("eval", "--checkpoint", tone_model, "--data", name, "--json")[1])["wer"] == 0
+
+
 @pytest.mark.parametrize("offset", ["500", "soon"])
 def test_an_offset_to_the_recording_is_named(offset):
     path = save_elan({"tx": INTERVALS})

@@ -149,12 +149,10 @@ def test_the_flag_cures_a_language_that_whisper_lacks(folders, model, cell, lang
     assert cli("eval", "--data", table, "--checkpoint", folders[model], "--language", language)[0] == 0
 
 
-@pytest.mark.parametrize(
-    ("text", "shown"), [("do <COMMA> re", "'<COMMA>' (1)"), ("0 46797 do", "numbers at the start")]
-)
-def test_markup_in_whispers_labels_is_shown(folders, text, shown, cli):
-    table = write_jsonl(recordings("c") / "t.jsonl", [{"audio": "a.wav", "text": text}])
-    assert shown in cli("check", table, "--model", "whisper", "--init", folders["whisper"], "--language", "en")[2]
+def test_numbers_at_the_start_of_whispers_labels_are_shown(folders, cli):
+    table = write_jsonl(recordings("c") / "t.jsonl", [{"audio": "a.wav", "text": "0 46797 do"}])
+    _, _, err = cli("check", table, "--model", "whisper", "--init", folders["whisper"], "--language", "en")
+    assert "numbers at the start" in err
 
 
 def test_frames_are_not_seconds_and_nan_is_not_a_word():

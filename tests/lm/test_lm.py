@@ -149,5 +149,5 @@ def test_a_loop_under_a_language_model_gives_way_to_greedy_search(folders, cli, 
     asr, wave = minasr.load(folders["s2t"]), sung("do re mi fa")
     greedy = asr.transcribe(wave, 16000, guards=False).text
     assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text != greedy
-    monkeypatch.setattr("minasr.decoding.guards.is_loop", lambda text: True)
+    monkeypatch.setattr("minasr.decoding.seq2seq.is_loop", lambda text: True)
     assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text == greedy

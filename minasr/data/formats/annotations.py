@@ -47,10 +47,9 @@ def has_intervals(path: Path, encoding: str | None = None) -> bool:
     timed = [cells for cells in top if _time_columns(cells)]
     if not timed or AUDIO_NAME.search(timed[0][0]):
         return False
-    header = [] if top[0] is timed[0] else top[0]
-    if any(role_of(name, ReadOptions(needs_audio=False)) == "audio" for name in header):  # a table of clips
-        return False
-    return bool(header) or _time_columns(timed[0])[0] > 0  # or else it is a transcript with timestamps
+    if not _is_header(top[0]):
+        return _time_columns(timed[0])[0] > 0  # or else it is a transcript with timestamps
+    return all(role_of(name, ReadOptions(needs_audio=False)) != "audio" for name in top[0])  # or a table of clips
 
 
 def read_intervals(path: Path, tier: str | None, encoding: str | None = None) -> list[Interval]:
@@ -170,8 +169,7 @@ def _from_export(path: Path, encoding: str | None) -> Tiers:
     Or it starts with the times, and has a column of text for each tier, which a header names.
     """
     rows = list(_exported_rows(path, encoding))
-    has_header = any(re.match(r"(?i)begin|start", cell) for cell in rows[0][1]) and not _time_columns(rows[0][1])
-    header = rows.pop(0)[1] if has_header else []
+    header = rows.pop(0)[1] if _is_header(rows[0][1]) else []
     # A spreadsheet may have made 2 of 2.0, so the row with the most decimals shows the columns best.
     timed = (cells for _, cells in rows if _time_columns(cells))
     model = max(timed, key=lambda cells: sum(not cells[at].isdecimal() for at in _time_columns(cells)))
@@ -203,6 +201,10 @@ def _exported_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list
         cells = next(csv.reader([line], delimiter=delimiter)) if is_csv else line.split(delimiter)
         if line.strip('"\t;, ') and not re.match(r'"?#file:', line):
             yield number, [cell.strip() for cell in cells]
+
+
+def _is_header(cells: list[str]) -> bool:
+    return any(re.match(r"(?i)begin|start", cell) for cell in cells) and not _time_columns(cells)
 
 
 def _time_columns(cells: list[str]) -> list[int]:

@@ -283,8 +283,8 @@ def _read_samples(path: Path, tar: tarfile.TarFile, clips_before: int, options: 
     for member in (each for each in tar if not each.isdir() and not PurePosixPath(each.name).name.startswith(".")):
         stem, suffix = os.path.splitext(member.name.removesuffix(".gz"))
         if not member.isfile() or members.setdefault(stem + suffix.lower(), member) is not member:
-            cure = "Make the shard again, with `tar --dereference --hard-dereference`"
-            yield Unused(f"{path}, {member.name}", "it is a link, or its name comes twice", cure)
+            again = "Make the shard again, with `tar --dereference --hard-dereference`"
+            yield Unused(f"{path}, {member.name}", "it is a link, or its name comes twice", again)
     sounds = [name for name in members if os.path.splitext(name)[1] in AUDIO_SUFFIXES]
     sharing, used = Counter(map(_key_of, sounds)), set(sounds)
 
