@@ -73,25 +73,26 @@ def write_manifest(
         for path in (out, listing):
             if path.exists() and not journal.wrote(path):
                 raise UserError(f"{path} exists, and is not as this command left it. Move it, or choose another --out.")
-        _refuse_to_lose_rows(paths, options)
+        _refuse_to_lose_rows(
+            out, [{"audio": path, **options.source_columns} for path in paths], [*options.source_columns]
+        )
         results = _prepare_all(asr, paths, options, decoding, journal, settings)
         if results:
-            _refuse_to_lose_rows([out.resolve().parent / each.audio for each in results if each.rows], options)
-            journal.write(out, files.json_lines({"audio": each.audio, **row} for each in results for row in each.rows))
+            manifest = [{"audio": each.audio, **row} for each in results for row in each.rows]
+            _refuse_to_lose_rows(out, manifest, ["channel", "track"])
+            journal.write(out, files.json_lines(manifest))
             journal.write(listing, "".join(map(_listed, results)))
     return results
 
 
-def _refuse_to_lose_rows(paths: list[Path], options: PrepareOptions) -> None:
-    """A finished manifest loses a recording's rows only if that recording is gone, or gets new ones."""
-    out = options.out
-    listed = {
-        ((out.resolve().parent / row["audio"]).resolve(), row.get("channel"), row.get("track"))
-        for row in files.read_json_lines(out)
-        if isinstance(row, dict) and "audio" in row  # or it was edited meanwhile, which is noticed on writing
-    }
-    replaced = {(path.resolve(), options.channel, options.track) for path in paths}
-    if lost := sorted({path for path, _, _ in listed - replaced if path.exists()}):
+def _refuse_to_lose_rows(out: Path, new_rows: list[dict[str, Any]], columns: list[str]) -> None:
+    """A finished manifest loses a recording's rows only if that is gone, or gets new ones alike in these columns."""
+
+    def sources(manifest: list[Any]) -> set[tuple]:
+        listed = (row for row in manifest if isinstance(row, dict) and "audio" in row)  # an edit is noticed on writing
+        return {((out.resolve().parent / row["audio"]).resolve(), *map(row.get, columns)) for row in listed}
+
+    if lost := sorted({path for path, *_ in sources(files.read_json_lines(out)) - sources(new_rows) if path.exists()}):
         raise UserError(
             f"{out} has rows of {plural(len(lost), 'recording')} that this command would lose, "
             f"such as {lost[0]}: it is not named, gives no rows now, or has another --channel or --track. "
@@ -130,9 +131,9 @@ def prepare(
 ) -> Prepared:
     recording = as_recording(path, None, options.channel, options.track)
     result = Prepared(files.path_from(options.out, path), recording.seconds, by_model=not transcript)
-    columns = {"labelled_by": "transcript" if transcript else "model", **options.source_columns}
+    label = {"labelled_by": "transcript" if transcript else "model"}
 
-    def cut(part: Recording, lines: Iterable[str], offset: float = 0.0) -> None:
+    def cut(part: Recording, lines: Iterable[str], columns: dict[str, Any], offset: float = 0.0) -> None:
         """Add the rows of a part that starts `offset` seconds into the recording."""
         words, tags = transcripts.written_words(lines)
         if transcript and not words:
@@ -148,16 +149,20 @@ def prepare(
         result.seconds = max(result.seconds, offset + duration)
 
     if not (transcript and annotations.has_intervals(transcript, options.encoding)):
-        cut(recording, transcripts.read_lines(transcript, options.encoding) if transcript else ())
+        lines = transcripts.read_lines(transcript, options.encoding) if transcript else ()
+        cut(recording, lines, label | options.source_columns)
         return result
     # Someone has timed these by ear, so only an interval that is too long for a row needs the model.
-    for start, end, text, speaker in annotations.read_intervals(transcript, options.tier, options.encoding):
-        if end - start <= rows.MAX_SECONDS + 2 * rows.MARGIN:
-            row = rows.Row(start, end, text, 1.0)._asdict() | columns
-            result.rows.append(row | ({"speaker": speaker} if speaker else {}))
-        else:
-            clip = audio.as_clip(path, None, options.channel, options.track)._replace(start=start, end=end)
-            cut(Recording(partial(audio.stream, clip), end - start), [text], offset=start)
+    for name, intervals in annotations.read_tiers(transcript, options.tier, options.encoding).items():
+        source = annotations.source_columns(name) | options.source_columns  # a tier may be of one channel
+        for start, end, text, speaker in intervals:
+            columns = label | source | ({"speaker": speaker} if speaker else {})
+            if end - start <= rows.MAX_SECONDS + 2 * rows.MARGIN:
+                result.rows.append(rows.Row(start, end, text, 1.0)._asdict() | columns)
+            else:
+                clip = audio.as_clip(path, None, **source)._replace(start=start, end=end)
+                cut(Recording(partial(audio.stream, clip), end - start), [text], columns, offset=start)
+    result.rows.sort(key=lambda row: row["start"])
     return result
 
 

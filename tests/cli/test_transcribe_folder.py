@@ -12,7 +12,7 @@ import soundfile
 
 from minasr import files
 
-from helpers import sung
+from helpers import read_jsonl, sung
 
 
 def record(name, text):
@@ -138,10 +138,13 @@ def test_elan_gets_the_address_and_the_media_type_that_it_expects(transcribe, na
     assert (media.get("RELATIVE_MEDIA_URL"), media.get("MIME_TYPE")) == (f"./in/{name}", kind)
 
 
-def test_tiers_are_named_after_their_channel_which_another_does_not_replace(transcribe):
+def test_tiers_are_named_after_their_channel_which_prepare_follows(transcribe, tone_model, cli):
     pytest.importorskip("pympi"), pytest.importorskip("praatio")
     soundfile.write("call.wav", np.stack([sung("do", 0.1), sung("re", 0.1)], axis=1), 16000)
     assert transcribe("call.wav", "--channel", 1, "--format", "eaf,textgrid")[0] == 0
     assert transcribe("call.wav", "--channel", 0, "--format", "eaf,textgrid")[0] == 2
     for text in (Path("out/call.eaf").read_text(), Path("out/call.TextGrid").read_text()):
         assert '"transcript@channel-1"' in text and '"words@channel-1"' in text
+    shutil.copy("out/call.eaf", "call.eaf")
+    assert [cli("prepare", "call.wav", "--checkpoint", tone_model, "--out", "p.jsonl")[0] for _ in range(2)] == [0, 0]
+    assert [(row["text"], row["channel"], row.get("speaker")) for row in read_jsonl("p.jsonl")] == [("re", 1, None)]
