@@ -21,7 +21,8 @@ def main() -> None:
     table = []
     for precision in options.precisions:
         asr = minasr.load(options.model, device="cpu", precision=precision)
-        result = minasr.evaluate(asr, options.manifest, language="en" if "whisper" in options.model else None)
+        language = "en" if "whisper" in options.model else None
+        result = minasr.evaluate(asr, options.manifest, language=language, guards=False)  # guards would hide its loops
         table.append([asr.precision, percent(result.wer), result.looped, percent(result.wer_without_loops)])
     print_table([options.model, "WER", "clips that loop", "WER without them"], table)
 

@@ -142,7 +142,7 @@ class DecodeOptions(LanguageOptions):
         "Cut audio over 30 s at pauses, or at Whisper's timestamps", "pauses", choices=("pauses", "timestamps")
     )
     vad: bool = setting("Skip music, noise and silence, found by voice activity detection", True)
-    guards: bool = setting("Also in short clips, skip what is not speech and retry loops", False, auto="on")
+    guards: bool = setting("Also in short clips, skip what is not speech and retry loops", True)
     batch_seconds: float | None = setting(
         "The seconds of audio in a batch, padding included", auto="60 to 750, or by a GPU's free memory", above=0,
         group="hardware",

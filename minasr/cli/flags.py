@@ -113,7 +113,7 @@ FLAGS = {
     "train": TRAINING,
     "tune": flags_of(TuneFlags) + TRAINING,
     "check": flags_of(CheckFlags) + CHECKING + READING + PLUGIN,
-    "eval": flags_of(EvalFlags) + RECOGNIZER + SCORING + flags_of(DecodeOptions, without="guards"),
+    "eval": flags_of(EvalFlags) + RECOGNIZER + SCORING + DECODING,
     "score": flags_of(ScoreFlags) + SCORING,
     "transcribe": flags_of(options.TranscribeOptions, without=f"{TABLE_ONLY} text_suffix") + RECOGNIZER + DECODING,
     "prepare": flags_of(options.PrepareOptions, without=TABLE_ONLY) + RECOGNIZER + FUSION,

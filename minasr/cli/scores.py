@@ -5,24 +5,26 @@ from argparse import Namespace
 from dataclasses import asdict
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from minasr import devices
 from minasr.cli.flags import EvalFlags, ReportFlags, ScoreFlags, given, parsed
-from minasr.cli.text import loops, percent, say, span, table
-from minasr.data.checks import warn_of_model_labels
+from minasr.cli.text import loops, percent, rate_name, say, span, table
 from minasr.data.formats.sources import open_corpus, sample_folder
 from minasr.decoding.recognizer import Recognizer, load
 from minasr.distributed import join_world
 from minasr.files import check_outputs, json_lines, write_output
 from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.scoring import report
-from minasr.scoring.error_rates import Evaluation, paired_difference, score_pairs
-from minasr.scoring.evaluation import orthography_for, score_corpus
-from minasr.scoring.transcript_files import paired, read_hypotheses, read_references
-from minasr.text.normalizers import Orthography
+from minasr.scoring.error_rates import Evaluation, paired_difference, score_systems
+from minasr.scoring.evaluation import orthography_for, score_models
+from minasr.scoring.transcript_files import Texts, paired, read_hypotheses, read_references
+from minasr.text.normalizers import Orthography, default_normalizer, is_written
 from minasr.training.folder import newest_run
 from minasr.utils import human_time, log, plural, warn_no_effect
+
+ENOUGH_GROUPS = 10  # with fewer speakers, recordings or clips, an interval is too wide to show a small difference
 
 
 def checkpoint_name(arguments: Namespace) -> str:
@@ -52,20 +54,21 @@ def run_eval(arguments: Namespace) -> int:
         world.on_rank_zero(lambda: check_outputs(corpus, hypotheses=flags.hypotheses, report=flags.report))
         recognizers = [load_recognizer(arguments, name) for name in (checkpoint_name(arguments), flags.compare) if name]
         orthography = orthography_for(recognizers[0], normalizer, arguments.letters, arguments.keep_case)
-        score = partial(score_corpus, max_unusable=flags.max_unusable, world=world, orthography=orthography)
-        results = [score(asr, corpus, asr.options(**decoding), normalizer) for asr in recognizers]
+        results = score_models(recognizers, corpus, decoding, normalizer, flags.max_unusable, orthography, world)
     if world.rank:
         return 0
 
-    if results[0].normalizer != results[-1].normalizer:
-        log.info("The models' own normalisers differ, so the basic one is used for both.")
-        results = [result.rescored("basic") for result in results]
     if flags.hypotheses:
-        write_output(flags.hypotheses, "hypotheses", json_lines(row.as_dict() for row in results[0].rows))
+        lines = (
+            row.as_dict() | {"audio": report.seen_from(flags.hypotheses, row.clip.audio)} for row in results[0].rows
+        )
+        write_output(flags.hypotheses, "hypotheses", json_lines(lines))
+    named = partial(report.seen_from, flags.report)
     chosen = decoding | {"precision": arguments.precision}
+    chosen |= {name: named(decoding[name]) for name in ("lm", "hotwords") if name in decoding}
     search = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in chosen.items() if value is not None)
-    corpora = ", ".join(flags.data or ["the bundled synthetic sample"])
-    title = [f"Model: {arguments.checkpoint}", f"Corpus: {corpora}", f"Decoding: {search or 'the defaults'}"]
+    corpora = ", ".join(map(named, flags.data or ["the bundled synthetic sample"]))
+    title = [f"Model: {named(arguments.checkpoint)}", f"Corpus: {corpora}", f"Decoding: {search or 'the defaults'}"]
     show(flags, title, columns, *results)
     return 0
 
@@ -77,17 +80,24 @@ def run_score(arguments: Namespace) -> int:
     sources = [flags.hypotheses, flags.compare] if flags.compare else [flags.hypotheses]
     systems = [read_hypotheses(source, references, reading, flags.hypothesis_column) for source in sources]
     check_outputs(chain(references.clips, *(system.clips for system in systems)), report=flags.report)
-    title = [f"Transcripts: {' and '.join(system.origin for system in systems)}", f"References: {references.origin}"]
-    log.info("%s", "\n".join(title))
-    warn_of_model_labels(references.clips)
+    log.info("%s", "\n".join(_origins(references, systems)))
 
-    orthography, results = Orthography(arguments.letters or "", bool(arguments.keep_case)), []
-    for source, system in zip(sources, systems, strict=True):
-        hypotheses = paired(references.clips, system.clips) if source else system.clips
-        pairs = zip(references.clips, (clip.text for clip in hypotheses), strict=True)
-        results.append(score_pairs(pairs, arguments.normalizer or "basic", orthography))
-    show(flags, title, columns, *results)
+    hypotheses = [
+        [clip.text for clip in (paired(references.clips, system.clips) if source else system.clips)]
+        for source, system in zip(sources, systems, strict=True)
+    ]
+    orthography = Orthography(arguments.letters or "", bool(arguments.keep_case))
+    usual = "basic" if orthography else default_normalizer(references.clips, is_written(chain(*hypotheses)))
+    results = score_systems(references.clips, hypotheses, arguments.normalizer or usual, orthography)
+    show(flags, _origins(references, systems, flags.report), columns, *results)
     return 0
+
+
+def _origins(references: Texts, systems: list[Texts], output: Path | None = None) -> list[str]:
+    def origin(texts: Texts) -> str:
+        return texts.origin.replace(texts.source, report.seen_from(output, texts.source), 1)
+
+    return [f"Transcripts: {' and '.join(map(origin, systems))}", f"References: {origin(references)}"]
 
 
 def show(
@@ -97,7 +107,7 @@ def show(
     if other:
         unit = "characters" if result.main_metric == "cer" else "words"
         ours, theirs = ([getattr(row, unit) for row in each.rows] for each in (result, other))
-        difference = asdict(paired_difference(ours, theirs))
+        difference = asdict(paired_difference(ours, theirs, result.sampling.groups))
         figures["comparison"] = {"checkpoint": flags.compare, **other.as_dict(), "difference": difference}
     if flags.confusion_unit and not (flags.confusions or flags.report):
         warn_no_effect(["confusion_unit"], "without --confusions")
@@ -106,20 +116,21 @@ def show(
         present = report.column_names(row.clip for row in result.rows)
         usual = [name for name in ("speaker", "duration") if name in present]
         explained = report.breakdown(result.rows, usual + columns, flags.confusions or 10, flags.confusion_unit)
-        lines, compared = [*title, *headline(figures)], other.rows if other else ()
-        page = report.render(lines, tables(explained), result.rows, result.main_metric == "cer", compared)
+        lines = [*title, *headline(figures, report.seen_from(flags.report, flags.compare or ""))]
+        by_characters, compared = result.main_metric == "cer", other.rows if other else ()
+        page = report.render(lines, tables(figures | explained), result.rows, by_characters, compared, flags.report)
         write_output(flags.report, "report", page)
         log.info("Wrote %s.", flags.report)
     figures |= report.breakdown(result.rows, columns, flags.confusions, flags.confusion_unit)
     if flags.json:
         print(json.dumps(figures))
         return
-    say("\n".join(headline(figures)))
+    say("\n".join(headline(figures, flags.compare)))
     for name, rows in tables(figures).items():
         say(f"\n{name}\n{table(rows)}")
 
 
-def headline(figures: dict[str, Any]) -> list[str]:
+def headline(figures: dict[str, Any], compared: str | None) -> list[str]:
     metric = figures["main_metric"]
     names = sorted(("wer", "cer"), key=lambda name: name != metric)
     counts = [plural(figures[f"{noun}s"], noun) for noun in ("substitution", "deletion", "insertion", "word")]
@@ -129,27 +140,46 @@ def headline(figures: dict[str, Any]) -> list[str]:
         size += f", {human_time(figures['audio_seconds'])} of audio, at {speed:.1f}x real time"
     spelling = f", counting {figures['letters']} as letters" if figures.get("letters") else ""
     spelling += ", keeping case" if figures.get("keep_case") else ""
+    rates = (
+        f"{rate_name(figures, name)} {percent(figures[name])}{span(figures[f'{name}_interval'])}" for name in names
+    )
+    agreement = (
+        f"Agreement with a model's labels {percent(figures['agreement'])}: " if figures["model_labelled"] else ""
+    )
     lines = [
-        ", ".join(f"{name.upper()} {percent(figures[name])}{span(figures[f'{name}_interval'])}" for name in names),
+        agreement + ", ".join(rates),
         "{}, {} and {} in {}, with the {} normaliser{}.".format(*counts, figures["normalizer"], spelling),
         f"{size}.",
     ]
+    if figures["wer_interval"]:
+        lines.append(_basis_of_intervals(**figures["intervals"]))
     if figures["looped"]:
         lines.append(f"{loops(figures, metric)}.")
     if figures["skipped"]:
         lines.append(f"The score leaves out {plural(figures['skipped'], 'more clip')} that could not be read.")
+    if figures["trained_on"]:
+        lines.append(f"The score leaves out {plural(figures['trained_on'], 'more clip')} that training had used.")
+    if figures["tags"]:
+        lines.append(f"The score leaves out {plural(figures['tags'], 'tag')}, such as [noise].")
     if other := figures.get("comparison"):
         difference = other["difference"]
+        better, worse = ("agrees more", "agrees less") if agreement else ("is better", "is worse")
         verdict = "Neither is clearly better: the difference could be chance."
         if difference["real"]:
-            verdict = f"The difference is real: this model is {'better' if difference['value'] < 0 else 'worse'}."
+            verdict = f"The difference is real: this model {better if difference['value'] < 0 else worse}."
         theirs = percent(other[metric]) + span(other[f"{metric}_interval"])
         gap = f"{100 * difference['value']:+.2f} points{span(difference['interval'])}"
-        lines.append(f"{other['checkpoint']} has a {metric.upper()} of {theirs}.")
+        lines.append(f"{compared} has a {rate_name(figures, metric)} of {theirs}.")
         if other["looped"]:
             lines.append(f"For that model, {loops(other, metric)}.")
         lines.append(f"This model minus that one: {gap}. {verdict}")
     return lines
+
+
+def _basis_of_intervals(unit: str, count: int, only: str | None) -> str:
+    scope = f", and hold for this {only} only" if only else ""
+    too_few = " Those are too few to show a small difference." if count < ENOUGH_GROUPS else ""
+    return f"The intervals are over {plural(count, unit)}{scope}.{too_few}"
 
 
 def tables(figures: dict[str, Any]) -> dict[str, list[list[Any]]]:
@@ -164,7 +194,7 @@ def tables(figures: dict[str, Any]) -> dict[str, list[list[Any]]]:
             ]
             for each in groups
         ]
-        found[f"By {column}"] = [[column, "clips", "WER", "CER"], *rows]
+        found[f"By {column}"] = [[column, "clips", rate_name(figures, "wer"), rate_name(figures, "cer")], *rows]
     if errors := figures.get("confusions"):
         rows = [
             [each["reference"] or "(inserted)", each["hypothesis"] or "(deleted)", each["count"]] for each in errors

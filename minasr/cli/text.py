@@ -17,11 +17,17 @@ def span(interval: Sequence[float] | None) -> str:
     return f" (95% interval {100 * interval[0]:.2f} to {100 * interval[1]:.2f})" if interval else ""
 
 
+def rate_name(figures: dict[str, Any], metric: str) -> str:
+    """A difference from a model's labels need not be an error."""
+    disagreement = "word disagreement" if metric == "wer" else "character disagreement"
+    return disagreement if figures.get("model_labelled") else metric.upper()
+
+
 def loops(figures: dict[str, Any], metric: str) -> str:
     """Such as "1 of 20 clips looped; without it the WER is 35.10%"."""
     count, rest = figures["looped"], percent(figures[f"{metric}_without_loops"])
-    them = "it" if count == 1 else "them"
-    return f"{count} of {plural(figures['utterances'], 'clip')} looped; without {them} the {metric.upper()} is {rest}"
+    them, name = "it" if count == 1 else "them", rate_name(figures, metric)
+    return f"{count} of {plural(figures['utterances'], 'clip')} looped; without {them} the {name} is {rest}"
 
 
 def short_path(path: str | Path) -> str:

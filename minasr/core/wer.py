@@ -32,7 +32,8 @@ def total(errors: Iterable[Errors]) -> Errors:
 
 def count_errors(reference: Sequence[str], hypothesis: Sequence[str]) -> Errors:
     """Levenshtein alignment of two lists of words, or of two strings' characters."""
-    edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis))
+    # The hint makes it look near the diagonal first, which is quick for long texts that mostly agree.
+    edits = Counter(edit.tag for edit in Levenshtein.editops(reference, hypothesis, score_hint=1000))
     return Errors(edits["replace"], edits["delete"], edits["insert"], len(reference))
 
 

@@ -193,7 +193,7 @@ class Recognizer:
     def phrases(self, recording: Recording, options: DecodeOptions) -> tuple[list[Phrase], str | None]:
         """The recognised words from pause to pause, and their language."""
         speech = vad.find_speech(recording.stream) if options.vad else None
-        options = replace(options, words=True, guards=True)
+        options = replace(options, words=True)
         ((_, result),) = self.decode([replace(recording, speech=speech)], options, "Recognising")
         if result.error:
             raise UserError(result.error)

@@ -1,10 +1,12 @@
-"""Word and character error rates: of a clip, of a corpus, and how far they would move on another sample of clips.
+"""Word and character error rates: of a clip, of a corpus, and how far they would move on another sample of speech.
 
-The intervals follow Bisani and Ney, 2004, "Bootstrap Estimates for Confidence Intervals in ASR Performance Evaluation".
+One speaker's clips tend to be wrong together, so the intervals treat them as one observation. They are t-intervals with
+a cluster jackknife: MacKinnon, Nielsen and Webb, 2023, "Fast and Reliable Jackknife and Bootstrap Methods for
+Cluster-Robust Inference".
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -14,12 +16,16 @@ from rapidfuzz.distance import Levenshtein
 
 from minasr.core.types import UserError
 from minasr.core.wer import Errors, count_errors, total
+from minasr.data.formats.rows import NO_AUDIO
 from minasr.records import Clip
+from minasr.text.labels import count_tags
 from minasr.text.normalizers import Orthography, characters_of, normalized, written_without_spaces
 from minasr.text.repetition import is_loop
-from minasr.utils import warn_no_effect
+from minasr.utils import log, plural, warn_no_effect
 
-BOOTSTRAP_DRAWS = 2000
+# Degrees of freedom -> the standard errors on either side of a 95% interval, from Student's t distribution.
+STUDENT_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 15: 2.13, 30: 2.04, 100: 1.98, 999: 1.96}
+MAX_ALIGNED_CHARACTERS = 500_000  # about 9 hours of speech. Aligning two texts takes the product of their lengths.
 USUAL = Orthography()  # with no --letters or --keep-case
 
 
@@ -38,6 +44,10 @@ class ClipScore:
     def looped(self) -> bool:
         return is_loop(self.hypothesis, self.clip.text)
 
+    @property
+    def is_model_labelled(self) -> bool:
+        return (self.clip.columns or {}).get("labelled_by") == "model"
+
     def as_dict(self) -> dict[str, Any]:
         """Its line in the file of `eval --hypotheses`."""
         line: dict[str, Any] = {"audio": self.clip.audio, "reference": self.clip.text, "hypothesis": self.hypothesis}
@@ -45,12 +55,18 @@ class ClipScore:
             line |= {"start": self.clip.start, "end": self.clip.end}
         if self.clip.channels:
             line["channel"] = self.clip.channels
+        # With these, `minasr score` gives the file the same normaliser, intervals and wording.
+        line |= {name: value for name in ("speaker", "language") if (value := getattr(self.clip, name))}
+        if self.is_model_labelled:
+            line["labelled_by"] = "model"
         return line | ({"alternatives": self.alternatives} if self.alternatives else {})
 
 
 def score_clip(
     clip: Clip, hypothesis: str, normalizer: str, alternatives: Sequence[Any] = (), orthography: Orthography = USUAL
 ) -> ClipScore:
+    if min(len(clip.text), len(hypothesis)) > MAX_ALIGNED_CHARACTERS:
+        raise UserError(f"{clip.where} has over {MAX_ALIGNED_CHARACTERS:,} characters to align. Split it into rows.")
     expected, written = (normalized(text, normalizer, orthography) for text in (clip.text, hypothesis))
     words = count_errors(expected.split(), written.split())
     characters = count_errors(characters_of(expected), characters_of(written))
@@ -87,7 +103,10 @@ class Evaluation:
     looped: int  # clips whose transcript is a repetition loop
     wer_without_loops: float | None  # of the other clips; None if they hold no words
     cer_without_loops: float | None
+    tags: int  # such as [noise], which were left out of the references and the hypotheses
+    model_labelled: int  # clips whose reference a model wrote. With any, the rates measure agreement and not errors.
     rows: list[ClipScore] = field(repr=False)
+    trained_on: int = 0  # clips that were left out, since the model had been trained on them
     orthography: Orthography = USUAL  # the spelling that the basic normaliser keeps
 
     @property
@@ -100,12 +119,26 @@ class Evaluation:
         return [row.hypothesis for row in self.rows]
 
     @cached_property
+    def sampling(self) -> "Sampling":
+        return sampling_of([row.clip for row in self.rows])
+
+    @cached_property
     def wer_interval(self) -> tuple[float, float] | None:
-        return interval([row.words for row in self.rows])
+        return interval([row.words for row in self.rows], self.sampling.groups)
 
     @cached_property
     def cer_interval(self) -> tuple[float, float] | None:
-        return interval([row.characters for row in self.rows])
+        return interval([row.characters for row in self.rows], self.sampling.groups)
+
+    @property
+    def intervals(self) -> dict[str, Any]:
+        """What the intervals vary, how many of those there are, and what they may hold for alone."""
+        return {"unit": self.sampling.unit, "count": len(set(self.sampling.groups)), "only": self.sampling.only}
+
+    @property
+    def agreement(self) -> float | None:
+        """With references that a model wrote; None if people wrote them all."""
+        return 1 - getattr(self, f"capped_{self.main_metric}") if self.model_labelled else None
 
     @property
     def main_metric(self) -> str:
@@ -117,11 +150,13 @@ class Evaluation:
         rows = [
             score_clip(row.clip, row.hypothesis, normalizer, row.alternatives, self.orthography) for row in self.rows
         ]
-        return totalled(rows, normalizer, self.orthography, self.skipped, self.decode_seconds)
+        result = totalled(rows, normalizer, self.orthography, self.skipped, self.decode_seconds)
+        return replace(result, trained_on=self.trained_on)
 
     def as_dict(self) -> dict[str, Any]:
         names = [name for name in self.__dataclass_fields__ if name not in ("rows", "orthography")]
-        figures = {name: getattr(self, name) for name in (*names, "wer_interval", "cer_interval", "main_metric")}
+        names += ["wer_interval", "cer_interval", "intervals", "agreement", "main_metric"]
+        figures = {name: getattr(self, name) for name in names}
         return figures | (asdict(self.orthography) if self.orthography else {})
 
 
@@ -157,6 +192,8 @@ def totalled(
         looped=len(rows) - len(others),
         wer_without_loops=other_words.rate if other_words.length else None,
         cer_without_loops=other_characters.rate if other_words.length else None,
+        tags=0 if normalizer == "none" else sum(count_tags(row.clip.text) + count_tags(row.hypothesis) for row in rows),
+        model_labelled=sum(row.is_model_labelled for row in rows),
         rows=rows,
         orthography=orthography,
     )
@@ -187,14 +224,35 @@ def score(
         raise UserError("score needs a list of references, and a list with one hypothesis for each.")
     if not all(isinstance(text, str) for text in (*references, *hypotheses)):
         raise UserError('Every reference and hypothesis must be text. Write "" for an empty one.')
-    pairs = zip((Clip("", text) for text in references), hypotheses, strict=True)
-    return score_pairs(pairs, normalizer, Orthography(letters, keep_case))
+    clips = [Clip(f"reference {number}", text) for number, text in enumerate(references)]
+    (result,) = score_systems(clips, [hypotheses], normalizer, Orthography(letters, keep_case))
+    return result
 
 
-def score_pairs(pairs: Iterable[tuple[Clip, str]], normalizer: str, orthography: Orthography) -> Evaluation:
+def score_systems(
+    clips: list[Clip], systems: Sequence[Sequence[str]], normalizer: str, orthography: Orthography
+) -> list[Evaluation]:
+    """Each system has one hypothesis for each clip."""
     warn_of_idle_orthography(normalizer, orthography)
-    rows = [score_clip(clip, hypothesis, normalizer, (), orthography) for clip, hypothesis in pairs]
-    return totalled(rows, normalizer, orthography)
+    results = []
+    for hypotheses in systems:
+        pairs = zip(clips, hypotheses, strict=True)
+        rows = [score_clip(clip, hypothesis, normalizer, (), orthography) for clip, hypothesis in pairs]
+        results.append(totalled(rows, normalizer, orthography))
+    warn_of_references(results[0])
+    return results
+
+
+def warn_of_references(result: Evaluation) -> None:
+    if blank := [row.clip.where for row in result.rows if not row.words.length]:
+        count, names = plural(len(blank), "clip"), "\n  ".join(blank[:5])
+        log.warning("The reference has no words for %s, so any word there is an insertion:\n  %s", count, names)
+    if result.model_labelled:
+        log.warning(
+            "A model wrote %s, so the score is agreement with that model. For an error rate, correct its labels by "
+            "hand, and then change their labelled_by.",
+            plural(result.model_labelled, "reference"),
+        )
 
 
 def warn_of_idle_orthography(normalizer: str | None, orthography: Orthography) -> None:
@@ -202,11 +260,35 @@ def warn_of_idle_orthography(normalizer: str | None, orthography: Orthography) -
         warn_no_effect([name for name, value in asdict(orthography).items() if value], f"on {normalizer} scores")
 
 
-def interval(clips: Sequence[Errors]) -> tuple[float, float] | None:
-    """The 95% bootstrap interval of the error rate. One clip is too few to give one."""
+@dataclass(frozen=True)
+class Sampling:
+    """Which of a corpus's clips count as one observation."""
+
+    unit: str  # "speaker", "recording" or "clip"
+    groups: Sequence[Hashable]  # for each clip, the one that it belongs to
+    only: str | None = None  # "speaker" or "recording" if there is just one, so that nothing is known of others
+
+
+def sampling_of(clips: Sequence[Clip]) -> Sampling:
+    """Speakers, where the corpus names several; or else recordings, where rows share a file; or else clips."""
+    recordings = [at if clip.audio == NO_AUDIO else (clip.audio, str(clip.embedded)) for at, clip in enumerate(clips)]
+    speakers = [clip.speaker or recording for clip, recording in zip(clips, recordings, strict=True)]
+    are_named = any(clip.speaker for clip in clips)
+    if are_named and len(set(speakers)) > 1:
+        return Sampling("speaker", speakers)
+    only = "speaker" if are_named else "recording" if len(set(recordings)) == 1 else None
+    if 1 < len(set(recordings)) < len(clips):
+        return Sampling("recording", recordings, only)
+    return Sampling("clip", range(len(clips)), only)
+
+
+def interval(clips: Sequence[Errors], groups: Sequence[Hashable] = ()) -> tuple[float, float] | None:
+    """The 95% interval of the error rate. One clip is too few to give one."""
     if len(clips) < 2:
         return None
-    return _bootstrap(*np.array([(clip.count, clip.length) for clip in clips]).T)
+    errors, lengths = np.array([(clip.count, clip.length) for clip in clips]).T
+    rate, margin = total(clips).rate, _margin(errors, lengths, groups)
+    return max(rate - margin, 0.0), rate + margin
 
 
 @dataclass(frozen=True)
@@ -216,20 +298,24 @@ class Difference:
     real: bool  # whether the interval leaves out zero
 
 
-def paired_difference(first: Sequence[Errors], second: Sequence[Errors]) -> Difference:
-    """Both systems get the same clips in each draw, so a hard clip counts against neither."""
+def paired_difference(first: Sequence[Errors], second: Sequence[Errors], groups: Sequence[Hashable] = ()) -> Difference:
+    """Both systems have the same clips, so a hard clip counts against neither."""
     gaps, lengths = np.array([(a.count - b.count, a.length) for a, b in zip(first, second, strict=True)]).T
-    low, high = _bootstrap(gaps, lengths)
+    value, margin = float(gaps.sum() / max(lengths.sum(), 1)), _margin(gaps, lengths, groups)
     # With under six clips that differ, even a clean sweep happens by chance more than one time in twenty.
-    real = (low > 0 or high < 0) and np.count_nonzero(gaps) >= 6
-    return Difference(float(gaps.sum() / max(lengths.sum(), 1)), (low, high), bool(real))
+    real = abs(value) > margin and np.count_nonzero(gaps) >= 6
+    return Difference(value, (value - margin, value + margin), bool(real))
 
 
-def _bootstrap(errors: np.ndarray, lengths: np.ndarray) -> tuple[float, float]:
-    """The middle 95% of the error rates of clips that are drawn with replacement."""
-    # Many clips have the same (errors, length), so it is far quicker to draw how often each such pair comes up.
-    pairs, counts = np.unique(np.stack([errors, lengths], axis=1), axis=0, return_counts=True)
-    draws = np.random.default_rng(0).multinomial(len(errors), counts / len(errors), BOOTSTRAP_DRAWS)  # (draws, pairs)
-    sums = draws @ pairs  # (draws, 2): each draw's errors and length
-    low, high = np.percentile(sums[:, 0] / np.maximum(sums[:, 1], 1), [2.5, 97.5]).tolist()
-    return low, high
+def _margin(errors: np.ndarray, lengths: np.ndarray, groups: Sequence[Hashable] = ()) -> float:
+    """Half the width of a rate's 95% interval. `groups` has each clip's; with none, the clips are independent."""
+    if groups:
+        numbers: dict[Hashable, int] = {}
+        index = [numbers.setdefault(group, len(numbers)) for group in groups]
+        # A few speakers may agree by luck, so their interval is never narrower than that of their clips.
+        return max(_margin(np.bincount(index, errors), np.bincount(index, lengths)), _margin(errors, lengths))
+    rate = errors.sum() / max(lengths.sum(), 1)
+    without_each = (errors.sum() - errors) / np.maximum(lengths.sum() - lengths, 1)
+    standard_error = np.sqrt((len(errors) - 1) * np.mean((without_each - rate) ** 2))
+    effective_count = lengths.sum() ** 2 / max(np.sum(lengths**2), 1)  # fewer than there are, if their sizes differ
+    return float(np.interp(effective_count - 1, list(STUDENT_T), list(STUDENT_T.values())) * standard_error)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -11,15 +12,17 @@ import numpy as np
 
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.data import audio
-from minasr.data.checks import Unusable, measure, warn_of_model_labels
+from minasr.data.checks import Unusable, measure
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import Sources, open_corpus
+from minasr.data.leaks import trained_on
 from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
+from minasr.models.checkpoint import Meta
 from minasr.options import DecodeOptions, ReadOptions
 from minasr.records import Clip, Recording
-from minasr.scoring.error_rates import Evaluation, score_clip, totalled, warn_of_idle_orthography
-from minasr.text.normalizers import Orthography, get_normalizer
+from minasr.scoring.error_rates import Evaluation, score_clip, totalled, warn_of_idle_orthography, warn_of_references
+from minasr.text.normalizers import Orthography, are_english, default_normalizer, get_normalizer, is_written
 from minasr.utils import log, plural
 
 
@@ -50,7 +53,39 @@ def evaluate(
     )
     corpus = open_corpus(data, "test", reading)
     orthography = orthography_for(asr, normalizer, letters, keep_case)
-    return score_corpus(asr, corpus, asr.options(**options), normalizer, max_unusable, orthography=orthography)
+    (result,) = score_models([asr], corpus, options, normalizer, max_unusable, orthography)
+    return result
+
+
+def score_models(
+    recognizers: list[Recognizer],
+    corpus: Corpus,
+    decoding: dict[str, Any],
+    normalizer: str | None,
+    max_unusable: float,
+    orthography: Orthography,
+    world: World | None = None,
+) -> list[Evaluation]:
+    """Score them alike: on the clips that none was trained on, with the same decoding and the same normaliser."""
+    seen = sorted({index for asr in recognizers for index in trained_on(asr.checkpoint.files.source, corpus)})
+    if seen and len(seen) == len(corpus):
+        raise UserError("Every clip of this corpus was used in training, so a score means nothing. Use other clips.")
+    held_out, results = corpus.select(np.delete(np.arange(len(corpus)), seen)), []
+    for asr in recognizers:
+        given = {name: value for name, value in decoding.items() if value is not None}
+        options = asr.options(**_borrowed_options(asr, recognizers) | given)
+        results.append(score_corpus(asr, held_out, options, normalizer, max_unusable, world, orthography=orthography))
+    if len({result.normalizer for result in results}) > 1:
+        hypotheses = [text for result in results for text in result.hypotheses]
+        normalizer = default_normalizer(held_out, is_written(hypotheses))
+        results = [result.rescored(normalizer) for result in results]
+    return [replace(result, trained_on=len(seen)) for result in results]
+
+
+def _borrowed_options(asr: Recognizer, others: list[Recognizer]) -> dict[str, str]:
+    """A fine-tuned Whisper stores its language. Its starting model must be told it too, or it has to guess."""
+    lacking = [name for name, value in asr.decoder.stored_options().items() if not value]
+    return {name: value for other in others for name in lacking if (value := other.decoder.stored_options().get(name))}
 
 
 def orthography_for(
@@ -76,7 +111,7 @@ def score_corpus(
     """Under torchrun each rank decodes its share, and every rank returns the whole result."""
     world = world or World(asr.device)
     orthography = asr.checkpoint.meta.orthography if orthography is None else orthography
-    normalizer = normalizer or ("basic" if orthography else asr.checkpoint.meta.normalizer)
+    normalizer = normalizer or ("basic" if orthography else _stored_normalizer(asr.checkpoint.meta, corpus))
     get_normalizer(normalizer or "none")  # refuses a wrong name before the work is done
     began, unusable = time.perf_counter(), Unusable()
     problems, _ = measure(corpus, decode="none")
@@ -97,18 +132,24 @@ def score_corpus(
             unusable.add(clips[result.number], result.audio_error)
     unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
     results = [result for result in results if not result.audio_error]
-    if warn:
-        _warn_of_suspect_rows(clips, results)
-        for language, fallback in fallbacks.items():
-            log.warning("The model has no language %r, so those rows are decoded as %r.", language, fallback)
 
-    languages = [each.language for each in results]
-    normalizer = normalizer or asr.family.default_normalizer(asr.checkpoint, languages, options.task)
+    normalizer = normalizer or default_normalizer(clips, is_written(result.text for result in results))
     rows = []
     for result in results:
         clip = clips[result.number]._replace(seconds=result.seconds)
         rows.append(score_clip(clip, result.text, normalizer, result.alternatives, orthography))
-    return totalled(rows, normalizer, orthography, len(unusable.rows), decode_seconds)
+    evaluation = totalled(rows, normalizer, orthography, len(unusable.rows), decode_seconds)
+    if warn:
+        _warn_of_decoding(clips, results, fallbacks)
+        warn_of_references(evaluation)
+    return evaluation
+
+
+def _stored_normalizer(meta: Meta, corpus: Corpus) -> str | None:
+    """The one that the model's run scored with, unless this corpus is plainly in another language than the run's."""
+    if are_english(corpus):
+        return meta.normalizer if meta.label_language in (None, "en") else None
+    return None if meta.normalizer == "whisper-english" else meta.normalizer
 
 
 def _indices_for_rank(clips: list[Clip], world: World) -> list[int]:
@@ -124,7 +165,6 @@ class _ClipResult(NamedTuple):
     audio_error: str | None  # why its audio could not be read
     seconds: float
     text: str
-    language: str | None
     warnings: list[str]
     alternatives: list[Any]
 
@@ -151,17 +191,13 @@ def _decode(
         index = indices[place]
         if found.error and index not in audio_errors:
             raise UserError(found.error)
-        details = found.language, found.warnings, found.alternatives[1:]
+        details = found.warnings, found.alternatives[1:]
         yield _ClipResult(index, audio_errors.get(index), seconds.get(index, 0.0), found.text, *details)
 
 
-def _warn_of_suspect_rows(clips: list[Clip], results: list[_ClipResult]) -> None:
+def _warn_of_decoding(clips: list[Clip], results: list[_ClipResult], fallbacks: dict[str, str]) -> None:
     if flagged := [result for result in results if result.warnings]:
         where, warning = clips[flagged[0].number].where, flagged[0].warnings[0]
         log.warning("Decoding flagged %s. The first is %s: %s.", plural(len(flagged), "transcript"), where, warning)
-    warn_of_model_labels(clips)
-    if blank := [clip for clip in clips if not clip.text]:
-        count = plural(len(blank), "clip")
-        log.warning(
-            "The reference is empty for %s, so any word there is an error. The first is %s.", count, blank[0].where
-        )
+    for language, fallback in fallbacks.items():
+        log.warning("The model has no language %r, so those rows are decoded as %r.", language, fallback)

@@ -6,6 +6,7 @@ import os
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -16,9 +17,10 @@ from minasr.core.wer import total
 from minasr.data import audio
 from minasr.data.formats.rows import role_of
 from minasr.data.libsndfile import soundfile
+from minasr.files import is_stream
 from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.scoring.error_rates import ClipScore, aligned_words, interval
+from minasr.scoring.error_rates import ClipScore, aligned_words, interval, sampling_of
 from minasr.text.normalizers import characters_of
 from minasr.utils import plural
 
@@ -65,7 +67,7 @@ def by_column(rows: Sequence[ClipScore], column: str) -> list[dict[str, Any]]:
             "value": value,
             "utterances": len(members),
             "wer": total(row.words for row in members).rate,
-            "wer_interval": interval([row.words for row in members]),
+            "wer_interval": interval([row.words for row in members], sampling_of([row.clip for row in members]).groups),
             "cer": total(row.characters for row in members).rate,
         }
         for value, members in groups.items()
@@ -90,12 +92,23 @@ def confusions(rows: Sequence[ClipScore], count: int, unit: str | None = None) -
     return [{"reference": said, "hypothesis": written, "count": times} for (said, written), times in commonest]
 
 
+def seen_from(output: Path | None, name: str) -> str:
+    """A path as an output names it. Outputs are shared, and an absolute path has the user's name in it."""
+    if not output or not (os.path.isabs(name) or os.path.exists(name)):  # such as a hub name, or a row's id
+        return name
+    try:
+        return Path(os.path.relpath(name, Path.cwd() if is_stream(output) else output.resolve().parent)).as_posix()
+    except ValueError:  # on Windows, no path leads to another drive
+        return Path(name).name
+
+
 def render(
     headline: Sequence[str],
     tables: dict[str, list[list[Any]]],
     rows: Sequence[ClipScore],
     by_characters: bool,
     compared: Sequence[ClipScore] = (),
+    output: Path | None = None,
 ) -> str:
     """`tables` maps a title to its rows, of which the first is the header. `compared` are another system's `rows`."""
 
@@ -103,12 +116,15 @@ def render(
         errors = row.characters if by_characters else row.words
         return errors.count, errors.rate
 
+    def where(clip: Clip) -> str:
+        return clip._replace(audio=seen_from(output, clip.audio), source=seen_from(output, clip.source)).where
+
     wrong = sorted((row for row in rows if row.words.count), key=severity, reverse=True)
     others = {id(row): other for row, other in zip(rows, compared, strict=False)}
     clips = ((entry, others.get(id(entry[0]))) for entry in _entries(wrong[:MAX_CLIPS]))
     templates = jinja2.Environment(loader=jinja2.PackageLoader("minasr", "scoring"), autoescape=True)
     templates.filters["short"] = _truncated
-    templates.globals |= {"plural": plural, "basename": os.path.basename}
+    templates.globals |= {"plural": plural, "basename": os.path.basename, "where": where}
     templates.globals |= {"max_clips": MAX_CLIPS, "max_words": MAX_WORDS, "max_groups": MAX_GROUPS}
     return templates.get_template("report.html").render(
         headline=headline, tables=tables, clips=clips, wrong=len(wrong), total=len(rows)

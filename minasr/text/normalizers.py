@@ -21,11 +21,12 @@ _UNSPACED = re.compile(
 _NEEDLESS_SPACE = re.compile(f"(?<={_UNSPACED.pattern}) | (?={_UNSPACED.pattern})")
 # The library has these besides the rules that OpenAI published. The last turns "the cause" into "the because".
 _EXTRA_RULES = (r"\bkinda\b", r"\bsorta\b", r"\bdunno\b", r"\bcause\b")
+_SIGN = r"(?<![\w%–-])[-−–](?=\.?\d)"  # as in -3, but not in 3-7 or covid-19
 # The marks of a figure are hidden from the removal of punctuation as code points that Unicode keeps for such uses.
 _MINUS, _POINT, _PERCENT = "\ufdd0", "\ufdd1", "\ufdd2"
 _FIGURE_RULES = {
     r"(?<=\d),(?=\d{3}(?!\d))": "",  # 1,000
-    r"(?<![\w%–-])[-−–](?=\.?\d)": _MINUS,  # but not in 3-7 or covid-19
+    _SIGN: _MINUS,
     r"(?<=\d)[.,](?=\d)|(?<![\w.])\.(?=\d)": _POINT,  # 3.7, 3,7 and .5, but not a full stop
     r"(?<=\d)\s?%": _PERCENT,
 }
@@ -57,11 +58,15 @@ def are_english(clips: Sequence[Clip]) -> bool:
 
 def normalized(text: str, normalizer: str, orthography: "Orthography") -> str:
     """A text as it is scored."""
-    if normalizer != "none":
-        # Whisper's normaliser would delete the words between brackets.
-        brackets = {ord(mark): " " for mark in "<>[]()" if mark not in orthography.letters}
-        text = without_tags(text).translate(brackets)
-    return orthography.normalize(text) if normalizer == "basic" else get_normalizer(normalizer)(text)
+    normalize = orthography.normalize if normalizer == "basic" else get_normalizer(normalizer)
+    if normalizer == "none":
+        return normalize(text)
+    brackets = {ord(mark): " " for mark in "<>[]()" if mark not in orthography.letters}
+    text = without_tags(text).translate(brackets)  # Whisper's normaliser would delete the words between them
+    if normalizer == "basic":
+        return normalize(text)
+    # It would also drop a figure's sign, and make a word of an ellipsis.
+    return " ".join(word for word in normalize(re.sub(_SIGN, "minus ", text)).split() if word != ".")
 
 
 @cache

@@ -1,9 +1,11 @@
 """An encoder-decoder's guards against loops and skipped speech."""
 
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +18,7 @@ from minasr.decoding.word_times import TracedHypothesis
 from minasr.records import Decoded, Word
 from minasr.text.repetition import is_loop
 
-from helpers import SPEECH, tone
+from helpers import SPEECH, read_jsonl, sung, tone, write_jsonl
 
 
 def test_a_stray_word_does_not_hide_a_skipped_sentence():
@@ -128,3 +130,19 @@ def test_no_loop_is_left_when_every_retry_loops_too(loop):
 def test_a_retry_must_be_likelier_and_cover_as_much(retry, wins):
     first = attempt("one sentence of this size", -1.5)
     assert after_fallback(first, retry, speech_seconds=2)[0] == (retry if wins else first)
+
+
+def test_eval_and_transcribe_give_one_text_in_any_batch(folders, monkeypatch, cli, tmp_path):
+    monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", (5.0,))
+    rising = count(-1000)  # so that every first attempt is unlikely, and every retry likelier
+    monkeypatch.setattr("minasr.decoding.guards.mean_log_prob", lambda hypothesis: next(rising))
+    asr, names = minasr.load(folders["whisper"]), ["a.wav", "b.wav", "silence.wav"]
+    for name, wave in zip(names, (sung("do re"), sung("mi fa do"), np.zeros(8000)), strict=True):
+        soundfile.write(name, wave, 16000)
+    corpus = write_jsonl(tmp_path / "c.jsonl", [{"audio": name, "text": "do"} for name in names])
+    alone = [asr.transcribe(name).text for name in names]
+    assert minasr.evaluate(asr, corpus).hypotheses == alone and alone[0] and not alone[2]
+
+    cli("eval", "--checkpoint", folders["whisper"], "--data", corpus, "--no-guards", "--hypotheses", "h.jsonl")
+    plain = [row["hypothesis"] for row in read_jsonl("h.jsonl")]
+    assert plain == [each.text for each in asr.transcribe(names, guards=False)] and plain[0] != alone[0] and plain[2]

@@ -1,6 +1,7 @@
 """`minasr eval`, `minasr score` and the report."""
 
 import json
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import soundfile
 
 import minasr
 from minasr.data.formats.sources import open_corpus
+from minasr.data.leaks import record_trained_on
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring import report
@@ -22,7 +24,7 @@ from helpers import read_jsonl, sung, tone, write_jsonl
 def corpus(tmp_path):
     rows = [
         ("z.wav", "do re", "Do, re!", "quiet"),
-        ("a&b.wav", "mi", "<script>alert(1)</script> mi", "<b>loud"),
+        ("a&b.wav", "mi", "<script defer>alert(1) mi", "<b>loud"),
         ("m.wav", "fa do mi", "fa re mi", "quiet"),
     ]
     for name, seen, _, _ in rows:
@@ -96,7 +98,7 @@ def test_the_report_keeps_text_as_text_and_puts_the_worst_first(tone_model, corp
         and tags.count("audio") == 3
         and "http" not in page.replace("http-equiv", "").split("base64")[0]
     )
-    assert "<script>alert(1)</script>" in texts and "<b>loud" in texts
+    assert any("<script defer>alert(1)" in text for text in texts) and "<b>loud" in texts
     assert texts.index("z.wav") < texts.index("a&b.wav") < texts.index("m.wav")
 
 
@@ -125,7 +127,7 @@ def test_text_column_never_makes_score_compare_the_references_with_themselves(cl
 
 def test_score_repeats_evals_figures_and_refuses_a_missing_transcript(tone_model, corpus, cli):
     scored = cli("eval", "--checkpoint", tone_model, "--data", corpus, "--hypotheses", "h.jsonl")[1]
-    assert cli("score", "h.jsonl")[1].splitlines() == [*scored.splitlines()[:2], "3 clips."]
+    assert cli("score", "h.jsonl")[1].splitlines() == [*scored.splitlines()[:2], "3 clips.", *scored.splitlines()[3:]]
     write_jsonl(Path("two.jsonl"), read_jsonl("h.jsonl")[:2])
     status, _, err = cli("score", corpus, "two.jsonl")
     assert status == 2 and "1 of 3 references" in err and "m.wav" in err
@@ -150,7 +152,7 @@ def test_the_report_names_each_row_the_settings_and_the_better_model(tone_model,
         "r.html",
     )
     page = Path("r.html").read_text(encoding="utf-8")
-    expected = ["c.jsonl, line 8", "from 0.25 to 0.69 s", "Decoding: beam 2", f"Corpus: {corpus}", "Compared: <bdi>"]
+    expected = ["c.jsonl, line 8", "from 0.25 to 0.69 s", "Decoding: beam 2", "Corpus: c.jsonl", "Compared: <bdi>"]
     assert all(text in page for text in [*expected, "<del>fa</del> <ins>mi</ins>", "this model is better"])
 
 
@@ -166,3 +168,76 @@ def test_two_channels_of_one_file_are_two_rows_to_score(tone_model, cli, tmp_pat
     _, out, _ = cli("eval", "--checkpoint", tone_model, "--data", table, "--hypotheses", "h.jsonl", "--json")
     write_jsonl(tmp_path / "h.jsonl", read_jsonl("h.jsonl")[::-1])
     assert json.loads(cli("score", table, "h.jsonl", "--json")[1])["cer"] == json.loads(out)["cer"]
+
+
+def test_score_leaves_tags_out_and_names_references_with_no_words(cli):
+    Path("said.txt").write_text("u0 [noise] turn it off\nu1 i think <unk> is closed\nu2 [laughter]\nu3 ...\n")
+    Path("written.txt").write_text("u0 turn it off\nu1 i think is closed\nu2\nu3\n")
+    _, out, err = cli("score", "said.txt", "written.txt")
+    assert "WER 0.00%" in out and "leaves out 3 tags" in out and "line 3 (u2)" in err and "line 4 (u3)" in err
+
+
+def test_score_gives_both_systems_the_normaliser_of_the_references_language(cli):
+    for name, text in {"said": "it was twenty dollars", "figures": "It was $20.", "words": "IT WAS TWENTY"}.items():
+        Path(f"{name}.txt").write_text(text)
+    figures = json.loads(cli("score", "said.txt", "words.txt", "--compare", "figures.txt", "--json")[1])
+    assert figures["normalizer"] == figures["comparison"]["normalizer"] == "whisper-english"
+    assert figures["comparison"]["wer"] == 0 and "basic" in cli("score", "said.txt", "figures.txt", "--keep-case")[1]
+
+
+def test_a_score_against_a_models_labels_is_called_agreement(tone_model, corpus, cli):
+    rows = [row | {"labelled_by": "model", "speaker": "anna"} for row in read_jsonl(corpus)]
+    flags = "--by", "speaker", "--report", "r.html"
+    scored = cli(
+        "eval", "--checkpoint", tone_model, "--data", write_jsonl(corpus, rows), "--hypotheses", "h.jsonl", *flags
+    )
+    for _, out, err in (scored, cli("score", "h.jsonl", "--compare", "h.jsonl", *flags)):
+        assert out.startswith("Agreement with a model's labels 50.00%") and "WER" not in out + err
+        assert "over 3 clips, and hold for this speaker only. Those are too few" in out
+    assert "WER" not in Path("r.html").read_text(encoding="utf-8").split("base64")[0]
+    figures = json.loads(cli("score", "h.jsonl", "--json")[1])
+    assert (figures["model_labelled"], figures["agreement"], figures["wer"]) == (3, 0.5, 0.5)
+
+
+def test_outputs_hold_no_absolute_path_and_are_read_back(tone_model, corpus, cli, tmp_path):
+    out = tmp_path / "far" / "down" / "here"
+    flags = "--hypotheses", out / "h.jsonl", "--report", out / "eval.html", "--compare", tone_model
+    scored = cli("eval", "--checkpoint", tone_model, "--data", corpus, "--json", *flags)[1]
+    again = cli("score", corpus, out / "h.jsonl", "--compare", corpus, "--report", out / "score.html", "--json")[1]
+    assert json.loads(again)["wer"] == json.loads(scored)["wer"]
+    assert read_jsonl(out / "h.jsonl")[0]["audio"] == "../../../z.wav"
+    assert not any(str(tmp_path.parent) in file.read_text(encoding="utf-8") for file in out.iterdir())
+
+
+def test_a_whisper_that_only_stores_a_language_equals_its_starting_model(folders, corpus, cli, monkeypatch):
+    monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", ())
+    checkpoint, start = minasr.load_checkpoint(folders["whisper"], language="de"), folders["whisper"]
+    checkpoint.meta.normalizer = "none"
+    checkpoint.save("best")
+    assert (
+        minasr.evaluate(minasr.load("best"), corpus).hypotheses
+        != minasr.evaluate(minasr.load(start), corpus).hypotheses
+    )
+    figures = json.loads(cli("eval", "--checkpoint", start, "--compare", "best", "--data", corpus, "--json")[1])
+    assert (figures["cer"], figures["normalizer"]) == (
+        figures["comparison"]["cer"],
+        figures["comparison"]["normalizer"],
+    )
+
+
+def test_a_runs_english_normaliser_is_not_used_on_another_language(folders, corpus):
+    checkpoint = minasr.load_checkpoint(folders["layer"])
+    checkpoint.meta.normalizer = "whisper-english"
+    checkpoint.save("best")
+    for language, wanted in (("en", "whisper-english"), ("hi", "basic")):
+        rows = [row | {"language": language} for row in read_jsonl(corpus)]
+        assert minasr.evaluate(minasr.load("best"), rows).normalizer == wanted
+
+
+def test_clips_that_a_model_was_trained_on_are_left_out(folders, tones, cli):
+    shutil.copytree(folders["layer"], "run/best")
+    record_trained_on(Path("run"), open_corpus(tones["train"], "train", ReadOptions()), {})
+    out = cli("eval", "--checkpoint", folders["layer"], "--compare", "run", "--data", *tones.values())[1]
+    assert "\n7 clips" in out and "leaves out 24 more clips that training had used" in out
+    with pytest.raises(minasr.UserError, match="Every clip of this corpus was used in training"):
+        minasr.evaluate(minasr.load("run"), tones["train"])

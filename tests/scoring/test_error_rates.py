@@ -17,13 +17,14 @@ import minasr
 from minasr.core.text import INVISIBLE, basic
 from minasr.core.wer import Errors, count_errors, total
 from minasr.records import Clip
-from minasr.scoring.error_rates import aligned_words, interval, paired_difference, score_clip
+from minasr.scoring.error_rates import aligned_words, interval, paired_difference, sampling_of, score_clip
 from minasr.text.normalizers import get_normalizer, written_without_spaces
 
 
 def test_score_takes_two_lists():
     result = minasr.score(["Do, re!", "mi fa"], ["do re", "mi"])
-    assert (result.wer, result.deletions, result.words, result.wer_interval) == (0.25, 1, 4, (0, 0.5))
+    assert (result.wer, result.deletions, result.words) == (0.25, 1, 4)
+    assert result.wer_interval == pytest.approx((0, 0.25 + 12.71 * 0.25))  # Student's t, with one degree of freedom
     with pytest.raises(minasr.UserError, match="one hypothesis for each"):
         minasr.score(["do"], ["do", "re"])
 
@@ -119,6 +120,44 @@ def test_pairing_finds_a_small_steady_difference_but_not_noise():
     assert interval(first)[1] > interval(slightly_worse)[0]
     assert paired_difference(first, slightly_worse).real and paired_difference(first, slightly_worse).value == -0.01
     assert not paired_difference(first, first[::-1]).real and not paired_difference(first, first).real
+
+
+def times_called_real(speakers, ratio):
+    """Of 200 corpora. Speakers differ in their number of clips, and in how well each of two models suits them."""
+    random, count = np.random.default_rng(speakers), 0
+    for _ in range(200):
+        groups = np.repeat(np.arange(speakers), random.integers(2, 20, speakers))
+        rates = np.array([[0.15], [0.15 * ratio]]) * random.lognormal(0, 0.3, (2, speakers))
+        first, second = ([Errors(each, 0, 0, 30) for each in side] for side in random.binomial(30, rates[:, groups]))
+        count += paired_difference(first, second, groups.tolist()).real
+    return count
+
+
+def test_speakers_who_differ_do_not_make_a_difference_between_models():
+    assert max(times_called_real(speakers, ratio=1) for speakers in (2, 5, 20)) <= 16
+    assert times_called_real(20, ratio=0.6) >= 180
+
+
+@pytest.mark.parametrize(
+    ("files", "speakers", "wanted"),
+    [
+        ("aabb", "xyxx", ("speaker", 2, None)),
+        ("abcc", "xx  ", ("speaker", 2, None)),
+        ("aabc", "    ", ("recording", 3, None)),
+        ("aabc", "xxxx", ("recording", 3, "speaker")),
+        ("abcd", "xxxx", ("clip", 4, "speaker")),
+        ("aaaa", "    ", ("clip", 4, "recording")),
+        ("abcd", "    ", ("clip", 4, None)),
+    ],
+)
+def test_intervals_are_over_speakers_or_else_recordings_or_else_clips(files, speakers, wanted):
+    sampling = sampling_of([Clip(file, speaker=name.strip()) for file, name in zip(files, speakers, strict=True)])
+    assert (sampling.unit, len(set(sampling.groups)), sampling.only) == wanted
+
+
+def test_two_texts_that_would_take_minutes_to_align_are_refused():
+    with pytest.raises(minasr.UserError, match="reference 0 has over 500,000 characters"):
+        minasr.score(["a b " * 130_000], ["c d " * 130_000])
 
 
 @pytest.mark.skipif(not shutil.which("sctk"), reason="NIST's sctk is not installed")

@@ -41,9 +41,14 @@ def test_brackets_that_hold_words_stay(words):
         ("pages 3-7 of covid-19 - 2 copies", "pages 3 7 of covid 19 2 copies", True),
     ],
 )
-@pytest.mark.parametrize("letters", ["", ":"])
-def test_a_sign_a_decimal_point_and_a_percent_are_part_of_a_figure(reference, hypothesis, same, letters):
-    assert (minasr.score([reference], [hypothesis], letters=letters).wer == 0) == same
+def test_a_sign_a_decimal_point_and_a_percent_are_part_of_a_figure(reference, hypothesis, same):
+    for letters in ("", ":"):
+        assert (minasr.score([reference], [hypothesis], letters=letters).wer == 0) == same
+
+
+def test_whispers_normaliser_keeps_a_sign_too():
+    said = ["fell... to minus three point seven percent", "fell to 3.7%", "fell to -3.7", "fell to -37%"]
+    assert [minasr.score(["fell to -3.7%."], [text], "whisper-english").wer > 0 for text in said] == [0, 1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_the_checkpoint_remembers_them_for_labels_and_scores(folders, quick, res
     asr = minasr.load(quick["out"] / "last")
     tokenizer = asr.checkpoint.tokenizer
     assert tokenizer.decode(tokenizer.encode("dO: r’ε !mi fá.")) == "dO: r'ε !mi fá"
-    references = " ".join(row.normalized[0] for row in minasr.evaluate(asr, respelt["train"]).rows)
+    references = " ".join(row.normalized[0] for row in minasr.evaluate(asr, respelt["valid"]).rows)
     assert set(references.split()) == {"dO:", "r'ε", "!mi", "fá"}
 
 
