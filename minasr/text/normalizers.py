@@ -65,8 +65,9 @@ def normalized(text: str, normalizer: str, orthography: "Orthography") -> str:
     text = without_tags(text).translate(brackets)  # Whisper's normaliser would delete the words between them
     if normalizer == "basic":
         return normalize(text)
-    # It would also drop a figure's sign, and make a word of an ellipsis.
-    return " ".join(word for word in normalize(re.sub(_SIGN, "minus ", text)).split() if word != ".")
+    # It would also drop a figure's sign unless that is spelt out, and make a word of an ellipsis.
+    spelt_out = re.sub(r"(?<=\d)\s?%", " percent", re.sub(_SIGN, "minus ", text))
+    return " ".join(word for word in normalize(spelt_out).split() if word != ".")
 
 
 @cache
