@@ -148,8 +148,10 @@ def score_corpus(
 def _stored_normalizer(meta: Meta, corpus: Corpus) -> str | None:
     """The one that the model's run scored with, unless this corpus is plainly in another language than the run's."""
     if are_english(corpus):
-        return meta.normalizer if meta.label_language in (None, "en") else None
-    return None if meta.normalizer == "whisper-english" else meta.normalizer
+        is_for_another = meta.normalizer == "basic" and meta.label_language not in (None, "en")
+    else:
+        is_for_another = meta.normalizer == "whisper-english"
+    return None if is_for_another else meta.normalizer
 
 
 def _indices_for_rank(clips: list[Clip], world: World) -> list[int]:

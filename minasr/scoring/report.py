@@ -17,7 +17,7 @@ from minasr.core.wer import total
 from minasr.data import audio
 from minasr.data.formats.rows import role_of
 from minasr.data.libsndfile import soundfile
-from minasr.files import is_stream
+from minasr.files import path_from
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import ClipScore, aligned_words, interval, sampling_of
@@ -94,12 +94,8 @@ def confusions(rows: Sequence[ClipScore], count: int, unit: str | None = None) -
 
 def seen_from(output: Path | None, name: str) -> str:
     """A path as an output names it. Outputs are shared, and an absolute path has the user's name in it."""
-    if not output or not (os.path.isabs(name) or os.path.exists(name)):  # such as a hub name, or a row's id
-        return name
-    try:
-        return Path(os.path.relpath(name, Path.cwd() if is_stream(output) else output.resolve().parent)).as_posix()
-    except ValueError:  # on Windows, no path leads to another drive
-        return Path(name).name
+    is_path = os.path.isabs(name) or os.path.exists(name)  # and not a hub name, or a row's id
+    return path_from(output, name) if output and is_path else name
 
 
 def render(

@@ -222,4 +222,5 @@ def looks_english(texts: Iterable[str]) -> bool:
     words = [word for text in texts for word in basic(text).split()]
     letters = [letter for word in words for letter in word if letter.isalpha()]
     is_ascii = sum(not letter.isascii() for letter in letters) <= 0.02 * len(letters)
-    return is_ascii and sum(word in _COMMON_WORDS for word in words) >= 0.15 * len(words)
+    common = [word for word in words if word in _COMMON_WORDS]
+    return is_ascii and len(common) >= 0.15 * len(words) and len(set(common)) > 1  # one may be any language's
