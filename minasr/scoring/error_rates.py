@@ -16,6 +16,7 @@ from rapidfuzz.distance import Levenshtein
 
 from minasr.core.types import UserError
 from minasr.core.wer import Errors, count_errors, total
+from minasr.data.checks import is_model_labelled
 from minasr.data.formats.rows import NO_AUDIO
 from minasr.records import Clip
 from minasr.text.labels import count_tags
@@ -44,10 +45,6 @@ class ClipScore:
     def looped(self) -> bool:
         return is_loop(self.hypothesis, self.clip.text)
 
-    @property
-    def is_model_labelled(self) -> bool:
-        return (self.clip.columns or {}).get("labelled_by") == "model"
-
     def as_dict(self) -> dict[str, Any]:
         """Its line in the file of `eval --hypotheses`."""
         line: dict[str, Any] = {"audio": self.clip.audio, "reference": self.clip.text, "hypothesis": self.hypothesis}
@@ -57,7 +54,7 @@ class ClipScore:
             line["channel"] = self.clip.channels
         # With these, `minasr score` gives the file the same normaliser, intervals and wording.
         line |= {name: value for name in ("speaker", "language") if (value := getattr(self.clip, name))}
-        if self.is_model_labelled:
+        if is_model_labelled(self.clip):
             line["labelled_by"] = "model"
         return line | ({"alternatives": self.alternatives} if self.alternatives else {})
 
@@ -193,7 +190,7 @@ def totalled(
         wer_without_loops=other_words.rate if other_words.length else None,
         cer_without_loops=other_characters.rate if other_words.length else None,
         tags=0 if normalizer == "none" else sum(count_tags(row.clip.text) + count_tags(row.hypothesis) for row in rows),
-        model_labelled=sum(row.is_model_labelled for row in rows),
+        model_labelled=sum(is_model_labelled(row.clip) for row in rows),
         rows=rows,
         orthography=orthography,
     )

@@ -22,6 +22,7 @@ from minasr.models.checkpoint import Meta
 from minasr.options import DecodeOptions, ReadOptions
 from minasr.records import Clip, Recording
 from minasr.scoring.error_rates import Evaluation, score_clip, totalled, warn_of_idle_orthography, warn_of_references
+from minasr.text.labels import looks_english
 from minasr.text.normalizers import Orthography, are_english, default_normalizer, get_normalizer, is_written
 from minasr.utils import log, plural
 
@@ -148,10 +149,11 @@ def score_corpus(
 def _stored_normalizer(meta: Meta, corpus: Corpus) -> str | None:
     """The one that the model's run scored with, unless this corpus is plainly in another language than the run's."""
     if are_english(corpus):
-        is_for_another = meta.normalizer == "basic" and meta.label_language not in (None, "en")
-    else:
-        is_for_another = meta.normalizer == "whisper-english"
-    return None if is_for_another else meta.normalizer
+        return None if meta.normalizer == "basic" and meta.label_language not in (None, "en") else meta.normalizer
+    clips = list(corpus.sample(200))
+    is_translation = looks_english(clip.text for clip in clips)
+    may_be_english = all(clip.text.isascii() and not clip.language for clip in clips)  # as a list of names may
+    return meta.normalizer if meta.normalizer != "whisper-english" or is_translation or may_be_english else None
 
 
 def _indices_for_rank(clips: list[Clip], world: World) -> list[int]:

@@ -17,6 +17,7 @@ from minasr.core.wer import total
 from minasr.data import audio
 from minasr.data.formats.rows import role_of
 from minasr.data.libsndfile import soundfile
+from minasr.decoding.recordings import StreamReader
 from minasr.files import path_from
 from minasr.options import ReadOptions
 from minasr.records import Clip
@@ -145,8 +146,8 @@ def _entries(rows: Sequence[ClipScore]) -> Iterator[tuple[ClipScore, list[tuple[
 def _mp3(clip: Clip) -> str:
     """The start of the clip, in base 64."""
     file = io.BytesIO()
-    end = min(clip.end or float("inf"), clip.start + MAX_CLIP_SECONDS)
-    soundfile.write(file, audio.read(clip._replace(end=end)).clip(-1, 1), SAMPLE_RATE, format="MP3")
+    wave = StreamReader(audio.stream(clip)).read(0, MAX_CLIP_SECONDS * SAMPLE_RATE)
+    soundfile.write(file, wave.clip(-1, 1), SAMPLE_RATE, format="MP3")
     return base64.b64encode(file.getvalue()).decode()
 
 

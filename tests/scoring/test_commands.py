@@ -229,7 +229,7 @@ def test_a_runs_english_normaliser_is_not_used_on_another_language(folders, corp
     checkpoint = minasr.load_checkpoint(folders["layer"])
     checkpoint.meta.normalizer = "whisper-english"
     checkpoint.save("best")
-    for language, wanted in (("en", "whisper-english"), ("hi", "basic")):
+    for language, wanted in (("en", "whisper-english"), (None, "whisper-english"), ("hi", "basic")):
         rows = [row | {"language": language} for row in read_jsonl(corpus)]
         assert minasr.evaluate(minasr.load("best"), rows).normalizer == wanted
 
