@@ -152,7 +152,8 @@ class Evaluation:
 
     def as_dict(self) -> dict[str, Any]:
         names = [name for name in self.__dataclass_fields__ if name not in ("rows", "orthography")]
-        names += ["wer_interval", "cer_interval", "intervals", "agreement", "main_metric"]
+        names += ["wer_interval", "cer_interval", "intervals", "main_metric"]
+        names += ["agreement"] if self.model_labelled else []
         figures = {name: getattr(self, name) for name in names}
         return figures | (asdict(self.orthography) if self.orthography else {})
 
