@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -127,22 +126,6 @@ def measure(
 def identity(clip: Clip) -> tuple:
     """Equal for rows with the same audio: (file, start, end, which sound in the file)."""
     return clip.audio, clip.start, clip.end, (tuple(clip.embedded or ()), tuple(clip.channels), clip.track)
-
-
-def shared_audio(train: Corpus, held_out: Corpus, digests: dict[Any, bytes]) -> list[Clip]:
-    """The held-out clips that training also uses: the same stretch of a file, or a copy of the samples."""
-    by_file, by_digest, shared = defaultdict(list), defaultdict(list), list[Clip]()
-    for clip in held_out:
-        by_file[clip.audio, identity(clip)[3]].append(clip)
-        if digest := digests.get(identity(clip)):
-            by_digest[digest].append(clip)
-    for clip in train:
-        shared += by_digest.get(digests.get(identity(clip), b""), ())
-        for other in by_file.get((clip.audio, identity(clip)[3]), ()):
-            overlap = min(clip.end or np.inf, other.end or np.inf) - max(clip.start, other.start)
-            if overlap > 0.1:  # neighbouring segments often touch
-                shared.append(other)
-    return list({identity(clip): clip for clip in shared}.values())
 
 
 def is_model_labelled(clip: Clip) -> bool:

@@ -190,7 +190,7 @@ def common_language(checkpoint: Checkpoint, corpus: Corpus, expected: str | None
     if is_transcript and texts and looks_english(texts):
         expected = expected or "en"
     if is_transcript and expected == "en":  # Whisper often takes an accent for another language, so the text decides
-        unnamed = unnamed.select(np.array([not looks_english([clip.text]) for clip in unnamed], bool))
+        unnamed = unnamed.select(np.array([not _may_be_english(clip.text) for clip in unnamed], bool))
 
     clips, encoded = dict[tuple, Clip](), []
     for clip in (*unnamed.sample(DETECTION_CLIPS), *_oddly_spelt(unnamed.sample(5000))):
@@ -210,6 +210,11 @@ def common_language(checkpoint: Checkpoint, corpus: Corpus, expected: str | None
                 "its `language` in a column; or if all are in one language, name that with --language."
             )
     return expected
+
+
+def _may_be_english(text: str) -> bool:
+    """A word or two say too little, and so does their audio."""
+    return looks_english([text]) or (text.isascii() and len(text.split()) <= 2)
 
 
 def _oddly_spelt(clips: Corpus) -> list[Clip]:

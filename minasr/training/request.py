@@ -9,6 +9,7 @@ from typing import Any
 from minasr.config import CORPORA, FIELDS, PATH_LISTS, TrainConfig
 from minasr.core.types import UserError
 from minasr.data import leaks
+from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import as_list
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.frozen import ActivationCache
@@ -159,8 +160,9 @@ def check_same_corpus(config: TrainConfig, data: Data, stored: dict[str, Any], f
         raise different_run_error(config, f"its corpus has lost or changed {recordings}: {', '.join(changed[:8])}")
     if data.fingerprint != stored["corpus"]:
         raise different_run_error(config, f"its corpus was ({stored['corpus']}) and is now ({data.fingerprint})")
-    if (test := data.test) and (known := folder.on_rank_zero(lambda: leaks.trained_on(folder.path, test.clips))):
-        count, first = plural(len(known), "clip"), test.clips[known[0]].where
+    test = data.test.clips if data.test else Corpus(())
+    if test and (known := folder.on_rank_zero(lambda: leaks.trained_on(folder.path, test))):
+        count, first = plural(len(known), "clip"), test[known[0]].where
         raise UserError(f"This run has trained on {count} of --test, such as {first}. Give other recordings.")
 
 
