@@ -196,10 +196,6 @@ class Family:
 
     # Validating and saving
 
-    def default_normalizer(self, checkpoint: Checkpoint, languages: list[str | None], task: str | None = None) -> str:
-        """The text normaliser to score with, for clips in these languages."""
-        return "basic"
-
     def record_training(self, checkpoint: Checkpoint, config: TrainConfig, seconds: np.ndarray) -> None:
         """Note, in a copy that is validated or saved, how it was trained. `seconds` are the examples' lengths."""
 

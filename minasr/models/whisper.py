@@ -22,7 +22,6 @@ from minasr.core.batching import Groups
 from minasr.core.hf import GENERATION, load_whisper
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights
-from minasr.core.languages import language_code
 from minasr.core.seq2seq_decoding import encode
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.core.whisper import FEWEST_POSITIONS, TRAILING_POSITIONS
@@ -72,13 +71,6 @@ class WhisperFamily(Seq2SeqFamily):
             checkpoint.meta.label_language = checkpoint.tokenizer.resolve_language(language or "en")
             set_prompt(checkpoint, checkpoint.meta.label_language, checkpoint.model.generation.task)
         return checkpoint
-
-    def default_normalizer(self, checkpoint: Checkpoint, languages: list[str | None], task: str | None = None) -> str:
-        """Whisper's own only for English text, since it deletes other scripts' marks."""
-        known = [language for each in languages if (language := each or checkpoint.meta.label_language)]
-        english = sum(language_code(language) == "en" for language in known)
-        translating = (task or checkpoint.model.generation.task) == "translate"
-        return "whisper-english" if translating or english > 0.9 * len(known) else "basic"
 
     def new_files(self, corpus: Corpus, config: TrainConfig) -> ModelFiles:
         raise UserError(
