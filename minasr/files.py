@@ -35,7 +35,7 @@ OPENINGS = {
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path} cannot be read as JSON ({error}). Restore or fetch it again.") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} should hold a JSON object. Restore or fetch it again.")

@@ -64,8 +64,11 @@ def no_plots(request, monkeypatch):
         monkeypatch.setattr("minasr.training.reports.plot_curves", lambda folder, history: None)
 
 
-@pytest.fixture(autouse=True)
-def tones_count_as_speech(request, monkeypatch):
+SILERO = vad.speech_probs
+
+
+@pytest.fixture(autouse=True, scope="session")
+def tones_count_as_speech():
     """The tiny models transcribe tones and noise, which Silero would rightly skip. So loudness stands in for it."""
 
     def by_loudness(wave):
@@ -73,8 +76,15 @@ def tones_count_as_speech(request, monkeypatch):
         loud = np.convolve(frames.std(axis=1) > 0.005, np.ones(5), "full")[2:-2] if len(frames) else np.zeros(0)
         return (loud > 0).astype(np.float32)
 
-    if not request.node.get_closest_marker("real_vad"):
-        monkeypatch.setattr(vad, "speech_probs", by_loudness)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(vad, "speech_probs", by_loudness)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def real_vad_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("real_vad"):
+        monkeypatch.setattr(vad, "speech_probs", SILERO)
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,7 @@ def run_transcribe(arguments: Namespace) -> int:
         lines = list(asr.align_lines(recordings[0], script, aligning).values())
         results = [(0, transcribe.from_aligned(lines, options))]
     else:
-        search = asr.options(**{"guards": True, "words": formats != ["txt"]} | decoding)
+        search = asr.options(**{"words": formats != ["txt"]} | decoding)
         decoded = asr.decode(recordings, search, "Transcribing")
         results = ((index, transcribe.from_decoded(result, options)) for index, result in decoded)
 

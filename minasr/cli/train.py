@@ -160,8 +160,10 @@ def _print_caveats(summary: Figures, settings: dict[str, Any], run: str) -> None
         say(f"  It had {used}, which {run}/model-labelled.jsonl lists.{before}")
         if facts["held_out"]:
             say(f"  It left out {plural(len(facts['held_out']), 'unlabelled clip')} as validation or test audio.")
-    if not summary["retain"] and settings["init"] != "scratch":
-        say("  Nothing outside this corpus was measured, and fine-tuning can harm other speech: see --retain.")
+    if share := settings["start_share"]:
+        say(f"  It keeps {share:.0%} of the starting weights, so as not to forget other speech: see --start-share.")
+    elif not summary["retain"] and settings["init"] != "scratch":
+        say("  It was trained for this corpus alone. To stay good at other speech as well, see --retain.")
     if shared := summary["shared_clips"]:
         say(f"\nThe run left out {plural(shared, 'training clip')} whose audio is held out for validation or the test.")
     if summary["unusable_clips"]:

@@ -271,4 +271,5 @@ def _chunk_starts(path: str, version: int) -> tuple[list[int], list[int]]:
 @lru_cache(maxsize=CHUNKS_IN_MEMORY)
 def _read_chunk(path: str, version: int, column: str, chunk: int) -> Any:
     first, end = _chunk_starts(path, version)[1][chunk : chunk + 2]
-    return open_parquet(path).read_row_groups(range(first, end), [column], use_threads=False)[column]
+    batches = open_parquet(path).iter_batches(16, range(first, end), [column], use_threads=False)
+    return [cell for batch in batches for cell in batch[column]]

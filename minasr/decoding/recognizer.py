@@ -207,7 +207,7 @@ class Recognizer:
         if unknown := given.keys() - DecodeOptions.__dataclass_fields__.keys():
             raise TypeError(f"unknown option {min(unknown)!r}; docs/api.md lists them")
         if isinstance(given.get("hotwords"), str | os.PathLike):
-            given["hotwords"] = _read_hotwords(given["hotwords"])
+            given["hotwords"] = read_hotwords(given["hotwords"])
         if "lm" in given:
             given["lm"] = os.fspath(given["lm"])
         if given.get("lm") or given.get("hotwords"):
@@ -223,6 +223,8 @@ class Recognizer:
         """A bad file sets `error`. When memory runs out, the recordings that are left go on in smaller batches."""
         decoder = self._for_language(options.language).decoder
         decoder.check(options)
+        if self.checkpoint.meta.vad is False:
+            options = replace(options, vad=False)
         left = {at: replace(each, language=each.language or options.language) for at, each in enumerate(recordings)}
         total = sum(recording.seconds for recording in recordings)
         with progress_bar(label, total, "s of audio") as bar:
@@ -263,7 +265,7 @@ class Recognizer:
             return next(results, None)
 
 
-def _read_hotwords(value: str | os.PathLike) -> list[str]:
+def read_hotwords(value: str | os.PathLike) -> list[str]:
     """A file with one on each line, or a text that lists them."""
     name = os.path.expanduser(value)
     terms = re.split(r"[,;，；、\r\n]", name)

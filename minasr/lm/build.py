@@ -213,7 +213,7 @@ def tune(
     @cache
     def scores(weight: float, bonus: float) -> Evaluation:
         options = asr.options(lm=draft, lm_weight=weight, lm_bonus=bonus, **decoding)
-        result = score_corpus(asr, valid, options, None, warn=False)
+        result = score_corpus(asr, valid, options, before.normalizer, warn=False)
         log.info("Weight %g, bonus %g: WER %.2f%%, CER %.2f%%", weight, bonus, 100 * result.wer, 100 * result.cer)
         return result
 

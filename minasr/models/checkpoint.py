@@ -31,6 +31,7 @@ class Meta:
     letters: str | None = None  # the run's --letters and --keep-case, which later scores follow
     keep_case: bool | None = None
     label_style: str | None = None  # of the labels that it last learnt from, if it has a style: see `style_of`
+    vad: bool | None = None  # False if it learnt from audio that the VAD takes for no speech, such as song
     # Whisper's:
     label_language: str | None = None  # of the rows that name none
     padding: bool | None = None  # whether these weights expect the input to be padded to 30 s

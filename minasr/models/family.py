@@ -32,6 +32,7 @@ from minasr.text.normalizers import are_english
 from minasr.utils import log
 
 UNKNOWN_LANGUAGE = 0.7  # a starting model with this error rate, or a higher one, barely knows the corpus's language
+NOTHING_RIGHT = 0.95  # from this error rate on, it must learn a new language, and cannot also stay close to its start
 # How the names of published models that know only English end, on the hub and in its cache.
 ENGLISH_ONLY = re.compile(
     r"(-960h(-lv60(-self)?)?|-ls960-ft|-librispeech-asr|parakeet-(ctc|rnnt)-[\d.]+b|parakeet-tdt-0\.6b-v2)"
@@ -48,9 +49,10 @@ class Recipe:
     epochs: int
     min_steps: int  # a small corpus gets more epochs, to reach this many
     freeze: str = "none"
-    start_share: float = 0.0  # weight interpolation: the starting model's share of the saved weights
+    start_share: float | None = None  # the starting model's share of the saved weights; None is the usual share
     weight_decay: float = 0.01
     augment: bool = False
+    dropout: float | None = None  # for these two, None keeps the model's own
     layerdrop: float | None = None
     label_smoothing: float = 0.0
     ctc_weight: float = 0.0

@@ -78,7 +78,7 @@ def label_recordings(
     groups = [short[first : first + CLIPS_IN_A_PART] for first in range(0, len(short), CLIPS_IN_A_PART)]
     groups += [[index] for index in np.flatnonzero(clips.seconds > longest).tolist()]
 
-    options = cache(lambda: replace(teacher_options(teacher(), config), words=True, guards=True))
+    options = cache(lambda: replace(teacher_options(teacher(), config), words=True))
 
     def label(group: list[int]) -> list[list[Row]]:
         some = [clips[index] for index in group]

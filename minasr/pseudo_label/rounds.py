@@ -22,7 +22,7 @@ from minasr.core.types import UserError
 from minasr.data.checks import Digests, is_model_labelled
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import open_corpus
-from minasr.decoding.recognizer import Recognizer
+from minasr.decoding.recognizer import Recognizer, read_hotwords
 from minasr.distributed import World
 from minasr.fast.training import frozen_precision
 from minasr.files import json_lines, read_json, write_atomically
@@ -172,7 +172,8 @@ def _write_teachers_labels(request: Request, human: HumanLabels, folder: RunFold
 
     # The keys change with the teacher, its options or the audio, so that stale labels are never reused.
     name = config.teacher or str(human.first_best)
-    options = config.lm and digest(Path(config.lm).read_bytes()), config.hotwords, config.language, config.trust
+    hotwords = config.hotwords and read_hotwords(config.hotwords)
+    options = config.lm and digest(Path(config.lm).read_bytes()), hotwords, config.language, config.trust
     teacher_key = digest((name, ModelFiles.read(locate(name), name).contents, options, config.max_seconds))
     fingerprints = [corpus.fingerprint() for corpus in (clips, *known.values())]
     key = digest((teacher_key, fingerprints, audio_checksums([clips])))

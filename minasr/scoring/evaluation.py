@@ -72,6 +72,8 @@ def score_models(
     if seen and len(seen) == len(corpus):
         raise UserError("Every clip of this corpus was used in training, so a score means nothing. Use other clips.")
     held_out, results = corpus.select(np.delete(np.arange(len(corpus)), seen)), []
+    if any(asr.checkpoint.meta.vad is False for asr in recognizers):
+        decoding = decoding | {"vad": False}
     for asr in recognizers:
         given = {name: value for name, value in decoding.items() if value is not None}
         options = asr.options(**_borrowed_options(asr, recognizers) | given)

@@ -10,12 +10,13 @@ import numpy as np
 
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
-from minasr.data import leaks
+from minasr.data import audio, leaks
 from minasr.data.checks import Digests, Unusable, is_model_labelled, measure, warn_of_model_labels
 from minasr.data.corpus import Corpus, hold_out, into_regions
 from minasr.data.formats.rows import are_rows
 from minasr.data.formats.sources import as_list, open_corpus, own_validation_split
 from minasr.data.loader import check_duration
+from minasr.decoding.vad import speech_in_clip
 from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.registry import family_named
@@ -25,6 +26,7 @@ from minasr.text.labels import count_tags, without_tags
 from minasr.utils import log, plural
 
 LOSS_CLIPS = 48  # of the validation set, for the loss that is logged beside the WER
+VAD_CLIPS = 50
 SHORTEST_CROP = 0.25  # seconds, unless --min-seconds says otherwise
 
 
@@ -222,6 +224,16 @@ def untagged(corpus: Corpus, quietly: bool = False) -> Corpus:
     if not quietly:
         log.info("Leaving %s, such as [noise] or <unk>, out of the labels.", plural(tags, "tag"))
     return Corpus(clip._replace(text=without_tags(clip.text)) for clip in corpus)
+
+
+def is_heard_by_vad(train: Corpus) -> bool:
+    """Decoding skips what the VAD takes for no speech. A model that learns from such audio must not skip it."""
+    clips = Corpus(clip for clip in train.sample(2000) if clip.text).sample(VAD_CLIPS)
+    missed = sum(not speech_in_clip(audio.read(clip)) for clip in clips)
+    if missed <= len(clips) / 10:
+        return True
+    log.info("The VAD hears no speech in %d of %d labelled clips, so this model does without it.", missed, len(clips))
+    return False
 
 
 def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:

@@ -1,6 +1,7 @@
 """From the settings that the user gave to a plan, in which nothing is left open."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -13,7 +14,7 @@ from minasr.data.sampler import Position, Sampler, is_in_shards
 from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint
-from minasr.models.family import Recipe
+from minasr.models.family import NOTHING_RIGHT, Recipe
 from minasr.models.frozen import split
 from minasr.options import DecodeOptions
 from minasr.scoring.error_rates import warn_of_idle_orthography
@@ -27,6 +28,8 @@ from minasr.utils import log, plural, warn_no_effect
 
 LORA_LR_FACTOR = 10  # low-rank changes start at zero, and need larger steps
 PROBE_CLIPS = 16
+PROBE_CHARACTERS = 200  # clips of one word each say little, so the probe takes more of them
+USUAL_START_SHARE = 0.25
 FADE_HOURS = (10, 100)  # between these sizes of corpus, the default --start-share falls to nothing
 
 
@@ -56,13 +59,19 @@ class Plan:
     settings: TrainConfig  # all of them, as settings.json records them and as a family's methods take them
 
 
-def with_defaults(config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint, data: Data, world: World) -> TrainConfig:
+def with_defaults(
+    config: TrainConfig,
+    recipe: Recipe,
+    checkpoint: Checkpoint,
+    data: Data,
+    world: World,
+    error_rate: Callable[[], float],
+) -> TrainConfig:
     """A new run's settings, except its length. The family's recipe gives those that the user left open."""
     _warn_of_ignored_settings(config, checkpoint, world)
     family = checkpoint.family
-    recipe.start_share = faded_start_share(recipe.start_share, hours=data.train.seconds.sum() / 3600)
     if config.lora:
-        recipe.lr, recipe.start_share = recipe.lr * LORA_LR_FACTOR, 0.0
+        recipe.lr *= LORA_LR_FACTOR
     if config.freeze and recipe.train_layers is not None:  # the user has said what to freeze
         recipe.train_layers = {"encoder": 0, "decoder": recipe.train_layers}.get(config.freeze)
 
@@ -75,9 +84,24 @@ def with_defaults(config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint, d
     settings = asdict(config) | {name: value for name, value in defaults.items() if getattr(config, name) is None}
     settings["language"] = checkpoint.meta.label_language or config.language
     settings["mask_frozen"] = _masks_frozen_output(config, checkpoint, settings["train_layers"], settings["augment"])
-    if checkpoint.random_weights != "none":  # interpolation would mix random weights back in
-        settings["start_share"] = 0.0
+    share = _start_share(config, recipe, checkpoint, error_rate)
+    hours = data.train.seconds.sum() / 3600
+    settings["start_share"] = faded_start_share(share, hours) if config.start_share is None else share
     return TrainConfig(**settings)
+
+
+def _start_share(config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint, error_rate: Callable[[], float]) -> float:
+    """How much of the starting weights the saved model keeps, so that it does not forget what it knew."""
+    if checkpoint.random_weights != "none":  # interpolation would mix random weights back in
+        return 0.0
+    if config.start_share is not None:
+        return config.start_share
+    builds_on_a_round = config.unlabelled and checkpoint.meta.step is not None
+    if config.lora or builds_on_a_round or not checkpoint.family.needs_text:
+        return 0.0
+    if recipe.start_share is not None:
+        return recipe.start_share
+    return USUAL_START_SHARE if error_rate() < NOTHING_RIGHT else 0.0
 
 
 def resolve(
@@ -142,7 +166,9 @@ def faded_start_share(start_share: float, hours: float) -> float:
 
 def starting_error_rate(config: TrainConfig, checkpoint: Checkpoint, train: Corpus, world: World) -> float:
     """The capped WER, or CER for a script without spaces, on a few training clips."""
-    clips = Corpus(clip for clip in train.sample(2000) if clip.text).sample(PROBE_CLIPS)
+    labelled = Corpus(clip for clip in train.sample(2000) if clip.text)
+    length = np.mean([len(clip.text) for clip in labelled] or [PROBE_CHARACTERS])
+    clips = labelled.sample(int(np.clip(PROBE_CHARACTERS / length, PROBE_CLIPS, 3 * PROBE_CLIPS)))
     asr, options = Recognizer(checkpoint, world.device, fast=config.fast), DecodeOptions(language=config.language)
     normalizer = normalizer_for(checkpoint, clips, config.task)
     result = score_corpus(asr, clips, options, normalizer, 1.0, world, warn=False)

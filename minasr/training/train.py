@@ -16,7 +16,7 @@ from minasr.distributed import join_world
 from minasr.files import claimed
 from minasr.training import memory, reports
 from minasr.training.activation_cache import cache_frozen_layers
-from minasr.training.corpora import for_training, read_corpora, usable_by
+from minasr.training.corpora import for_training, is_heard_by_vad, read_corpora, usable_by
 from minasr.training.folder import RunFolder
 from minasr.training.labels import restyled
 from minasr.training.plan import resolve, starting_error_rate, with_defaults
@@ -76,12 +76,14 @@ def set_up(folder: RunFolder, request: Request) -> Trainer:
         checkpoint.family.check(checkpoint, data.train, data.valid, config)
     checkpoint.model.to(world.device)
     data = usable_by(checkpoint, data, config)
+    if not stored and checkpoint.family.needs_text:
+        checkpoint.meta.vad = is_heard_by_vad(data.train)
 
     # 3. Fill in the settings that were left open, from the family's recipe for this model and corpus.
     # The starting model's error rate takes some decoding, so it is measured only if something asks for it.
     error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, world))
     recipe = None if stored else checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
-    settings = with_defaults(config, recipe, checkpoint, data, world) if recipe else config
+    settings = with_defaults(config, recipe, checkpoint, data, world, error_rate) if recipe else config
     state = RunState(**stored["state"]) if stored else RunState(metric=default_metric(data, settings))
 
     # 4. Cache the output of any frozen layers, and put the labels into the model's own case and punctuation.

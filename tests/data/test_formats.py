@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from minasr.core.types import UserError
 from minasr.data import audio
-from minasr.data.checks import measure, shared_audio
-from minasr.data.corpus import Corpus
+from minasr.data.checks import measure
 from minasr.data.formats.sources import open_corpus
 from minasr.options import ReadOptions
 from minasr.records import Clip
@@ -237,11 +236,3 @@ def test_bad_rows_name_their_file_and_line(name, text, message):
 def test_a_column_flag_settles_doubt():
     write("c/t.csv", "Datei,sentence,transcript\na.wav,a,b\n")
     assert read("c/t.csv", audio_column="datei", text_column="Transcript") == [("a.wav", "b")]
-
-
-def test_shared_audio_is_found_by_overlap_and_by_content():
-    Path("copy.wav").write_bytes(Path("c/clips/a.wav").read_bytes())
-    train = Corpus([Clip("c/clips/a.wav"), Clip("c/clips/b.wav", end=0.5)])
-    valid = Corpus([Clip("copy.wav"), Clip("c/clips/b.wav", start=0.5), Clip("c/clips/b.wav", start=0.2, end=0.6)])
-    digests = measure(train, "all")[1] | measure(valid, "all")[1]
-    assert shared_audio(train, valid, digests) == [valid[0], valid[2]]

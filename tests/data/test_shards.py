@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_brace_patterns():
 @pytest.mark.parametrize("kind", ["tar", "parquet"])
 def test_eval_and_check_read_a_folder_or_a_pattern(tone_model, tones, cli, kind):
     write_shards(tones["train"], kind)
-    asr = minasr.load(tone_model)
+    asr = minasr.load(shutil.copytree(Path(tone_model) / "best", "model"))  # which knows nothing of the run's clips
     wanted = minasr.evaluate(asr, tones["train"])
     for source in ("shards", f"shards/part-{{000..003}}.{kind}"):
         found = minasr.evaluate(asr, source)

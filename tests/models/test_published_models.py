@@ -110,7 +110,7 @@ def test_whisper_timestamps_on_over_a_minute(corpora):
         theirs.generate(**inputs, language="en", return_timestamps=True, temperature=0.0)[0], skip_special_tokens=True
     )
     asr = minasr.load(WHISPER)
-    ours = asr.decoder.decode_by_timestamps(lambda: iter([wave]), "en", DecodeOptions(), print)
+    ours = asr.decoder.decode_by_timestamps(lambda: iter([wave]), "en", DecodeOptions(guards=False), print)
     assert len(wave) > 60 * 16000 and ours.text == wanted.strip()
 
 

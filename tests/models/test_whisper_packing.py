@@ -155,13 +155,14 @@ def test_ranks_share_out_the_same_windows(whisper):
 def test_a_language_that_whisper_lacks_takes_the_flags_token(whisper, tmp_path, caplog, cli):
     rows = [row | {"language": "gn"} for row in read_jsonl(whisper["train"])]
     corpus = write_jsonl(tmp_path / "guarani.jsonl", rows[:4])
-    settings = whisper | {"train": corpus, "valid": corpus, "max_steps": 1}
+    held_out = write_jsonl(tmp_path / "held-out.jsonl", rows[4:6])
+    settings = whisper | {"train": corpus, "valid": held_out, "max_steps": 1}
     with pytest.raises(minasr.UserError, match="related one with --language"):
         run_training(**settings | {"language": None})
     tokenizer, examples = examples_of(settings | {"language": "es"}, epochs=1)
     assert tokenizer.languages["es"] in examples[0].targets and "no language 'gn'" in caplog.text
     run_training(**settings | {"language": "es"})
-    status, _, err = cli("eval", "--checkpoint", whisper["out"], "--data", corpus)
+    status, _, err = cli("eval", "--checkpoint", whisper["out"], "--data", held_out)
     assert status == 0 and "decoded as 'es'" in err
 
 

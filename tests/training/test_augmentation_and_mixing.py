@@ -114,7 +114,7 @@ def test_weights_set_the_shares_and_each_validation_corpus_is_scored(quick, tmp_
     assert [(each["corpus"], each["cer"]) for each in own] == [
         (str(path), minasr.evaluate(asr, path).cer) for path in settings["valid"]
     ]
-    assert status == 0 and "other.jsonl) WER" in out and out.count("Nothing outside this corpus was measured") == 1
+    assert status == 0 and "other.jsonl) WER" in out and out.count("other speech") == 1
     assert "one number for each" in cli("train", *flags_of(**settings | {"weights": [1]}))[2]
 
 

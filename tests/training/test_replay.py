@@ -37,7 +37,7 @@ def test_retain_keeps_what_fine_tuning_alone_forgets(tone_model, tmp_path, cli):
     forgot, kept = (minasr.evaluate(minasr.load(f"{run}/last"), general).wer for run in ("plain", "kept"))
     summary = json.loads(Path("kept/summary.json").read_text())
     assert status == 0 and kept < 0.15 and forgot > 0.5 and summary["last"]["wer"] < 0.2
-    assert "retain WER" in out and "Nothing outside" not in out and summary["retain"]["start"]["utterances"] == 8
+    assert "retain WER" in out and "see --retain" not in out and summary["retain"]["start"]["utterances"] == 8
 
 
 @pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper")])

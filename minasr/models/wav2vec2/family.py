@@ -14,7 +14,7 @@ from minasr.core.wav2vec2 import Encoder, Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily, alphabet_language
-from minasr.models.family import Family, Recipe, preset, scaled_batch_seconds, with_prefix
+from minasr.models.family import NOTHING_RIGHT, Family, Recipe, preset, scaled_batch_seconds, with_prefix
 from minasr.models.frozen import EncoderParts
 from minasr.models.wav2vec2.mms import MMSCheckpoint, MMSConfig, MMSEncoder, has_adapters, load_adapter, start_adapter
 from minasr.models.wav2vec2.pretraining import PretrainConfig, Wav2Vec2ForPreTraining
@@ -73,7 +73,10 @@ def preset_files(corpus: Corpus, size: str | None) -> ModelFiles:
 class Wav2Vec2Family(CTCFamily):
     model_types = tuple(ARCHITECTURES)
     default_init = "facebook/wav2vec2-base-960h"
-    freezable = FREEZABLE | {"all-but-adapter": r"(?!lm_head|.*\.adapter_layer\.)"}
+    freezable = FREEZABLE | {
+        "all-but-attention": r"(?!lm_head|.*\.attention\.)",
+        "all-but-adapter": r"(?!lm_head|.*\.adapter_layer\.)",
+    }
     outside_layers = ("rel_attn_embed",)
     space = {"dropout": {"low": 0.0, "high": 0.2}, "augment": [False, True]}
 
@@ -125,6 +128,12 @@ class Wav2Vec2Family(CTCFamily):
         is_trained_mms = has_adapters(checkpoint.files) and checkpoint.random_weights != "all"
         if is_trained_mms and config.freeze in (None, "all-but-adapter") and not config.lora:
             chosen.freeze, chosen.lr = "all-but-adapter", 1e-3
+        elif checkpoint.random_weights == "none" and not config.lora and error_rate() < NOTHING_RIGHT:
+            # Trained whole on a few minutes, this model triples its WER on other speech. Attention alone learns
+            # as much and forgets less, and the starting weights' share brings most of the rest back.
+            chosen.start_share = 0.5
+            if corpus.seconds.sum() < 3600 and config.freeze in (None, "all-but-attention"):
+                chosen.freeze, chosen.lr, chosen.dropout = "all-but-attention", 2e-4, 0.0
         return chosen
 
     def configure(self, checkpoint: Checkpoint, config: TrainConfig) -> None:
