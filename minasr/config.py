@@ -106,7 +106,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     lora: int | None = setting("Train LoRA matrices of this rank instead of all the weights", least=1)
     start_share: float | None = setting(
         "Mix this share of the starting weights into the saved model, so that it forgets less",
-        auto="0.5 for wav2vec2 and 0.25 for others; 0.1 or 0 on a new language", least=0, below=1,
+        auto="0.45 for wav2vec2 and 0.25 for others; 0.1 or 0 on a new language", least=0, below=1,
     )
     weight_decay: float | None = setting("AdamW's weight decay, which spares biases and norms", auto="0.01", least=0)
     clip_norm: float = setting("Clip the gradient to this norm", 1.0, above=0)

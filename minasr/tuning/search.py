@@ -137,7 +137,7 @@ def _default_lr(config: TrainConfig, listing: Path) -> float:
     data = usable_by(checkpoint, data, config)
     error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, World()))
     recipe = checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
-    return with_defaults(config, recipe, checkpoint, data, World()).lr or 0.0
+    return with_defaults(config, recipe, checkpoint, data, World(), error_rate).lr or 0.0
 
 
 def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, float]]:

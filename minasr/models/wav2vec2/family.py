@@ -131,7 +131,7 @@ class Wav2Vec2Family(CTCFamily):
         elif checkpoint.random_weights == "none" and not config.lora and error_rate() < NOTHING_RIGHT:
             # Trained whole on a few minutes, this model triples its WER on other speech. Attention alone learns
             # as much and forgets less, and the starting weights' share brings most of the rest back.
-            chosen.start_share = 0.5
+            chosen.start_share = 0.45
             if corpus.seconds.sum() < 3600 and config.freeze in (None, "all-but-attention"):
                 chosen.freeze, chosen.lr, chosen.dropout = "all-but-attention", 2e-4, 0.0
         return chosen

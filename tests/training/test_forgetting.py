@@ -1,0 +1,51 @@
+"""At the defaults, a fine-tuned model stays close to the one that it started from, unless it must learn a language."""
+
+import pytest
+
+import minasr
+from minasr.decoding import vad
+
+from helpers import plan_of, read_jsonl, run_training, set_up_trainer
+
+SHARES = {"layer": 0.45, "wavlm": 0.45, "mms": 0.25, "tdt": 0.25, "parakeet-ctc": 0.25, "w2v-bert": 0.25, "s2t": 0.25}
+
+
+@pytest.fixture
+def starts_at(monkeypatch):
+    return lambda rate: monkeypatch.setattr("minasr.training.train.starting_error_rate", lambda *_: rate)
+
+
+@pytest.mark.parametrize("name", [*SHARES, "whisper"])
+@pytest.mark.parametrize("rate", [0.5, 1.0])
+def test_every_family_keeps_a_share_of_a_model_that_knows_the_language(folders, tones, starts_at, name, rate):
+    starts_at(rate)
+    packing = False if name == "whisper" else None
+    plan = plan_of(**tones, init=folders[name], out="run", restyle=False, packing=packing)
+    assert plan.tuning.start_share == (SHARES.get(name, 0.25) if rate < 1 else 0)
+
+
+def test_wav2vec2_trains_its_attention_and_head_alone(quick, starts_at):
+    starts_at(0.8)
+    with set_up_trainer(**quick) as trainer:
+        trained = {name for name, each in trainer.checkpoint.model.named_parameters() if each.requires_grad}
+    assert {name.split(".")[-3] for name in trained - {"lm_head.weight", "lm_head.bias"}} == {"attention"}
+    assert "lm_head.weight" in trained
+
+
+@pytest.mark.parametrize("settings", [{"start_share": 0}, {"lora": 2}])
+def test_the_share_can_be_left_out(quick, starts_at, settings):
+    starts_at(0.5)
+    assert plan_of(**quick, **settings).tuning.start_share == 0
+
+
+def test_a_new_head_is_never_mixed_with_its_random_start(folders, tones):
+    assert plan_of(**tones, init=folders["pretrained"], model="ctc", out="run", start_share=0.3).tuning.start_share == 0
+
+
+def test_a_model_that_learnt_from_what_the_vad_rejects_decodes_without_it(tone_model, tones, monkeypatch):
+    monkeypatch.setattr(vad, "speech_probs", lambda wave: 0 * wave[:: vad.FRAME])
+    row = read_jsonl(tones["valid"])[0]
+    path = tones["valid"].parent / row["audio"]
+    assert minasr.load(tone_model).transcribe(path).text == ""
+    run_training(init=tone_model, **tones, out="run", max_steps=1, lr=1e-6)
+    assert minasr.load("run").transcribe(path).text == minasr.load(tone_model).transcribe(path, vad=False).text != ""
