@@ -103,10 +103,13 @@ def _open(
             "%s is the model that its run started from: no trained checkpoint has beaten it on validation.%s",
             *(folder, advice),
         )
-    # A config that was saved with a model names its architecture. Then missing weights are an error, not a new model.
-    never_had_weights = step is None and not files.json("config.json").get("architectures")
-    never_had_weights &= not any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir())
+    never_had_weights = step is None and not any(path.suffix in WEIGHT_SUFFIXES for path in folder.iterdir())
     if may_be_random and never_had_weights and Path(checkpoint).expanduser().exists() and not weight_files(folder):
+        if files.json("config.json").get("architectures"):  # only a config that was saved with a model has that
+            raise UserError(
+                f"{folder} has no {WEIGHTS}. Copy or download the whole model. To start from random weights "
+                'instead, delete "architectures" from its config.json.'
+            )
         log.warning("%s has a config and no %s, so the model starts from random weights.", folder, WEIGHTS)
         return candidates[0], files, None
     weights = read_weights(folder)

@@ -166,7 +166,8 @@ def test_transformers_loads_what_training_saves(folders, quick, model, init):
         "max_steps": 2,
         "batch_seconds": 60,
     }
-    run_training(**quick | settings, ctc_weight=0.3, restyle=False, language="de" if init == "whisper" else None)
+    language = {"whisper": "de", "whisper-en": "en"}.get(init)
+    run_training(**quick | settings, ctc_weight=0.3, restyle=False, language=language)
     saved = quick["out"] / "last"
     theirs, report = hf.AutoModelForSpeechSeq2Seq.from_pretrained(saved, output_loading_info=True)
     assert not any(report.values())

@@ -22,6 +22,7 @@ from helpers import (
     SPEECH,
     assert_same_gradients,
     copy_of,
+    edit_json,
     flags_of,
     make_batch,
     noise,
@@ -153,6 +154,7 @@ def test_a_wide_beam_scores_each_label_as_the_loss_does(folders, monkeypatch):
 def test_a_transducer_learns_from_scratch_and_times_its_words(folders, tmp_path):
     start = copy_of(folders["tdt"])
     (start / "model.safetensors").unlink()
+    edit_json(start / "config.json", architectures=None)
     corpora = {"train": tone_corpus(tmp_path, "train", 100), "valid": tone_corpus(tmp_path, "valid", 12, 1)}
     settings = {"max_steps": 240, "eval_every": 240, "batch_seconds": 4, "lr": 4e-3, "dropout": 0.0, "layerdrop": 0.0}
     assert run_training(init=start, **corpora, **settings, out="run")[-1].wer < 0.15

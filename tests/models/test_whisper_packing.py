@@ -155,7 +155,8 @@ def test_ranks_share_out_the_same_windows(whisper):
 def test_a_language_that_whisper_lacks_takes_the_flags_token(whisper, tmp_path, caplog, cli):
     rows = [row | {"language": "gn"} for row in read_jsonl(whisper["train"])]
     corpus = write_jsonl(tmp_path / "guarani.jsonl", rows[:4])
-    held_out = write_jsonl(tmp_path / "held-out.jsonl", rows[4:6])
+    soundfile.write("other.wav", tone(660, 2), 16000)
+    held_out = write_jsonl(tmp_path / "held-out.jsonl", [rows[4] | {"audio": "other.wav"}])
     settings = whisper | {"train": corpus, "valid": held_out, "max_steps": 1}
     with pytest.raises(minasr.UserError, match="related one with --language"):
         run_training(**settings | {"language": None})

@@ -35,6 +35,8 @@ def scripted(quick, tmp_path, monkeypatch):
             return (result._replace(text=written[result.number]) for result in real(*arguments))
 
         monkeypatch.setattr(evaluation, "_decode", decode)
+        for module in ("training.train", "tuning.search"):
+            monkeypatch.setattr(f"minasr.{module}.starting_error_rate", lambda *_: 1.0)
         return quick | {"valid": valid, "eval_every": 1}
 
     return script
