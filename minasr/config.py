@@ -132,7 +132,10 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     )
     vocab_size: int | None = setting("The number of subwords for a new s2t", auto="by the amount of text", least=5)
     restyle: bool = setting("Give labels the model's own case and punctuation if they lack them", True)
-    packing: bool | None = setting("Join Whisper's clips into 30 s windows, half of them with timestamps", auto="on")
+    packing: bool | None = setting(
+        "Join clips into longer examples; for Whisper, 30 s windows, half of them with timestamps",
+        auto="on for whisper, and for wav2vec2 on clips of a word or two",
+    )
 
     valid_share: float | None = setting(
         "Hold out this share of --train if there is no --valid",

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from minasr.config import TrainConfig
 from minasr.core import speech2text, whisper
+from minasr.core.batching import Groups
 from minasr.core.hf_files import META, ModelFiles
 from minasr.core.hf_weights import Weights
 from minasr.core.languages import language_code
@@ -22,7 +23,7 @@ from minasr.core.masking import attention_mask
 from minasr.core.types import Batch, Output, UserError
 from minasr.data.corpus import Corpus
 from minasr.data.loader import Loader
-from minasr.data.sampler import EpochPlan
+from minasr.data.sampler import EpochPlan, Random
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.frozen import EncoderParts
 from minasr.options import DecodeOptions
@@ -33,6 +34,7 @@ from minasr.utils import log
 
 UNKNOWN_LANGUAGE = 0.7  # a starting model with this error rate, or a higher one, barely knows the corpus's language
 NOTHING_RIGHT = 0.95  # from this error rate on, it must learn a new language, and cannot also stay close to its start
+SENTENCE_SECONDS, ALONE_SHARE = 6.0, 0.5  # for --packing: the length of joined clips, and the share that stay alone
 # How the names of published models that know only English end, on the hub and in its cache.
 ENGLISH_ONLY = re.compile(
     r"(-960h(-lv60(-self)?)?|-ls960-ft|-librispeech-asr|parakeet-(ctc|rnnt)-[\d.]+b|parakeet-tdt-0\.6b-v2)"
@@ -97,8 +99,22 @@ class Examples:
         return seconds
 
     def packer(self, clips: Corpus, room: float = 1.0) -> Callable[..., EpochPlan]:
-        """For --packing: from clips' indices and a random generator to examples that fill `room` of a window."""
-        raise NotImplementedError
+        """For --packing: from clips' indices and a random generator to examples that fill `room` of a window.
+
+        A model that trains on single words learns that every utterance is one word. So here, clips are joined to the
+        length of a sentence. Some stay alone, since that is how they will be decoded.
+        """
+
+        def sentences(indices: np.ndarray, random: Random | None) -> EpochPlan:
+            order = random.permutation(indices) if random else indices
+            seconds = clips.seconds[order % len(clips)]
+            starts_example = np.diff(np.cumsum(seconds) // SENTENCE_SECONDS, prepend=-1) > 0
+            starts_example[: round(ALONE_SHARE * len(order))] = True
+            starts = np.flatnonzero(starts_example)
+            bounds = np.stack([starts, np.append(starts[1:], len(order))], axis=1)
+            return EpochPlan(Groups(order, bounds), np.add.reduceat(seconds, starts))
+
+        return sentences
 
     def packed_loader(self, loader: Loader) -> Loader:
         """For --packing: the loader that labels those examples."""

@@ -49,3 +49,16 @@ def test_a_model_that_learnt_from_what_the_vad_rejects_decodes_without_it(tone_m
     assert minasr.load(tone_model).transcribe(path).text == ""
     run_training(init=tone_model, **tones, out="run", max_steps=1, lr=1e-6)
     assert minasr.load("run").transcribe(path).text == minasr.load(tone_model).transcribe(path, vad=False).text != ""
+
+
+def test_clips_of_a_word_or_two_are_joined_and_each_is_seen_once_an_epoch(quick, starts_at):
+    starts_at(0.8)
+    with set_up_trainer(**quick | {"batch_seconds": 8}) as trainer:
+        groups = list(trainer.loaders.sampler.examples(0).clips)
+        longest = max(groups, key=len)
+        (example,) = trainer.loaders.train.load_examples(longest, 0)
+        assert trainer.checkpoint.tokenizer.decode(example.targets).lower().split() == [
+            word for index in longest for word in trainer.data.train[index].text.split()
+        ]
+    assert sorted(index for group in groups for index in group) == list(range(24))
+    assert len(groups[0]) == 1 and len(longest) > 3

@@ -142,10 +142,11 @@ def test_evaluation_counts_each_clip_once_on_three_ranks(quick, torchrun):
         "--json",
         "--hypotheses",
         "h.jsonl",
+        "--no-vad",
         "--device",
         "cpu",
     )
-    alone = minasr.evaluate(minasr.load(quick["init"]), quick["valid"])
+    alone = minasr.evaluate(minasr.load(quick["init"]), quick["valid"], vad=False)
     assert (json.loads(done.stdout)["utterances"], json.loads(done.stdout)["cer"]) == (7, alone.cer)
     assert [row["hypothesis"] for row in read_jsonl("h.jsonl")] == alone.hypotheses
 

@@ -22,6 +22,7 @@ from minasr.models.wav2vec2.wavlm import WavLMConfig, WavLMEncoder
 from minasr.records import Clip
 from minasr.utils import log
 
+WORD_SECONDS = 1.5  # clips that are shorter than this on average hold a word or two
 FREEZABLE = {"front-end": r"\w+\.feature_extractor\.", "encoder": r"(?!lm_head|quantizer|project_)"}
 _LAYER_NORM = {"feat_extract_norm": "layer", "do_stable_layer_norm": True, "conv_bias": True}
 PRESETS: dict[str, dict[str, Any]] = {
@@ -73,6 +74,7 @@ def preset_files(corpus: Corpus, size: str | None) -> ModelFiles:
 class Wav2Vec2Family(CTCFamily):
     model_types = tuple(ARCHITECTURES)
     default_init = "facebook/wav2vec2-base-960h"
+    options = ("packing",)
     freezable = FREEZABLE | {
         "all-but-attention": r"(?!lm_head|.*\.attention\.)",
         "all-but-adapter": r"(?!lm_head|.*\.adapter_layer\.)",
@@ -131,7 +133,7 @@ class Wav2Vec2Family(CTCFamily):
         elif checkpoint.random_weights == "none" and not config.lora and error_rate() < NOTHING_RIGHT:
             # Trained whole on a few minutes, this model triples its WER on other speech. Attention alone learns
             # as much and forgets less, and the starting weights' share brings most of the rest back.
-            chosen.start_share = 0.45
+            chosen.start_share, chosen.packing = 0.45, bool(corpus.seconds.mean() < WORD_SECONDS)
             if corpus.seconds.sum() < 3600 and config.freeze in (None, "all-but-attention"):
                 chosen.freeze, chosen.lr, chosen.dropout = "all-but-attention", 2e-4, 0.0
         return chosen
