@@ -271,7 +271,8 @@ def test_a_run_resumes_with_other_ranks_sharded_or_not(quick, run_all):
 def test_a_rank_that_is_killed_during_a_save_loses_nothing_saved_before(quick, torchrun, shard):
     Path("dying.py").write_text(DYING)
     settings = quick | {"max_steps": 9, "shard": shard}
-    assert torchrun(2, "dying.py", "torch", "save", 3, 9, *flags_of(**settings)).returncode != 0
+    died = torchrun(2, "dying.py", "torch", "save", 3, 9, *flags_of(**settings))
+    assert died.returncode != 0 and "step 3:" in died.stderr, died.stderr
     assert run_training(**settings)[0].step == 3
 
 

@@ -56,8 +56,8 @@ def test_a_resumed_run_equals_an_unbroken_one(folders, quick, changes):
     [
         ("minasr.core.loop", "train_step", 5, SIGKILL, -9, 3),
         ("torch", "save", 3, SIGKILL, -9, 3),  # in the middle of a save
-        ("minasr.files", "rename", 6, SIGKILL, -9, 3),  # the new last/ is whole, the old still there
-        ("minasr.files", "rename", 7, SIGKILL, -9, 3),  # between the two, with no last/
+        ("minasr.files", "rename", 16, SIGKILL, -9, 3),  # the new last/ is whole, the old still there
+        ("minasr.files", "rename", 17, SIGKILL, -9, 3),  # between the two, with no last/
         ("minasr.core.loop", "train_step", 5, signal.SIGTERM, 143, 5),
         ("minasr.training.validation", "score_corpus", 2, signal.SIGINT, 130, 3),
     ],
