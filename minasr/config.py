@@ -91,10 +91,11 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     seed: int = setting("Seed new weights, dropout and the order of the data", 0, least=0, below=2**32)
 
     freeze: str | None = setting(
-        "Leave this part unchanged; embeddings are a decoder's tokens, decoder is for a transducer, "
-        "all-but-attention for wav2vec2, and all-but-adapter for MMS",
+        "Leave this part unchanged; embeddings are a decoder's tokens, and decoder is for a transducer. Those with "
+        "all-but are for wav2vec2: low attention is that of the first nine layers, and the adapter is MMS's",
         auto="by the model, and by whether it knows the language", group="regularisation",
-        choices=("none", "front-end", "encoder", "embeddings", "decoder", "all-but-attention", "all-but-adapter"),
+        choices=("none", "front-end", "encoder", "embeddings", "decoder", "all-but-attention", "all-but-low-attention",
+                 "all-but-adapter"),
     )
     train_layers: int | None = setting(
         "Train only the top N encoder layers and what is above them; 0 is the head alone",
@@ -106,7 +107,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     lora: int | None = setting("Train LoRA matrices of this rank instead of all the weights", least=1)
     start_share: float | None = setting(
         "Mix this share of the starting weights into the saved model, so that it forgets less",
-        auto="0.45 for wav2vec2 and 0.25 for others; 0.1 or 0 on a new language", least=0, below=1,
+        auto="0.3 to 0.45 for wav2vec2 and 0.25 for others; 0.1 or 0 on a new language", least=0, below=1,
     )
     weight_decay: float | None = setting("AdamW's weight decay, which spares biases and norms", auto="0.01", least=0)
     clip_norm: float = setting("Clip the gradient to this norm", 1.0, above=0)
@@ -119,7 +120,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     speed_perturb: bool = setting("Play the audio at 0.9, 1 or 1.1 times its speed, at random", False)
     noise: str | list[str] | None = setting("Mix in these recordings, 0 to 20 dB below the speech", metavar="FOLDER")
     dropout: float | None = setting(
-        "Set every dropout to this probability", auto="the model's own; 0 with all-but-attention", least=0, below=1
+        "Set every dropout to this probability", auto="the model's own; 0 for attention alone", least=0, below=1
     )
     layerdrop: float | None = setting(
         "The probability of skipping a layer", auto="the model's own; 0 for ctc under an hour", least=0, below=1

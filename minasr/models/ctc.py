@@ -49,11 +49,12 @@ class CTCFamily(Family):
         if weights is None:
             write_new_alphabet(files, corpus, config.orthography)
             return self.build(files, None)
-        has_head = "lm_head.weight" in weights
-        if has_head and fit_head(files, weights, corpus, config.orthography):
-            return self.build(files, weights)
+        own_letters = len(weights.get("lm_head.weight", ()))
+        if own_letters and fit_head(files, weights, corpus, config.orthography):
+            has_new_letters = len(weights["lm_head.weight"]) > own_letters
+            return replace(self.build(files, weights), has_new_letters=has_new_letters)
 
-        size = write_new_alphabet(files, corpus, config.orthography, quietly=has_head)
+        size = write_new_alphabet(files, corpus, config.orthography, quietly=bool(own_letters))
         files.contents.pop(META, None)
         with torch.device("meta"):  # a model that takes no memory, only to see how wide its head is
             hidden_size = self.load(files, None)[0].lm_head.in_features

@@ -1,13 +1,14 @@
 """At the defaults, a fine-tuned model stays close to the one that it started from, unless it must learn a language."""
 
 import pytest
+import soundfile
 
 import minasr
 from minasr.decoding import vad
 
-from helpers import plan_of, read_jsonl, run_training, set_up_trainer
+from helpers import plan_of, read_jsonl, run_training, set_up_trainer, sung, write_jsonl
 
-SHARES = {"layer": 0.45, "wavlm": 0.45, "mms": 0.25, "tdt": 0.25, "parakeet-ctc": 0.25, "w2v-bert": 0.25, "s2t": 0.25}
+SHARES = {"layer": 0.3, "wavlm": 0.3, "mms": 0.25, "tdt": 0.25, "parakeet-ctc": 0.25, "w2v-bert": 0.25, "s2t": 0.25}
 
 
 @pytest.fixture
@@ -24,12 +25,19 @@ def test_every_family_keeps_a_share_of_a_model_that_knows_the_language(folders, 
     assert plan.tuning.start_share == (SHARES.get(name, 0.25) if rate < 1 else 0)
 
 
-def test_wav2vec2_trains_its_attention_and_head_alone(quick, starts_at):
+@pytest.mark.parametrize(
+    ("text", "share", "trains_head"), [("do", 0.3, False), ("dö re", 0.45, True), ("do re mi fa " * 4, 0.45, True)]
+)
+def test_wav2vec2_trains_its_attention_and_the_head_only_for_sentences_or_new_letters(
+    quick, starts_at, tmp_path, text, share, trains_head
+):
     starts_at(0.8)
-    with set_up_trainer(**quick) as trainer:
+    soundfile.write("a.wav", sung(text.replace("ö", "o")), 16000)
+    train = write_jsonl(tmp_path / "train.jsonl", [{"audio": "a.wav", "text": text}])
+    with set_up_trainer(**quick | {"train": train}) as trainer:
         trained = {name for name, each in trainer.checkpoint.model.named_parameters() if each.requires_grad}
     assert {name.split(".")[-3] for name in trained - {"lm_head.weight", "lm_head.bias"}} == {"attention"}
-    assert "lm_head.weight" in trained
+    assert (trainer.plan.tuning.start_share, "lm_head.weight" in trained) == (share, trains_head)
 
 
 @pytest.mark.parametrize("settings", [{"start_share": 0}, {"lora": 2}])

@@ -71,12 +71,28 @@ def preset_files(corpus: Corpus, size: str | None) -> ModelFiles:
     return files
 
 
+def _keeping_what_it_knew(recipe: Recipe, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig) -> Recipe:
+    """Trained whole on a few minutes, wav2vec2 triples its WER on other speech, and on single words far more.
+
+    Attention alone learns as much and forgets less, and the starting weights' share brings most of the rest back.
+    """
+    has_single_words = bool(corpus.seconds.mean() < WORD_SECONDS)
+    recipe = replace(recipe, start_share=0.45, packing=has_single_words)
+    is_left_to_us = config.freeze is None and config.train_layers is None
+    if not (is_left_to_us and checkpoint.model.config.num_hidden_layers and corpus.seconds.sum() < 3600):
+        return recipe
+    if has_single_words and not checkpoint.has_new_letters:  # the top layers would learn that no other words exist
+        return replace(recipe, freeze="all-but-low-attention", lr=3e-4, dropout=0.0, start_share=0.3)
+    return replace(recipe, freeze="all-but-attention", lr=2e-4, dropout=0.0)
+
+
 class Wav2Vec2Family(CTCFamily):
     model_types = tuple(ARCHITECTURES)
     default_init = "facebook/wav2vec2-base-960h"
     options = ("packing",)
     freezable = FREEZABLE | {
         "all-but-attention": r"(?!lm_head|.*\.attention\.)",
+        "all-but-low-attention": r"(?!.*layers\.[0-8]\.attention\.)",
         "all-but-adapter": r"(?!lm_head|.*\.adapter_layer\.)",
     }
     outside_layers = ("rel_attn_embed",)
@@ -131,11 +147,7 @@ class Wav2Vec2Family(CTCFamily):
         if is_trained_mms and config.freeze in (None, "all-but-adapter") and not config.lora:
             chosen.freeze, chosen.lr = "all-but-adapter", 1e-3
         elif checkpoint.random_weights == "none" and not config.lora and error_rate() < NOTHING_RIGHT:
-            # Trained whole on a few minutes, this model triples its WER on other speech. Attention alone learns
-            # as much and forgets less, and the starting weights' share brings most of the rest back.
-            chosen.start_share, chosen.packing = 0.45, bool(corpus.seconds.mean() < WORD_SECONDS)
-            if corpus.seconds.sum() < 3600 and config.freeze in (None, "all-but-attention"):
-                chosen.freeze, chosen.lr, chosen.dropout = "all-but-attention", 2e-4, 0.0
+            chosen = _keeping_what_it_knew(chosen, checkpoint, corpus, config)
         return chosen
 
     def configure(self, checkpoint: Checkpoint, config: TrainConfig) -> None:
