@@ -8,6 +8,7 @@ import numpy as np
 
 HOPELESS_WER = 0.9  # from here up, a WER says next to nothing, and the CER leads
 FEWEST_CLIPS = 6  # if fewer differ, even a clean sweep happens by chance more than one time in twenty
+ENOUGH_CLIPS = 100  # to trust the lowest error rate, even if it is lowest by little
 WORST = 1e30  # stands for a missing metric. JSON has no infinity.
 
 
@@ -53,6 +54,8 @@ class RunState:
             line["chosen"] = is_lowest
         elif set(loops) - set(self.best_loops):  # the key caps a loop's errors, and a user gets them all
             line["chosen"] = is_lowest and _compare(errors, self.best_errors, by_characters) < 0
+        elif len(errors) >= ENOUGH_CLIPS:
+            line["chosen"] = is_lowest
         else:
             # A small validation set often cannot tell two checkpoints apart, and the one that has trained longer is
             # then usually better on other speech.
