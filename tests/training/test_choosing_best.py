@@ -34,6 +34,11 @@ def test_the_later_of_two_that_cannot_be_told_apart_wins():
     assert best_step(start, lowest, [[4, 9], [5, 9]] * 4) == 1
 
 
+def test_on_a_large_validation_set_the_lowest_wins_however_close():
+    start, lowest = [[8, 30]] * 100, [[2, 5], [4, 9]] * 50
+    assert best_step(start, lowest, [[5, 9], [2, 5], *lowest[2:]]) == 1
+
+
 def test_one_that_loops_on_a_new_clip_must_be_clearly_better():
     start, first = [[8, 30]] * 8, [[2, 5], [4, 9]] * 4
     for later in ([[5, 9], [2, 5], *[[4, 9], [2, 5]] * 3], [[1, 5], *first[1:]]):  # a little worse, and a little better
