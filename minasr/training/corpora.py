@@ -1,5 +1,6 @@
 """Read the corpora, and check them into training, validation and test sets. `minasr check` uses this too."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
@@ -229,7 +230,10 @@ def untagged(corpus: Corpus, quietly: bool = False) -> Corpus:
 def is_heard_by_vad(train: Corpus) -> bool:
     """Decoding skips what the VAD takes for no speech. A model that learns from such audio must not skip it."""
     clips = Corpus(clip for clip in train.sample(2000) if clip.text).sample(VAD_CLIPS)
-    missed = sum(not speech_in_clip(audio.read(clip)) for clip in clips)
+    missed = 0
+    for clip in clips:
+        with suppress(UserError):  # a large corpus's bad clips are named when training meets them
+            missed += not speech_in_clip(audio.read(clip))
     if missed <= len(clips) / 10:
         return True
     log.info("The VAD hears no speech in %d of %d labelled clips, so this model does without it.", missed, len(clips))

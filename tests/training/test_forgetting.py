@@ -4,7 +4,10 @@ import pytest
 import soundfile
 
 import minasr
+from minasr.data.corpus import Corpus
 from minasr.decoding import vad
+from minasr.records import Clip
+from minasr.training.corpora import is_heard_by_vad
 
 from helpers import plan_of, read_jsonl, run_training, set_up_trainer, sung, write_jsonl
 
@@ -57,6 +60,10 @@ def test_a_model_that_learnt_from_what_the_vad_rejects_decodes_without_it(tone_m
     assert minasr.load(tone_model).transcribe(path).text == ""
     run_training(init=tone_model, **tones, out="run", max_steps=1, lr=1e-6)
     assert minasr.load("run").transcribe(path).text == minasr.load(tone_model).transcribe(path, vad=False).text != ""
+
+
+def test_an_unreadable_clip_does_not_stop_the_vad_probe():
+    assert is_heard_by_vad(Corpus([Clip("missing.wav", text="do")]))
 
 
 def test_clips_of_a_word_or_two_are_joined_and_each_is_seen_once_an_epoch(quick, starts_at):
