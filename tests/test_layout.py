@@ -16,8 +16,8 @@ PACKAGE = ROOT / "minasr"
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 # Each may import only from those before it.
 ORDER = ["core", "records", "options", "utils", "files", "migrate", "distributed", "text", "data", "config", "models"]
-ORDER += ["fast", "devices", "align", "decoding", "prepare", "transcribe", "scoring", "training", "pseudo_label"]
-ORDER += ["lm", "tuning", "cli"]
+ORDER += ["fast", "devices", "align", "decoding", "prepare", "transcribe", "scoring", "auditing", "training"]
+ORDER += ["pseudo_label", "lm", "tuning", "exporting", "cli"]
 GUIDE = (ROOT / "docs" / "reading-guide.md").read_text(encoding="utf-8")
 
 

@@ -50,8 +50,10 @@ class ReportFlags(Options):
     json: bool = setting("Print the figures as one JSON object", False, group="scores")
     compare: str | None = setting("Also score this system, and say if the difference is significant", metavar="OTHER")
     by: list[str] | None = setting("Also score by speaker, duration or any column", repeated=True, metavar="COLUMN")
+    terms: Path | None = setting("Also score the words and phrases in this file, one on each line")
     confusions: int = setting("List this many of the commonest errors", 0)
     confusion_unit: str | None = setting("Count those errors in these", auto="words", choices=("words", "characters"))
+    per_clip: Path | None = setting("Write each clip's errors, texts and columns to this table", metavar="FILE.csv")
     report: Path | None = setting("Write one page with the worst clips and their audio", metavar="FILE.html")
 
 
@@ -84,6 +86,22 @@ class AverageFlags(Options):
     checkpoints: list[str] = setting("Hub names, model folders or runs of one architecture", MISSING, positional=True)
     out: Path = setting("Write the model to this new folder", MISSING, metavar="FOLDER")
     weights: list[float] | None = setting("Give each checkpoint this share", auto="equal shares")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditFlags(Options):
+    corpus: list[str] = setting("The corpora whose labels to check", MISSING, positional=True)
+    out: Path = setting("Write the rows to this table, the likeliest to be wrong first", MISSING, metavar="FILE.csv")
+    report: Path | None = setting("Write one page with the doubtful rows and their audio", metavar="FILE.html")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags(Options):
+    checkpoint: str = setting("A hub name, model folder or run folder", MISSING, positional=True)
+    to: str = setting("The runtime", MISSING, choices=("onnx", "sherpa-onnx", "faster-whisper", "whisper.cpp"))
+    out: Path = setting("Write the export to this new folder", MISSING, metavar="FOLDER")
+    precision: str = setting("Store the weights in this precision", "fp32", choices=("fp32", "int8"))
+    data: list[str] | None = setting("Test the export on these corpora", auto="the run's validation set, or the sample")
 # fmt: on
 
 
@@ -119,6 +137,8 @@ FLAGS = {
     "prepare": flags_of(options.PrepareOptions, without=TABLE_ONLY) + RECOGNIZER + FUSION,
     "lm": flags_of(LmFlags) + MODEL + READING + LM_TUNING,
     "average": flags_of(AverageFlags) + PLUGIN,
+    "audit": flags_of(AuditFlags) + RECOGNIZER + SCORING + flags_of(DecodeOptions, "language batch_seconds"),
+    "export": flags_of(ExportFlags) + flags_of(DecodeOptions, "language") + READING + PLUGIN,
 }
 # All that --help shows of the commands that have --help-all.
 FIRST_RUN = {"model", "init", *CORPORA, "out", "language", "epochs", "lr", "device", "corpus", "unusable", "trials"}
@@ -147,7 +167,7 @@ def _argparse_keywords(declared: Field) -> dict[str, Any]:
     if kind is bool:
         return {"action": BooleanOptionalAction}
     if "choices" in details or declared.name == "model":  # a plugin may add to the models
-        return {"choices": details.get("choices") or model_names()}
+        return {"choices": details.get("choices") or model_names(), "required": declared.default is MISSING}
     if "positional" in details:
         count = "+" if is_list else None if declared.default is MISSING else "?"
         return {"nargs": count, "metavar": declared.name.upper()}
