@@ -15,7 +15,7 @@ from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
 from minasr.decoding.decoder import Decoder
 from minasr.decoding.recordings import Piece, overlapping_windows
 from minasr.decoding.scorers import scorers_for
-from minasr.decoding.word_times import shifted, token_texts, words_of
+from minasr.decoding.word_times import TimedToken, continues_character, shifted, token_bytes, words_of
 from minasr.options import DecodeOptions, refuse_flags
 from minasr.records import Decoded, Progress, Recording, Results, Word
 from minasr.text.normalizers import join_texts
@@ -71,8 +71,9 @@ class CTCDecoder(Decoder):
         functional, blank = import_torchaudio().functional, self.tokenizer.blank
         path, scores = functional.forced_align(log_probs[None].contiguous(), torch.tensor([tokens]), blank=blank)
         spans = functional.merge_tokens(path[0], scores[0].exp(), blank=blank)
-        texts, step = token_texts(self.tokenizer, log_probs.shape[1]), self.checkpoint.frame_seconds
-        return words_of([Word(texts[span.token], span.start * step, span.end * step, span.score) for span in spans])
+        pieces, step = token_bytes(self.tokenizer, log_probs.shape[1]), self.checkpoint.frame_seconds
+        timed = [TimedToken(pieces[span.token], span.start * step, span.end * step, span.score) for span in spans]
+        return words_of(timed)
 
     def _windowed_log_probs(self, recording: Recording, options: DecodeOptions) -> Iterator[Tensor]:
         """A long recording's frames, each exactly once and in order."""
@@ -93,14 +94,16 @@ class _Window(Piece):
 
 
 def _cut_between_words(chunks: Iterator[Tensor], tokenizer: Any) -> Iterator[Tensor]:
-    """The same frames, regrouped to end between words."""
+    """The same frames, regrouped to end between words; or in a script without spaces, between characters."""
     pending = next(chunks)
-    opens_word = torch.tensor([text.startswith(" ") for text in token_texts(tokenizer, pending.shape[1])])
+    pieces = token_bytes(tokenizer, pending.shape[1])
+    opens_word = torch.tensor([piece.startswith(b" ") for piece in pieces])
+    opens_character = torch.tensor([not continues_character(piece) for piece in pieces])
     for chunk in chunks:
         best = pending.argmax(dim=-1)
-        is_blank = best[1:] == tokenizer.blank
-        before_word = opens_word[best[1:]] & (best[1:] != best[:-1])
-        places = (before_word if before_word.any() else is_blank).nonzero()
+        is_new = (best[1:] != best[:-1]) & (best[1:] != tokenizer.blank)
+        before_word, before_character = is_new & opens_word[best[1:]], is_new & opens_character[best[1:]]
+        places = (before_word if before_word.any() else before_character).nonzero()
         cut = int(places[-1]) + 1 if len(places) else len(pending)
         yield pending[:cut]
         pending = torch.cat([pending[cut:], chunk])

@@ -19,8 +19,9 @@ from minasr.core.seq2seq_decoding import Chooser, Hypothesis, LogitFilter, encod
 from minasr.core.types import UserError
 from minasr.decoding.decoder import SegmentDecoder
 from minasr.decoding.guards import mean_log_prob, with_temperature_fallback
+from minasr.decoding.hotwords import HotwordScorer, OnceEach
 from minasr.decoding.recordings import Piece, sounding_seconds
-from minasr.decoding.scorers import HotwordScorer, OnceEach, scorers_for
+from minasr.decoding.scorers import scorers_for
 from minasr.decoding.word_times import TokenTrace, TracedHypothesis, from_attention
 from minasr.fast.kernels import top_indices
 from minasr.models.checkpoint import Checkpoint

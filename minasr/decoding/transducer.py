@@ -21,7 +21,7 @@ from minasr.core.types import UserError
 from minasr.decoding.decoder import SegmentDecoder
 from minasr.decoding.recordings import Piece
 from minasr.decoding.scorers import scorers_for
-from minasr.decoding.word_times import words_of
+from minasr.decoding.word_times import TimedToken, words_of
 from minasr.models.parakeet.transducer import BLANK, TOKEN, Transducer
 from minasr.options import DecodeOptions
 from minasr.records import Decoded, Word
@@ -89,8 +89,8 @@ class TransducerDecoder(SegmentDecoder):
         for emission, following in pairwise([*hypothesis.emissions, None]):
             assert emission is not None
             end = min(emission.frame + max(emission.duration, 1), following.frame if following else math.inf)
-            text = self.tokenizer.pieces.get(emission.token, "")
-            tokens.append(Word(text, emission.frame * step, min(end * step, seconds), math.exp(emission.log_prob)))
+            piece, prob = self.tokenizer.pieces.get(emission.token, b""), math.exp(emission.log_prob)
+            tokens.append(TimedToken(piece, emission.frame * step, min(end * step, seconds), prob))
         return words_of(tokens)
 
 

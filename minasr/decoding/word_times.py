@@ -19,17 +19,26 @@ from torch import Tensor
 from minasr.core.features import WINDOW, log_mel
 from minasr.core.seq2seq_decoding import Hypothesis
 from minasr.models.checkpoint import Checkpoint
+from minasr.models.subwords import SubwordTokenizer
 from minasr.records import Word
 from minasr.text.normalizers import written_without_spaces
 
 
 @lru_cache(maxsize=4)
-def token_texts(tokenizer: Any, count: int) -> list[str]:
-    """What each token adds to a text. `decode` strips spaces, so each token is decoded between two letters."""
+def token_bytes(tokenizer: Any, count: int) -> list[bytes]:
+    """What each token adds to a text, in UTF-8, since a token may hold only a part of a character."""
+    if isinstance(tokenizer, SubwordTokenizer):
+        return [tokenizer.pieces.get(token, b"") for token in range(count)]
+    # `decode` strips spaces, so each token is decoded between two letters.
     letter = next((token for token in range(count) if tokenizer.decode([token]).isalpha()), 0)
     before = len(tokenizer.decode([letter]))
     after = len(tokenizer.decode([letter, letter])) - before
-    return [tokenizer.decode([letter, token, letter])[before : -after or None] for token in range(count)]
+    return [tokenizer.decode([letter, token, letter])[before : -after or None].encode() for token in range(count)]
+
+
+def continues_character(piece: bytes) -> bool:
+    """In UTF-8, each byte of a character after its first begins with the bits 10."""
+    return bool(piece) and piece[0] >> 6 == 0b10
 
 
 def shifted(words: list[Word], seconds: float) -> list[Word]:
@@ -55,15 +64,34 @@ def _spoken(word: list[int], pieces: Sequence[str]) -> list[int]:
     return [at for at in word if any(map(str.isalnum, pieces[at]))] or word
 
 
-def words_of(tokens: Sequence[Word]) -> list[Word]:
-    """Timed tokens -> timed words. Each token comes as a `Word` whose text has any space before it."""
-    pieces, words = [token.text for token in tokens], []
+class TimedToken(NamedTuple):
+    piece: bytes  # with any space before it
+    start: float
+    end: float
+    prob: float
+
+
+def words_of(timed: Sequence[TimedToken]) -> list[Word]:
+    """Timed tokens -> timed words."""
+    tokens = _whole_characters(timed)
+    pieces, words = [token.piece.decode(errors="replace") for token in tokens], []
     for word in group_words(pieces):
         spoken = _spoken(word, pieces)
         start, end = tokens[spoken[0]].start, tokens[spoken[-1]].end
-        text, confidence = "".join(pieces[at] for at in word).strip(), fmean(tokens[at].confidence for at in word)
+        text, confidence = "".join(pieces[at] for at in word).strip(), fmean(tokens[at].prob for at in word)
         words.append(Word(text, round(start, 3), round(max(start, end), 3), confidence))
     return words
+
+
+def _whole_characters(tokens: Sequence[TimedToken]) -> list[TimedToken]:
+    """The tokens that spell one character, byte by byte, become one."""
+    merged: list[TimedToken] = []
+    for token in tokens:
+        if merged and continues_character(token.piece):
+            first = merged.pop()
+            token = TimedToken(first.piece + token.piece, first.start, token.end, min(first.prob, token.prob))
+        merged.append(token)
+    return merged
 
 
 class TokenTrace(NamedTuple):

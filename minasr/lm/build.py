@@ -20,8 +20,9 @@ from minasr.data.corpus import Corpus
 from minasr.data.formats.folders import files_named_as, transcript_of, walk, with_dot
 from minasr.data.formats.sources import has_manifest, is_plain_text, open_corpus
 from minasr.data.formats.textfile import without_timestamps
+from minasr.decoding.ngrams import UNKNOWN, is_by_characters, token_name
 from minasr.decoding.recognizer import Recognizer
-from minasr.decoding.scorers import UNKNOWN, is_by_characters, pieces_of, token_name
+from minasr.decoding.scorers import pieces_of
 from minasr.files import write_output
 from minasr.lm import kneser_ney
 from minasr.models.checkpoint import Checkpoint

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minasr.decoding import scorers
+from minasr.decoding import ngrams as arpa
 from minasr.files import FORMAT_VERSION
 
 START, END, FIRST_TOKEN = 0, 1, 2  # ids: <s> and </s> come first, and the checkpoint's tokens follow
@@ -149,18 +149,18 @@ def _discounts(counts: np.ndarray) -> np.ndarray:
 
 
 def header_line(settings: dict[str, Any]) -> str:
-    """The settings that decoding/scorers.py reads. Other programs take the line for a comment."""
-    return scorers.HEADER + json.dumps({"format": FORMAT_VERSION, **settings}) + "\n"
+    """The settings that decoding/ngrams.py reads. Other programs take the line for a comment."""
+    return arpa.HEADER + json.dumps({"format": FORMAT_VERSION, **settings}) + "\n"
 
 
 def arpa_lines(model: Model, token_names: Sequence[str]) -> Iterator[str]:
-    names = np.array([scorers.START, scorers.END, *token_names], object)
+    names = np.array([arpa.START, arpa.END, *token_names], object)
     yield "\n\\data\\\n"
     yield from (f"ngram {n}={len(each.keys) + (n == 1)}\n" for n, each in enumerate(model.orders, 1))
     for n, ngrams in enumerate(model.orders, 1):
         yield f"\n\\{n}-grams:\n"
         if n == 1:
-            yield f"{np.log10(model.unknown_prob):.6f}\t{scorers.UNKNOWN}\n"
+            yield f"{np.log10(model.unknown_prob):.6f}\t{arpa.UNKNOWN}\n"
         shifts, mask = np.arange(n - 1, -1, -1, dtype=np.uint64) * np.uint64(model.bits), np.uint64(2**model.bits - 1)
         words = names[(ngrams.keys[:, None] >> shifts & mask).astype(int)]  # (n-grams, n)
         log_probs, backoffs = np.log10(ngrams.probs.clip(min=1e-99)), np.log10(ngrams.backoffs)

@@ -9,9 +9,14 @@ from typing import Any
 from minasr.core.text import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATION, CharacterMap, is_punctuation
 from minasr.core.types import UserError
 
+BRACKETED = re.compile("<.+>")  # the name of a control token, or of a byte
+
 
 class SubwordTokenizer:
-    """BPE pieces, in which "▁" stands for the space before a word."""
+    """BPE pieces, in which "▁" stands for the space before a word.
+
+    A vocabulary with byte fallback also has the tokens <0x00> to <0xFF>, and spells any other character in UTF-8.
+    """
 
     def __init__(self, stored: dict[str, Any], blank: int) -> None:
         """`stored` is tokenizer.json."""
@@ -21,19 +26,24 @@ class SubwordTokenizer:
         # Control tokens stay out of the BPE, so "<blank>" in a user's text is just text.
         self.bpe = Tokenizer.from_str(json.dumps(stored | {"added_tokens": [], "post_processor": None}))
         self.vocabulary = self.bpe.get_vocab() | {entry["content"]: entry["id"] for entry in stored["added_tokens"]}
-        written = {token: index for token, index in self.vocabulary.items() if not re.fullmatch("<.+>", token)}
-        self.pieces = {index: token.replace("▁", " ") for token, index in written.items()}
-        self.characters = set("".join(self.pieces.values()))
+        # What each token adds to a text. Control tokens add nothing, and are not here.
+        self.pieces = {index: piece for token, index in self.vocabulary.items() if (piece := _piece(token))}
+        self.has_byte_fallback = bool(stored["model"].get("byte_fallback")) and "<0xFF>" in self.vocabulary
+        self.characters = set(
+            "".join(token.replace("▁", " ") for token in self.vocabulary if not BRACKETED.fullmatch(token))
+        )
         self.has_capitals = any(map(str.isupper, self.characters))
         self._folds = CharacterMap(self._fold_character)
 
     def _fold_character(self, character: str) -> str:
+        if INVISIBLE.match(character) and character not in self.characters:
+            return ""
         if character in self.characters:
             return character
+        if self.has_byte_fallback:
+            return character if self.has_capitals else character.lower()
         if character in APOSTROPHES:
             return "'" if "'" in self.characters else ""
-        if INVISIBLE.match(character):
-            return ""
         if is_punctuation(character) and character not in MEANINGFUL_PUNCTUATION:
             return " "
         return character.lower()
@@ -41,6 +51,8 @@ class SubwordTokenizer:
     def fold(self, text: str) -> str:
         """The label for a text: without the capitals and the punctuation that the vocabulary lacks."""
         folded = " ".join(unicodedata.normalize("NFC", text).translate(self._folds).split())
+        if self.has_byte_fallback:
+            return folded
         return re.sub(r" (?=[,.?!:](?: |$))", "", folded)  # a quotation mark before it has left a space
 
     def encode(self, text: str) -> list[int]:
@@ -52,4 +64,10 @@ class SubwordTokenizer:
         return encoding.ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return "".join(self.pieces.get(index, "") for index in ids).strip()
+        return self.bpe.decode([index for index in ids if index in self.pieces]).strip()
+
+
+def _piece(token: str) -> bytes:
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+        return bytes.fromhex(byte[1])
+    return b"" if BRACKETED.fullmatch(token) else token.replace("▁", " ").encode()

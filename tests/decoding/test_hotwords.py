@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minasr
-from minasr.decoding.scorers import HotwordScorer, OnceEach
+from minasr.decoding.hotwords import HotwordScorer, OnceEach
 
 from helpers import sung
 

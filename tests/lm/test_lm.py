@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr.core.types import UserError
-from minasr.decoding.scorers import TokenModel, read_header
+from minasr.decoding.ngrams import TokenModel, read_header
 from minasr.lm import build, kneser_ney
 from minasr.lm.kneser_ney import arpa_lines, header_line
 from minasr.options import ReadOptions
