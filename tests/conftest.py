@@ -98,6 +98,8 @@ def folders(tmp_path_factory):
         "wavlm": lambda folder: helpers.save_wav2vec2(folder, model_type="wavlm", **FEW_BUCKETS),
         "wavlm-layer": lambda folder: helpers.save_wav2vec2(folder, "layer", model_type="wavlm", **FEW_BUCKETS),
         "mms": helpers.save_mms,
+        "granite": helpers.save_granite,
+        "granite-deep": lambda folder: helpers.save_granite(folder, layers=4),
         "tdt": helpers.save_parakeet,
         "rnnt": lambda folder: helpers.save_parakeet(folder, "rnnt"),
         "parakeet-ctc": lambda folder: helpers.save_parakeet(folder, "ctc"),

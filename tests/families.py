@@ -3,5 +3,6 @@
 tests/models/test_registry.py fails if a registered family has none here.
 """
 
-RECOGNIZERS = ["group", "layer", "wavlm", "mms", "w2v-bert", "parakeet-ctc", "tdt", "rnnt", "s2t", "whisper-deep"]
+CTC_MODELS = ["group", "layer", "wavlm", "mms", "w2v-bert", "parakeet-ctc", "granite"]
+RECOGNIZERS = [*CTC_MODELS, "tdt", "rnnt", "s2t", "whisper-deep"]
 EVERY_FAMILY = [*RECOGNIZERS, "pretrained"]

@@ -358,6 +358,35 @@ def save_parakeet(folder, kind="tdt", **changes):
     return folder
 
 
+def save_granite(folder, layers=2):
+    """Blocks of six frames, so that a short clip has several. Its pieces fall back to bytes."""
+    bpe = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    bpe.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    text = "do re mi fa " * 3 + "Do Re Mi Fa. the quick brown fox, jumps over the lazy dog's"
+    bpe.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=46, special_tokens=["<unk>", "<pad>"]))
+    stored = json.loads(bpe.to_str())
+    stored["model"]["vocab"] |= {f"<0x{byte:02X}>": 46 + byte for byte in range(256)}
+    stored["model"]["byte_fallback"] = True
+    bpe, steps = tokenizers.Tokenizer.from_str(json.dumps(stored)), tokenizers.decoders
+    bpe.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    tokenizer = hf.ParakeetTokenizer(tokenizer_object=bpe, unk_token="<unk>", pad_token="<unk>")
+    hf.GraniteSpeech5Processor(hf.GraniteSpeech5FeatureExtractor(num_mel_bins=16), tokenizer).save_pretrained(folder)
+
+    encoder = {"hidden_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2, "intermediate_size": 48}
+    encoder |= {"subsample_layers": list(range(layers // 2))}
+    encoder |= {"num_mel_bins": 16, "context_size": 6, "max_position_embeddings": 8, "vocab_size": len(tokenizer)}
+    torch.manual_seed(0)
+    model = hf.GraniteSpeech5ForCTC(hf.GraniteSpeech5CTCConfig(encoder_config=encoder, vocab_size=len(tokenizer)))
+    scrambled(model, 0.2)
+    with torch.no_grad():
+        for layer in model.encoder.layers:
+            layer.conv.norm.running_mean.normal_(0, 0.3), layer.conv.norm.running_var.uniform_(0.5, 2)
+        model.ctc_head.bias[46:] -= 5  # a trained model seldom writes bytes
+        model.ctc_head.bias[:2] -= 2
+    model.save_pretrained(folder)
+    return folder
+
+
 def w2v_bert_config(**changes):
     settings = {"vocab_size": len(ALPHABET), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     settings |= {"intermediate_size": 48, "conv_depthwise_kernel_size": 7, "left_max_position_embeddings": 6}

@@ -29,6 +29,7 @@ class EncoderParts(NamedTuple):
     layer_inputs: Callable[[Tensor, Tensor], tuple]  # from x and lengths, what each layer takes besides x
     final_norm: str | None = None  # follows the layers, and takes x
     adapter: str | None = None  # follows that, and takes x and lengths
+    fewest_lower_layers: int = 1  # it is not split below this many layers
 
 
 def encoder_stack(model: nn.Module) -> tuple[str, LayerStack]:
@@ -100,7 +101,7 @@ def split(checkpoint: Checkpoint, trained_layers: int) -> tuple[Any, SplitEncode
     """A copy of the model that shares its weights, and its encoder if that could be split."""
     model = copy_sharing_weights(checkpoint.model)
     parts = checkpoint.family.encoder_parts(model)
-    if parts is None or trained_layers >= len(encoder_stack(model)[1]):
+    if parts is None or len(encoder_stack(model)[1]) - trained_layers < parts.fewest_lower_layers:
         return model, None
     encoder = SplitEncoder(model.get_submodule(parts.encoder), parts, trained_layers)
     model.set_submodule(parts.encoder, encoder.train(model.training))

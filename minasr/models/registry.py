@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 # Each value of --model -> its families, as module:class inside models/. The first is the default.
 BUILT_IN = {
-    "ctc": ["wav2vec2.family:Wav2Vec2Family", "w2v_bert:W2vBertFamily", "parakeet.family:ParakeetCTCFamily"],
+    "ctc": [
+        "wav2vec2.family:Wav2Vec2Family",
+        "w2v_bert:W2vBertFamily",
+        "parakeet.family:ParakeetCTCFamily",
+        "granite.family:GraniteFamily",
+    ],
     "transducer": ["parakeet.family:TransducerFamily"],
     "s2t": ["speech2text:Speech2TextFamily"],
     "whisper": ["whisper:WhisperFamily"],

@@ -50,7 +50,8 @@ def test_batching_never_changes_the_text(folders, name, fast):
 @pytest.mark.parametrize("name", RECOGNIZERS)
 @pytest.mark.parametrize("samples", [0, 159, 399, 400, 3280])
 def test_silent_and_tiny_clips(folders, name, samples):
-    one_frame = 160 if name in ("parakeet-ctc", "tdt", "rnnt") else 400  # Parakeet pads its first window
+    # Parakeet pads its first window, and this Granite needs three mel frames.
+    one_frame = {"parakeet-ctc": 160, "tdt": 160, "rnnt": 160, "granite": 480}.get(name, 400)
     waves = [np.zeros(samples, np.float32), noise(samples)]
     with torch.no_grad():
         assert encode(load_checkpoint(folders[name]).model, *pad(waves))[0].isfinite().all()

@@ -17,6 +17,7 @@ from helpers import SAMPLE, read_jsonl, run_training, write_jsonl
 pytestmark = [pytest.mark.slow, pytest.mark.large, pytest.mark.real_vad]
 ROWS = [row | {"audio": str(SAMPLE / row["audio"])} for row in read_jsonl(SAMPLE / "test.jsonl")[:3]]
 WAVES = [audio.read(Clip(row["audio"])) for row in ROWS]
+GRANITE = "ibm-granite/granite-speech-5.0-470m-turboctc"
 TURBO = "openai/whisper-large-v3-turbo"
 
 
@@ -36,6 +37,17 @@ def test_parakeet_text(name):
         wanted += processor.batch_decode(getattr(written, "sequences", written), skip_special_tokens=True)
     del theirs
     assert texts_of(name, WAVES, "fp32") == [text.strip() for text in wanted]
+
+
+def test_granite_text():
+    folder = locate(GRANITE)
+    theirs = hf.GraniteSpeech5ForCTC.from_pretrained(folder, dtype=torch.float32)
+    processor = hf.AutoProcessor.from_pretrained(folder)
+    written = [theirs.generate(**processor(wave, sampling_rate=16000))[0] for wave in WAVES]
+    del theirs
+    assert texts_of(GRANITE, WAVES, "fp32") == [
+        processor.decode(ids, skip_special_tokens=True).strip() for ids in written
+    ]
 
 
 @torch.no_grad()

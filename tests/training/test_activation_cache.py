@@ -9,7 +9,7 @@ from minasr.models import frozen
 
 from helpers import NO_RANDOMNESS, read_jsonl, run_training, same_weights, set_up_trainer, weights_of
 
-NAMES = ["layer", "group", "wavlm", "s2t", "whisper-deep", "tdt", "parakeet-ctc", "w2v-bert"]
+NAMES = ["layer", "group", "wavlm", "s2t", "whisper-deep", "tdt", "parakeet-ctc", "w2v-bert", "granite"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -35,7 +35,9 @@ def test_a_bad_test_corpus_is_named_before_step_1(quick, tmp_path, fault):
         next(minasr.train(minasr.TrainConfig(**quick, test=test)))
 
 
-@pytest.mark.parametrize("name", ["layer", "tdt", "parakeet-ctc", "w2v-bert", "s2t", "whisper", "pretrained"])
+@pytest.mark.parametrize(
+    "name", ["layer", "tdt", "parakeet-ctc", "granite", "w2v-bert", "s2t", "whisper", "pretrained"]
+)
 def test_the_plan_leaves_no_number_open_and_agrees_with_its_settings(folders, tones, name):
     model = "pretrain" if name == "pretrained" else None
     plan = plan_of(**tones, model=model, init=folders[name], out="run", restyle=False)

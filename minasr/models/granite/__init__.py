@@ -1,0 +1,1 @@
+"""Granite Speech 5: a Conformer with CTC over subwords."""
