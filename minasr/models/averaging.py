@@ -32,31 +32,44 @@ def average(names: Sequence[str], shares: Sequence[float]) -> Checkpoint:
         _check_alike(result, other)
 
     parameters = [dict(checkpoint.model.named_parameters()) for checkpoint in checkpoints]
+    first_new_ids = [_first_new_id(result, checkpoint) for checkpoint in checkpoints]
     for name, parameter in result.model.named_parameters():
         total = torch.zeros_like(parameter)
-        for share, own in zip(shares, parameters, strict=True):
+        for share, own, first in zip(shares, parameters, first_new_ids, strict=True):
             tensor = own.get(name, parameter)
-            # Fine-tuning may have added characters to a CTC head. A model without their rows leaves them as they are.
-            total += share * torch.cat([tensor, parameter[len(tensor) :]])
+            # Fine-tuning may have added tokens. A model without their rows leaves them as they are.
+            at, count = min(first, len(tensor)), len(parameter) - len(tensor)
+            total += share * torch.cat([tensor[:at], parameter[at : at + count], tensor[at:]])
         parameter.copy_(total / sum(shares))
     timestamps = result.meta.timestamps and all(each.meta.timestamps for each in checkpoints)
     result.meta = replace(result.meta, step=None, timestamps=timestamps)
     return result
 
 
+def _vocabulary(checkpoint: Checkpoint) -> dict[int, str]:
+    """Fine-tuning may have put an alphabet into lower case. Whisper's vocabulary follows from its size."""
+    return {index: token.lower() for token, index in getattr(checkpoint.tokenizer, "vocabulary", {}).items()}
+
+
+def _first_new_id(largest: Checkpoint, other: Checkpoint) -> int:
+    """Where `largest` has the tokens that `other` lacks: after all of its own, or before the last few, as a blank."""
+    tokens = _vocabulary(largest)
+    moved = (index for index, token in _vocabulary(other).items() if tokens.get(index) != token)
+    return min(moved, default=largest.model.config.vocab_size)
+
+
 def _check_alike(largest: Checkpoint, other: Checkpoint) -> None:
     def shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
         named = checkpoint.model.named_parameters()
         kept = ((name, each) for name, each in named if not name.endswith("masked_spec_embed"))
-        return {name: each.shape[1:] if name.startswith("lm_head.") else each.shape for name, each in kept}
+        growing = ("lm_head.", *getattr(checkpoint.family, "token_weights", ()))
+        return {name: each.shape[1:] if name.startswith(growing) else each.shape for name, each in kept}
 
-    def vocabulary(checkpoint: Checkpoint) -> dict[int, str]:
-        """Fine-tuning may have put an alphabet into lower case. Whisper's vocabulary follows from its size."""
-        return {index: token.lower() for token, index in getattr(checkpoint.tokenizer, "vocabulary", {}).items()}
-
+    first, count = _first_new_id(largest, other), largest.model.config.vocab_size - other.model.config.vocab_size
+    renumbered = {index + count if index >= first else index: token for index, token in _vocabulary(other).items()}
     if shapes(other) != shapes(largest):
         difference = "architectures or sizes"
-    elif not vocabulary(other).items() <= vocabulary(largest).items():
+    elif not renumbered.items() <= _vocabulary(largest).items():
         difference = "vocabularies"
     elif other.meta.padding != largest.meta.padding:
         difference = "padding, since one was trained without Whisper's 30 s"

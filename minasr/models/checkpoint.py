@@ -52,7 +52,7 @@ class Checkpoint:
     meta: Meta
     family: "Family"
     random_weights: str = "none"  # or "head", or "all": which weights were initialised at random, and not loaded
-    has_new_letters: bool = False  # whether its CTC head was just extended, and so must be trained
+    has_new_letters: bool = False  # whether its vocabulary was just extended, so that its head must be trained
     takes_language: bool = False  # whether --language means anything to it
     adapter_language: str | None = None  # MMS: the language of the adapter that is loaded
     has_own_style: bool = False  # whether it writes case and punctuation, so that labels without them are restyled

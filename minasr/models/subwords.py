@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
+from minasr.core.hf_files import ModelFiles
 from minasr.core.text import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATION, CharacterMap, is_punctuation
 from minasr.core.types import UserError
 
@@ -28,6 +29,7 @@ class SubwordTokenizer:
         self.vocabulary = self.bpe.get_vocab() | {entry["content"]: entry["id"] for entry in stored["added_tokens"]}
         # What each token adds to a text. Control tokens add nothing, and are not here.
         self.pieces = {index: piece for token, index in self.vocabulary.items() if (piece := _piece(token))}
+        self.unknown: int | None = self.vocabulary.get(stored["model"].get("unk_token"))
         self.has_byte_fallback = bool(stored["model"].get("byte_fallback")) and "<0xFF>" in self.vocabulary
         self.characters = set(
             "".join(token.replace("▁", " ") for token in self.vocabulary if not BRACKETED.fullmatch(token))
@@ -55,6 +57,10 @@ class SubwordTokenizer:
             return folded
         return re.sub(r" (?=[,.?!:](?: |$))", "", folded)  # a quotation mark before it has left a space
 
+    def normalized(self, text: str) -> str:
+        """The characters that the BPE will look for, such as "fi" for the ligature "ﬁ"."""
+        return self.bpe.normalizer.normalize_str(text).replace("▁", " ") if self.bpe.normalizer else text
+
     def encode(self, text: str) -> list[int]:
         label = self.fold(text)
         encoding = self.bpe.encode(label)
@@ -65,6 +71,14 @@ class SubwordTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.bpe.decode([index for index in ids if index in self.pieces]).strip()
+
+
+def read_subwords(files: ModelFiles, blank: int, outputs: int) -> SubwordTokenizer:
+    """The tokenizer of a folder whose model has this many outputs."""
+    with files.reading("tokenizer.json", Exception):  # the tokenizers package has no narrower type
+        tokenizer = SubwordTokenizer(files.json("tokenizer.json", required=True), blank)
+    files.check_vocabulary("tokenizer.json", tokenizer.vocabulary.values(), outputs)
+    return tokenizer
 
 
 def _piece(token: str) -> bytes:

@@ -26,6 +26,7 @@ from helpers import (
     flags_of,
     make_batch,
     noise,
+    read_jsonl,
     run_training,
     same_weights,
     sung,
@@ -171,6 +172,46 @@ def test_labels_are_folded_to_the_vocabulary_or_refused(folders):
     for text in ("do é", "<blank>"):
         with pytest.raises(minasr.UserError, match="is not in the model's vocabulary"):
             tokenizer.encode(text)
+
+
+def with_labels(corpus, name, old, new):
+    rows = [row | {"audio": str(corpus.parent / row["audio"])} for row in read_jsonl(corpus)]
+    Path(name).write_text("".join(json.dumps(row | {"text": row["text"].replace(old, new)}) + "\n" for row in rows))
+    return name
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_the_vocabulary_grows_by_what_the_labels_need(folders, quick, cli, name):
+    train = with_labels(quick["train"], "new.jsonl", "do", "Ðé&")
+    settings = quick | {"init": folders[name], "train": train, "max_steps": 2, "start_share": 0.25, "max_unusable": 0}
+    run_training(**settings | {"max_steps": 0, "out": "untrained"})
+    run_training(**settings)
+    run_training(**settings | {"max_steps": 3})  # which resumes
+    assert cli("average", "run/last", folders[name], "--out", "mean")[0] == 0
+    start, untrained, tuned, mean = map(minasr.load_checkpoint, (folders[name], "untrained/last", "run/last", "mean"))
+
+    added = sorted(tuned.tokenizer.characters - start.tokenizer.characters)
+    assert added == list("&éð" if name == "parakeet-ctc" else "&Ðéð")
+    assert tuned.tokenizer.blank == tuned.model.config.vocab_size - 1
+    new = [tuned.tokenizer.vocabulary[character] for character in added]
+    for weight in tuned.family.token_weights:
+        rows = [each.model.get_parameter(weight) for each in (start, untrained, tuned, mean)]
+        old = [row for row in range(len(rows[1])) if row not in new]
+        assert torch.equal(rows[1][old], rows[0]) and not torch.equal(rows[2][new], rows[1][new])
+        torch.testing.assert_close(rows[3][old], (rows[0] + rows[2][old]) / 2)
+        torch.testing.assert_close(rows[3][new], rows[2][new])
+
+    model, processor = theirs_of("run/last", name)
+    label = tuned.tokenizer.fold("Ðé& re")
+    assert processor(WAVES[0], label, sampling_rate=16000)["labels"][0].tolist() == tuned.tokenizer.encode(label)
+    wanted = [their_text(model, processor, wave) for wave in WAVES]
+    assert [each.text for each in minasr.load("run/last").transcribe(WAVES, 16000, guards=False)] == wanted
+
+
+def test_a_new_script_is_told_which_model_fits(folders, quick, cli):
+    Path("hindi.jsonl").write_text(json.dumps({"audio": str(quick["train"].with_name("train0.wav")), "text": "नमस्ते"}))
+    status, _, err = cli("check", "--init", folders["tdt"], "hindi.jsonl")
+    assert status == 2 and "openai/whisper-small" in err
 
 
 def test_a_nemo_file_is_told_the_way_to_convert_it(cli, tmp_path):

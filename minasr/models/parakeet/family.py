@@ -16,6 +16,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily
 from minasr.models.family import UNKNOWN_LANGUAGE, Family, Recipe, scaled_batch_seconds
 from minasr.models.frozen import EncoderParts
+from minasr.models.parakeet import vocabulary
 from minasr.models.parakeet.encoder import (
     FFT_SIZE,
     PREEMPHASIS,
@@ -25,7 +26,7 @@ from minasr.models.parakeet.encoder import (
     layer_inputs,
 )
 from minasr.models.parakeet.transducer import Transducer, TransducerConfig
-from minasr.models.subwords import SubwordTokenizer
+from minasr.models.subwords import SubwordTokenizer, read_subwords
 from minasr.records import Clip
 from minasr.text.labels import survey_folding, survey_labels, survey_markup
 
@@ -45,9 +46,7 @@ def load_parakeet(
     settings = {"feature_size": bins, "n_fft": FFT_SIZE, "win_length": WINDOW, "hop_length": HOP}
     files.require("preprocessor_config.json", **settings, preemphasis=PREEMPHASIS)
     files.update("preprocessor_config.json", (), **settings, feature_extractor_type="ParakeetFeatureExtractor")
-    with files.reading("tokenizer.json", Exception):  # the tokenizers package has no narrower type
-        tokenizer = SubwordTokenizer(files.json("tokenizer.json", required=True), blank)
-    files.check_vocabulary("tokenizer.json", tokenizer.vocabulary.values(), config.vocab_size)
+    tokenizer = read_subwords(files, blank, config.vocab_size)
     return build_model(lambda: model_class(config), files, weights), tokenizer
 
 
@@ -56,10 +55,22 @@ class ParakeetFamily(Family):
 
     freezable = {"front-end": r"encoder\.subsampling\.", "encoder": r"encoder\."}
     space = {"dropout": {"low": 0.0, "high": 0.2}}
+    token_weights: tuple[str, ...] = ()  # those with a row for each token
 
     def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
         checkpoint = super().build(files, weights)
         return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals and weights is not None)
+
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
+        checkpoint = self.build(files, weights)
+        if not (missing := vocabulary.missing_characters((clip.text for clip in corpus), checkpoint.tokenizer)):
+            return checkpoint
+        if weights is not None:
+            vocabulary.refuse_new_script((clip.text for clip in corpus), missing, files.source)
+        first = vocabulary.add_tokens(files, missing)
+        if weights is not None:
+            vocabulary.add_rows(weights, self.token_weights, first, missing, checkpoint.tokenizer)
+        return replace(self.build(files, weights), has_new_letters=True)
 
     def encoder_parts(self, model: Any) -> EncoderParts:
         return EncoderParts("encoder", layer_inputs)
@@ -86,6 +97,7 @@ class TransducerFamily(ParakeetFamily):
     default_init = "nvidia/parakeet-tdt-0.6b-v3"
     freezable = ParakeetFamily.freezable | {"decoder": r"decoder\.|joint\."}
     heads = ("encoder_projector",)
+    token_weights = ("joint.head.weight", "joint.head.bias", "decoder.embedding.weight")
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
         config = files.config(TransducerConfig)
@@ -102,6 +114,8 @@ class TransducerFamily(ParakeetFamily):
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:
         chosen = super().recipe(checkpoint, corpus, config, error_rate)
+        if checkpoint.has_new_letters:  # their rows are in the decoder
+            return chosen
         if chosen.train_layers and config.train_layers != 0 and error_rate() < UNKNOWN_LANGUAGE:
             chosen.freeze = "decoder"  # the prediction network would memorise a small corpus's sentences
         return chosen
@@ -124,10 +138,11 @@ class TransducerFamily(ParakeetFamily):
 
 
 class ParakeetCTCFamily(ParakeetFamily, CTCFamily):
-    """Its tokens are subwords. The vocabulary comes with the model, and stays as it is."""
+    """Unlike most CTC models, it writes subwords."""
 
     model_types = ("parakeet_ctc",)
     heads = ("ctc_head",)
+    token_weights = ("ctc_head.weight", "ctc_head.bias")
 
     def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
         config = files.config(ParakeetConfig)
@@ -135,6 +150,6 @@ class ParakeetCTCFamily(ParakeetFamily, CTCFamily):
         return load_parakeet(ParakeetForCTC, config, config.pad_token_id, files, weights)
 
     def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
-        checkpoint = self.build(files, weights)
+        checkpoint = super().start(files, weights, corpus, config)
         survey_labels((clip.text for clip in corpus), checkpoint.tokenizer)
         return checkpoint
