@@ -10,13 +10,15 @@ from minasr.core import speech2text, wav2vec2, whisper
 from minasr.core.batching import fill_batches
 from minasr.core.layers import Attention, DecoderLayer, EncoderLayer
 from minasr.core.types import SAMPLE_RATE
-from minasr.fast.int8 import ShortlistHead, cpu_supports, fast_linear
-from minasr.fast.kernels import ChannelsLastConv, OneDnnLinear, mkl_is_slow, onednn_linear
+from minasr.fast.conformer import LikeliestTokensLinear, UnpaddedLayer, encoder_linear
+from minasr.fast.int8 import ShortlistHead, cpu_supports, fast_linear, joined_projections
+from minasr.fast.kernels import ChannelsLastConv, mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, init_from, is_all_known, is_known
 from minasr.fast.wav2vec2 import FrozenPositionalConv, TiledFrontEnd
 from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSkippingEncoder
 from minasr.models import w2v_bert
 from minasr.models.conformer import PointwiseConv
+from minasr.models.granite import model as granite
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet.transducer import PredictionNetwork
 from minasr.models.surgery import copy_sharing_weights, replace_modules
@@ -30,6 +32,7 @@ QUERY_TILE = 512  # queries at a time, so that their scores stay in the cache
 # How much input an encoder takes at once, in its own unit: samples or feature frames.
 MICRO_BATCH_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
 MICRO_BATCH_SIZES |= {parakeet.Subsampling: 800, w2v_bert.W2vBert: 8 * SAMPLE_RATE}
+MICRO_BATCH_SIZES |= {parakeet.Encoder: 64 * SAMPLE_RATE, granite.Encoder: 64 * SAMPLE_RATE}
 
 
 class PackedAttention(Attention):
@@ -40,7 +43,7 @@ class PackedAttention(Attention):
         self.heads = plain.heads
         self.dtype = torch.bfloat16 if precision != "fp32" and cpu_supports("bf16") else torch.float32
         self.on_onednn = mkl_is_slow()
-        self.qkv_proj = _joined_projections(plain, precision)
+        self.qkv_proj = joined_projections(plain, precision)
         self.out_proj = fast_linear(plain.out_proj.weight, plain.out_proj.bias, precision)  # type: ignore[assignment]
         del self.q_proj, self.k_proj, self.v_proj
 
@@ -64,24 +67,6 @@ class PackedAttention(Attention):
                 weights = onednn_linear(scaled[first : first + QUERY_TILE], own_keys, key_bias).softmax(dim=-1)
                 mixed[first : first + QUERY_TILE, head] = onednn_linear(weights, own_values.T)
         return mixed.view(1, count, -1)
-
-
-class PackedRelativeAttention(parakeet.SelfAttention):
-    """The same for Parakeet, so that its input is rounded once and not three times."""
-
-    def __init__(self, plain: parakeet.SelfAttention, precision: str) -> None:
-        init_from(self, plain)
-        self.heads, self.scale = plain.heads, plain.scale
-        self.qkv_proj = _joined_projections(plain, precision)
-        del self.q_proj, self.k_proj, self.v_proj
-
-    project = PackedAttention.project  # type: ignore[assignment]
-
-
-def _joined_projections(attention: Attention | parakeet.SelfAttention, precision: str) -> nn.Module:
-    parts = attention.q_proj, attention.k_proj, attention.v_proj
-    biases: list[Tensor] = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
-    return fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision)
 
 
 class PackedPredictionNetwork(PredictionNetwork):
@@ -138,15 +123,11 @@ def _pack_feed_forward(block: nn.Module, first: str, second: str, precision: str
     block.activation = nn.Identity()
 
 
-def _conformer_part(module: nn.Module, precision: str) -> nn.Module | None:
-    """What replaces a module inside a Conformer layer, if anything does."""
+def _w2v_bert_part(module: nn.Module, precision: str) -> nn.Module | None:
+    """What replaces a module inside a layer of w2v-BERT, if anything does."""
     if type(module) is nn.Conv1d:
         return ChannelsLastConv(module)
-    if not isinstance(module, nn.Linear | PointwiseConv):
-        return None
-    if precision != "fp32":
-        return fast_linear(module.weight.flatten(1), module.bias, precision)
-    return OneDnnLinear(module) if mkl_is_slow() else None  # packed copies of float32 weights would take gigabytes
+    return encoder_linear(module, precision) if isinstance(module, nn.Linear | PointwiseConv) else None
 
 
 @torch.no_grad()
@@ -168,13 +149,21 @@ def convert(module: nn.Module, precision: str) -> nn.Module:
         return TiledFrontEnd(module, precision)
     if type(module) is PredictionNetwork:
         return PackedPredictionNetwork(module, _at_least_16_bits(precision))
+    if type(module) is parakeet.Layer or type(module) is granite.Layer:
+        return UnpaddedLayer(module, precision)
 
     # Modules that keep their forward pass, and get faster parts.
     kind = type(module)
-    if type(module) is parakeet.Layer and precision != "fp32":
-        module.self_attn = PackedRelativeAttention(module.self_attn, precision)
-    if kind in (parakeet.Layer, w2v_bert.Layer):
-        replace_modules(module, lambda part: _conformer_part(part, precision))
+    if type(module) is granite.GraniteForCTC and type(module.encoder) is granite.Encoder:
+        encoder = module.encoder
+        module.set_submodule("encoder", convert(encoder, precision))
+        module.ctc_head = encoder.out  # the two are one head, which is converted only once
+        return module
+    if type(module) is granite.Encoder and precision == "int8":  # its head is large, and runs twice
+        module.set_submodule("out", encoder_linear(module.out, precision))
+        module.set_submodule("out_mid", LikeliestTokensLinear(module.out_mid))
+    if kind is w2v_bert.Layer:
+        replace_modules(module, lambda part: _w2v_bert_part(part, precision))
         return module
     if kind is wav2vec2.FeedForward:
         _pack_feed_forward(module, "intermediate_dense", "output_dense", precision)

@@ -4,6 +4,7 @@ Dettmers et al., 2022, "LLM.int8()", for a scale on each row and each output. Sh
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,11 +59,16 @@ class Int8Linear(nn.Module):
     """A linear layer and its activation, for inference. Float32 in and out.
 
     `after` is the activation that its input comes from. A GELU's output is hardly ever negative, so nearly all
-    256 levels go to positive values.
+    256 levels go to positive values. A `stepwise` layer may be given only a few rows, as at each step of a search.
     """
 
     def __init__(
-        self, weight: Tensor, bias: Tensor | None, activation: nn.Module | None = None, after: nn.Module | None = None
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: nn.Module | None = None,
+        after: nn.Module | None = None,
+        stepwise: bool = True,
     ) -> None:
         super().__init__()
         weight = weight.detach()
@@ -75,7 +81,7 @@ class Int8Linear(nn.Module):
         # Up to `few_rows`, a weight-only kernel is faster: it leaves the activations as floats, and reads 16 at a time.
         self.few_rows = 1_200_000 // weight.numel() if has_vnni() else 16
         self.bf16_scales = self.scales.bfloat16()
-        if self.few_rows < 2 or weight.shape[1] % 16:  # so the unpacked weight need not be kept
+        if not stepwise or self.few_rows < 2 or weight.shape[1] % 16:  # so the unpacked weight need not be kept
             self.few_rows, self.weight = 0, torch.empty(0)
 
         self.after_gelu = is_plain_gelu(after)
@@ -142,7 +148,15 @@ def fast_linear(
     precision: str,
     activation: nn.Module | None = None,
     after: nn.Module | None = None,
+    stepwise: bool = True,
 ) -> nn.Module:
     if precision == "int8":
-        return Int8Linear(weight, bias, activation, after)
+        return Int8Linear(weight, bias, activation, after, stepwise)
     return PackedLinear(weight, bias, precision, activation)
+
+
+def joined_projections(attention: Any, precision: str, stepwise: bool = True) -> nn.Module:
+    """One matmul that gives the queries, keys and values side by side."""
+    parts = attention.q_proj, attention.k_proj, attention.v_proj
+    biases = [torch.zeros(part.out_features) if part.bias is None else part.bias for part in parts]
+    return fast_linear(torch.cat([part.weight for part in parts]), torch.cat(biases), precision, stepwise=stepwise)

@@ -11,6 +11,7 @@ from torch import nn
 from minasr.core import layers, speech2text, wav2vec2, whisper
 from minasr.core.types import cause_of
 from minasr.models import conformer, frozen, w2v_bert
+from minasr.models.granite import model as granite
 from minasr.models.lora import LoraLinear
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet import transducer
@@ -32,6 +33,7 @@ KNOWN_TYPES = {
     *(conformer.PointwiseConv, frozen.SplitEncoder),
     *(parakeet.ParakeetForCTC, parakeet.Encoder, parakeet.Subsampling, parakeet.FeedForward, parakeet.SelfAttention),
     *(parakeet.ConvolutionBlock, parakeet.FrozenBatchNorm),
+    *(granite.GraniteForCTC, granite.Encoder, granite.Layer, granite.BlockAttention, granite.ConvolutionBlock),
     *(transducer.Transducer, transducer.PredictionNetwork, transducer.JointNetwork),
     *(w2v_bert.W2vBertForCTC, w2v_bert.W2vBert, w2v_bert.SelfAttention, w2v_bert.ConvolutionBlock),
     *(w2v_bert.Adapter, w2v_bert.AdapterLayer),

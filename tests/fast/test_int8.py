@@ -21,7 +21,7 @@ from helpers import CPU, RAGGED, logits_of, run_python, run_training
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
-@pytest.mark.parametrize("name", ["group", "whisper", "parakeet-ctc", "w2v-bert"])
+@pytest.mark.parametrize("name", ["group", "whisper", "parakeet-ctc", "w2v-bert", "granite-deep"])
 def test_lower_precisions_stay_close(folders, name, precision):
     if not int8.cpu_supports(precision):
         pytest.skip(f"this CPU cannot compute in {precision}")

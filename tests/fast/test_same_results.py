@@ -46,7 +46,7 @@ def pretending_to_be(cpu):
             kernels.has_bf16.cache_clear()
 
 
-@pytest.mark.parametrize("name", dict.fromkeys([*FAMILIES, "parakeet-ctc", "w2v-bert"]))
+@pytest.mark.parametrize("name", dict.fromkeys([*FAMILIES, "parakeet-ctc", "w2v-bert", "granite-deep"]))
 def test_fast_inference_equals_plain(folders, name, monkeypatch):
     monkeypatch.setattr(kernels, "SMALL_MATMUL", 0)
     model = load_checkpoint(folders[name]).model

@@ -157,11 +157,15 @@ class SelfAttention(RelativeAttention):
 class FrozenBatchNorm(nn.BatchNorm1d):
     """It keeps to its stored statistics while training too. A batch's own would make a clip depend on the others."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        """(B, T, D) -> (B, T, D)."""
+    def gain_and_bias(self) -> tuple[Tensor, Tensor]:
         assert self.running_mean is not None and self.running_var is not None
         gain = self.weight * torch.rsqrt(self.running_var + self.eps)
-        return torch.addcmul(self.bias - gain * self.running_mean, x, gain)
+        return gain, self.bias - gain * self.running_mean
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(B, T, D) -> (B, T, D)."""
+        gain, bias = self.gain_and_bias()
+        return torch.addcmul(bias, x, gain)
 
 
 class ConvolutionBlock(Convolution):
