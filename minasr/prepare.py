@@ -109,7 +109,8 @@ def _prepare_all(
     settings: str,
 ) -> list[Prepared]:
     finished = {entry.pop("key"): entry for entry in journal.entries if "key" in entry}
-    found, results = transcripts.transcripts_of(paths, decoding.language, options.text_suffix), []
+    written_in = "en" if decoding.task == "translate" else decoding.language
+    found, results = transcripts.transcripts_of(paths, written_in, options.text_suffix), []
     for number, (path, transcript) in enumerate(found.items(), 1):
         contents = [files.checksum(file) for file in (path, transcript) if file and os.access(file, os.R_OK)]
         key = digest((files.path_from(options.out, path), contents, settings))

@@ -8,12 +8,14 @@ import statistics
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, chain, groupby, pairwise
+from pathlib import Path
 
 from rapidfuzz.distance import Indel
 
 from minasr.align.matching import Link, WordSequence, match
 from minasr.align.transcripts import WrittenWord, joined, key_of, split_word
+from minasr.core.types import UserError
 from minasr.records import Word
 from minasr.text.normalizers import written_without_spaces
 
@@ -29,6 +31,10 @@ NUMERAL_LETTERS = 10  # and this many more with a numeral, which may be said in 
 LONG_RUN_LETTERS, LONG_RUN_MIN_SCORE = 25, 0.45
 # A passage holds speech that its text lacks if it lasts over this many times as long as the text should, and this more:
 SLOWEST_PACE, SPARE_SECONDS = 1.8, 1.5
+# Of a transcript, this much must be recognised in runs, or else this much in all, as in a list of words with pauses.
+# Any other text has single words in common with the speech, but few runs.
+LEAST_IN_RUNS, LEAST_IN_ALL = 0.25, 0.8
+RUN_LETTERS, RUN_PAUSE = 12, 1.0  # a run has at least this many letters, and no pause of more seconds than this
 
 
 @dataclass
@@ -243,6 +249,23 @@ def _monotonic(words: list[Word]) -> list[Word]:
     """With no time earlier than the one before it."""
     times = list(accumulate((time for word in words for time in (word.start, word.end)), max))
     return [Word(word.text, times[2 * at], times[2 * at + 1], word.confidence) for at, word in enumerate(words)]
+
+
+def refuse_other_text(lines: Iterable[list[Word]], source: Path) -> None:
+    """From `timed_lines`. A run is recognised words that follow one another in the speech too."""
+    runs, total, previous_end = [0], 0, 0.0
+    for word in chain.from_iterable(lines):
+        size = len(word.text.strip().encode())  # in bytes, so a Chinese character counts as three
+        if not word.confidence or word.start - previous_end > RUN_PAUSE:
+            runs.append(0)
+        runs[-1] += size if word.confidence else 0
+        total, previous_end = total + size, word.end
+    in_runs = sum(run for run in runs if run >= RUN_LETTERS)
+    if in_runs <= LEAST_IN_RUNS * total and sum(runs) <= LEAST_IN_ALL * total:
+        raise UserError(
+            f"Too little of {source} was found in the speech. Check that all of it belongs to this recording, "
+            "and that the model knows its language."
+        )
 
 
 def between_spaces(lines: Iterable[list[Word]]) -> list[Word]:

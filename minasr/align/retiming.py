@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from minasr.align.passages import refuse_other_text
 from minasr.align.subtitles import GAP, clock
 from minasr.align.transcripts import Cue, cues_in, without_rolling
 from minasr.core.types import UserError
@@ -15,8 +16,6 @@ from minasr.records import Word
 from minasr.utils import log
 
 LEAST_RECOGNISED = 0.3  # of a cue's words, for it to count as found
-LEAST_IN_RUNS = 0.25  # of all the text. Any other text has single words in common with the speech, but few runs.
-RUN_LETTERS, RUN_PAUSE = 12, 1.0  # a run has at least this many letters, and no pause of more seconds than this
 MOST_DRIFT = 0.25  # seconds in a second; between 24 and 30 frames a second, it is this much
 SHORTEST = 0.2  # seconds that a cue lasts at least
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32-le", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
@@ -37,11 +36,7 @@ class SubtitleFile:
         """`align` gives the timed words of each of the lines that it is given."""
         spoken = align(map("\n".join, without_rolling(self.cues)))
         found = {at: words for at, words in spoken.items() if _is_found(words)}
-        if not found or _share_in_runs([word for words in spoken.values() for word in words]) < LEAST_IN_RUNS:
-            raise UserError(
-                f"Too little of {self.path} was found in the speech. Check that it belongs to this recording, "
-                "and that the model knows its language."
-            )
+        refuse_other_text(spoken.values() if found else (), self.path)
         times = _new_times(self.cues, found)
         for at in sorted(spoken.keys() - found.keys()):
             text = " ".join(self.cues[at].lines)[:80]
@@ -60,19 +55,6 @@ class SubtitleFile:
 
 def _is_found(words: list[Word]) -> bool:
     return sum(word.confidence > 0 for word in words) >= LEAST_RECOGNISED * len(words)
-
-
-def _share_in_runs(words: list[Word]) -> float:
-    """Of the text, the share that was recognised in runs of words that follow one another in the speech too."""
-    sizes = [len(word.text.strip().encode()) for word in words]  # in bytes, so a Chinese character counts as three
-    runs, previous_end = [0], 0.0
-    for word, size in zip(words, sizes, strict=True):
-        if not word.confidence or word.start - previous_end > RUN_PAUSE:
-            runs.append(0)
-        runs[-1] += size if word.confidence else 0
-        previous_end = word.end
-    shortest = min(RUN_LETTERS, sum(sizes))
-    return sum(run for run in runs if run >= shortest) / sum(sizes)
 
 
 def _distance(one: Cue, other: Cue) -> float:

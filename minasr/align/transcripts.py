@@ -84,8 +84,9 @@ def transcript_beside(recording: Path, language: str | None = None, suffix: str 
     file, tags = min(found, key=lambda pair: pair[1].count("."))
     if other := next((other for other, own in found if _language_of(own) != _language_of(tags)), None):
         raise UserError(f"{file} and {other.name} could each be the transcript. Move one away, or give --language.")
-    if wanted and _language_of(tags) != wanted:
-        log.warning("%s is the only transcript, and its name says that it is not in %s.", file, language)
+    if wanted and len(own := _language_of(tags)) == len(wanted) and own != wanted:  # "eng" may well mean "en"
+        cure = f"Move it away, or if it holds the words that are said, give --text-suffix .{tags}{file.suffix}"
+        raise UserError(f"{file} is the only transcript, and its name says that it is not in {language}. {cure}")
     return file
 
 

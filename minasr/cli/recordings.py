@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
 from minasr import prepare, transcribe
+from minasr.align.passages import refuse_other_text
 from minasr.align.retiming import SubtitleFile
 from minasr.align.transcripts import read_lines
 from minasr.cli.flags import given, parsed
@@ -52,16 +53,17 @@ def run_transcribe(arguments: Namespace) -> int:
     sources = [sys.stdin.buffer] if options.audio == ["-"] else paths
     recordings = [as_recording(source, None, options.channel, options.track) for source in sources]
     results: Iterable[tuple[int, Transcript]]
-    if subtitles or options.align:
-        aligning = asr.options(**{name: decoding.get(name) for name in ALIGNING})
-        if subtitles:
-            retimed = subtitles.retimed(lambda lines: asr.align_lines(recordings[0], lines, aligning, explain=False))
-            if folder:
-                folder.write(outputs[paths[0]][formats[0]], retimed)
-            else:
-                sys.stdout.buffer.write(retimed)
-            return 2 if folder and folder.refused else 0
+    aligning = asr.options(**{name: decoding.get(name) for name in ALIGNING})
+    if subtitles:
+        retimed = subtitles.retimed(lambda lines: asr.align_lines(recordings[0], lines, aligning, explain=False))
+        if folder:
+            folder.write(outputs[paths[0]][formats[0]], retimed)
+        else:
+            sys.stdout.buffer.write(retimed)
+        return 2 if folder and folder.refused else 0
+    if options.align:
         lines = list(asr.align_lines(recordings[0], script, aligning).values())
+        refuse_other_text(lines, options.align)
         results = [(0, transcribe.from_aligned(lines, options))]
     else:
         search = asr.options(**{"words": formats != ["txt"]} | decoding)

@@ -66,6 +66,13 @@ def test_align_keeps_a_scripts_lines_and_says_what_it_leaves_out(transcribe):
     assert [" ".join(cue.lines) for cue in cues_in(out)] == lines and "[music]" in err
 
 
+@pytest.mark.parametrize("text", ["The king rode to the castle, and nobody saw him do it.", ""])
+def test_align_refuses_a_text_that_is_not_the_recordings(transcribe, text):
+    Path("script.txt").write_text(text)
+    status, out, err = transcribe("--align", "script.txt")
+    assert status == 2 and not out and "belongs to this recording" in err
+
+
 def aligner(*heard):
     """In place of a model, which hears these (start, words) and takes 0.3 s for each word."""
     words = [

@@ -12,6 +12,7 @@ import soundfile
 
 from minasr import files, prepare, transcribe
 from minasr.align.transcripts import joined, key_of, transcript_beside, written_words
+from minasr.core.types import UserError
 from minasr.data.formats.folders import read_transcript
 from minasr.options import ReadOptions
 
@@ -36,9 +37,12 @@ def test_a_transcript_is_found_however_it_is_named(tmp_path, name):
     )
 
 
-def test_a_language_may_be_named_and_another_one_is_warned_of(tmp_path, caplog):
-    Path("talk.en.srt").touch()
-    assert transcript_beside(tmp_path / "talk.mp4", "de").name == "talk.en.srt" and "not in de" in caplog.text
+def test_a_language_may_be_named_and_another_one_is_refused(tmp_path):
+    Path("talk.en.srt").touch(), Path("film.eng.srt").touch()
+    with pytest.raises(UserError, match="not in de.*--text-suffix .en.srt"):
+        transcript_beside(tmp_path / "talk.mp4", "de")
+    assert transcript_beside(tmp_path / "talk.mp4", "de", ".en.srt").name == "talk.en.srt"
+    assert transcript_beside(tmp_path / "film.mp4", "en").name == "film.eng.srt"
     Path("talk.de.srt").touch()
     assert transcript_beside(tmp_path / "talk.mp4", "german").name == "talk.de.srt"
 

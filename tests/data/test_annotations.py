@@ -143,6 +143,17 @@ def test_the_exports_other_layouts(lines):
     assert read("notes", tier="tx") == read("notes/story.txt", tier="tx") == [(0.5, 1.25, "12"), (2.0, 3.5, "do")]
 
 
+def test_a_text_that_a_spreadsheet_put_in_quotes_comes_back():
+    Path("notes/story.txt").write_text('tx\tA\t0.5\t1.25\t"she said ""do"""\ntx\tA\t2.0\t3.5\t"re" she said')
+    assert [text for *_, text in read("notes")] == ['she said "do"', '"re" she said']
+
+
+def test_a_tier_of_points_is_named(caplog):
+    tiers = '"TextTier" "tones" 0 4 1 0.7 "H*"\n"IntervalTier" "tx" 0 4 1 0.5 1.25 "do"'
+    Path("notes/story.TextGrid").write_text(f'"ooTextFile" "TextGrid" 0 4 <exists> 2\n{tiers}')
+    assert read("notes") == [(0.5, 1.25, "do")] and "tier 'tones'" in caplog.text
+
+
 @pytest.mark.parametrize("form", ["long_textgrid", "short_textgrid"])
 def test_a_textgrids_numbers_and_texts_may_be_any(form):
     text = 'item [2]: "IntervalTier" ! size = 3'

@@ -72,6 +72,11 @@ def test_an_stm_label_is_no_word_and_only_english_is_joined_at_apostrophes(label
     assert read("talk.stm") == [("talk.wav", 0.5, 1.5, text)]
 
 
+def test_an_stm_alternation_gives_its_first_choice():
+    Path("talk.stm").write_text("talk 1 anna 0.5 1.5 <o> { @ / uh } do { re { mi / fa } / so } {NOISE} and/or\n")
+    assert read("talk.stm") == [("talk.wav", 0.5, 1.5, "do re mi {NOISE} and/or")]
+
+
 def test_lhotses_paths_start_from_the_working_folder_too_and_a_wrong_channel_is_named():
     Path("manifests").mkdir(), Path("manifests/cuts.jsonl").write_text(json.dumps(CUT))
     assert open_corpus("manifests/cuts.jsonl", "test", ReadOptions())[0].audio == os.path.abspath("talk.wav")

@@ -204,6 +204,11 @@ def test_an_encoding_other_than_unicode_is_asked_for(encoding, text):
         assert read(write("c/u.csv", f"audio;text\na.wav;{text}\n", unicode), encoding=encoding) == [("a.wav", text)]
 
 
+def test_a_named_encoding_holds_for_a_short_text_that_is_valid_utf8_by_chance():
+    assert "谢谢".encode("gbk").decode() == "лл"
+    assert read(write("c/t.csv", "audio;text\na.wav;谢谢\n", "gbk"), encoding="gbk") == [("a.wav", "谢谢")]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [

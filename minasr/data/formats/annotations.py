@@ -17,12 +17,13 @@ from minasr.data.formats.tables import AUDIO_NAME
 from minasr.data.formats.textfile import format_suffix, numbered_lines
 from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.utils import require
+from minasr.utils import log, require
 
 SUFFIXES = (".eaf", ".textgrid")
 TEXT_TIER, WORD_TIER = "transcript", "words"  # the tiers that `transcribe` writes
 _SOURCE = re.compile(r"[^@]*@(?:channel-(?P<channel>\d+))?-?(?:track-(?P<track>\d+))?")
 _STM_LINE = re.compile(r"(\S+)\s+(\S+)\s+(\S+)\s+(\S+)\s+(\S+)\s*(?:<[^<>]*>)?(.*)")
+_ALTERNATION = re.compile(r"{([^{}/]*)/[^{}]*}")  # as in { um / uh / @ }, where @ is no word; a label takes the first
 # A text in quotes, in which a quotation mark is doubled; a comment; or any other word.
 _PRAAT_TOKEN = re.compile(r'"((?:[^"]|"")*+)"|!.*|([^\s="]+|")')
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -152,9 +153,11 @@ def _from_textgrid(path: Path, encoding: str | None) -> Tiers:
     *_, tiers_left = take(str, str, float, float, float)  # the file's type, "TextGrid", its start, its end and its size
     while (tiers_left := tiers_left - 1) >= 0:
         kind, name, _, _, left = take(str, str, float, float, float)
+        if kind == "TextTier" and left:
+            log.info("%s: leaving out the tier %r, whose points have no audio.", path, name)
         while (left := left - 1) >= 0:
             if kind == "TextTier":
-                _, _ = take(float, str)  # a point, which has no audio
+                _, _ = take(float, str)
             else:
                 start, end, text = take(float, float, str)
                 tiers.setdefault(name, []).append(Interval(max(start, 0.0), end, text))
@@ -197,7 +200,7 @@ def _exported_rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list
     for number, line in numbered_lines(path, encoding):
         resaved = re.search(r'([;,])"?[\d:]+\.\d+"?\1"?[\d:]+\.\d', line) if "\t" not in line else None
         delimiter = resaved[1] if resaved else "\t"  # a spreadsheet may have changed it, and added quotation marks
-        is_csv = len(line) < csv.field_size_limit() and (resaved or line.startswith('"'))
+        is_csv = len(line) < csv.field_size_limit() and (resaved or line.startswith('"') or '""' in line)
         cells = next(csv.reader([line], delimiter=delimiter)) if is_csv else line.split(delimiter)
         if line.strip('"\t;, ') and not re.match(r'"?#file:', line):
             yield number, [cell.strip() for cell in cells]
@@ -226,6 +229,8 @@ def read_stm(path: Path, options: ReadOptions) -> Iterator[Clip]:
             raise UserError(f"{path}, line {number}: expected a recording, a channel, a speaker, a start and an end.")
         name, channel, speaker, start, end, text = found.groups()
         text = re.sub(r" '(?=(s|t|m|d|ll|re|ve)\b)", "'", text) if splits_english else text
+        while _ALTERNATION.search(text):  # from the innermost outwards
+            text = " ".join(_ALTERNATION.sub(lambda found: found[1].strip(" @"), text).split())
         row = {"audio": name, "text": text, "start": start, "end": end}
         row |= {"speaker": speaker, "channel": {"1": "a", "2": "b"}.get(channel, channel)}  # STM counts from 1
         yield row_to_clip(row, str(path), number, folders, replace(options, audio_column=None, text_column=None))

@@ -69,12 +69,13 @@ def encoding_of(data: bytes, encoding: str | None = None) -> str:
     try:
         if not encoding or codecs.lookup(encoding).name.startswith(found.removesuffix("-sig")):
             return encoding or found
-        data.decode(found)
+        # A word or two in GBK or Big5 can be valid UTF-8 by chance, and then has as many characters in both.
+        is_unicode = len(data.decode(found)) != len(data.decode(encoding, "replace"))
     except LookupError:
         raise UserError(f"There is no encoding {encoding!r}. {USUAL_ENCODINGS}") from None
     except UnicodeError:
         return encoding or found
-    return found
+    return found if is_unicode or found != "utf-8" else encoding
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
