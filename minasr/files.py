@@ -156,7 +156,7 @@ def claimed(folder: Path, marker: str) -> Iterator[None]:
     try:
         names = {entry.name for entry in folder.iterdir()} - {".DS_Store"} if folder.exists() else set()
         ours = marker in names and b'"minasr"' in (folder / marker).read_bytes()[:200]
-        if not ours and (foreign := sorted(names - {LOCK, f"{marker}.tmp", f".{marker}.tmp"})):
+        if not ours and (foreign := sorted(names - {LOCK, f".{marker}.tmp"})):
             raise UserError(
                 f"{folder} holds other files, such as {foreign[0]}, and no valid {marker} of minasr's. "
                 "Choose a new or empty --out."

@@ -173,22 +173,16 @@ class Line(NamedTuple):
         total = 3600 * int(hours or 0) + 60 * int(minutes) + float(f"{seconds}.{fraction}")
         return Time(total, (self.offset + found.start(group), self.offset + found.end(group)))
 
+    def out_of_place(self, file: str) -> UserError:
+        return UserError(
+            f"{file}, line {self.number}: {self.text[:80]!r} is neither a cue's text nor its times, which look like "
+            "00:00:01,000 --> 00:00:02,500. Mend it, or if this is plain text, rename the file to end in .txt."
+        )
+
 
 def cues_in(text: str, name: str = "The subtitles") -> list[Cue]:
-    """Every line is accounted for, or the file is refused."""
-    cues, unread = _parse_subtitles(text)
-    if unread:
-        cure = "Mend it." if cues else "Mend it, or if this is plain text, rename the file to end in .txt."
-        raise UserError(
-            f"{name}, line {unread[0].number}: {unread[0].text[:80]!r} is neither a cue's text nor its times, "
-            f"which look like 00:00:01,000 --> 00:00:02,500. {cure}"
-        )
-    return cues
-
-
-def _parse_subtitles(text: str) -> tuple[list[Cue], list[Line]]:
-    """The cues, and the lines that have no place in the format. Real files have blank lines too many and too few."""
-    lines, cues, unread = _filled_lines(text), list[Cue](), list[Line]()
+    """Every line is accounted for, or the file is refused. Real files have blank lines too many and too few."""
+    lines, cues = _filled_lines(text), list[Cue]()
     is_vtt = bool(lines) and "WEBVTT" in lines[0].text
     block = None  # since the last blank line: a "cue", a "note", a cue's "label" alone, or None if nothing tells
     for line, following in zip(lines, [*lines[1:], None], strict=False):
@@ -202,16 +196,16 @@ def _parse_subtitles(text: str) -> tuple[list[Cue], list[Line]]:
         elif following and _is_label(line, following, is_vtt, block == "cue", bool(cues) and not cues[-1].lines):
             block = "label"
         elif block == "label" or _is_broken_timing(line, in_text=block is not None):
-            unread.append(line)
+            raise line.out_of_place(name)
         elif block == "note":
             continue
         elif not cues or (not following and not block and line.text.strip() == str(len(cues) + 1)):  # cut short
-            unread.append(line)
+            raise line.out_of_place(name)
         else:
             cues[-1].times.extend(line.time(found, "time") for found in _WORD_TIME.finditer(line.text))
             plain = html.unescape(_MARKUP.sub("", line.text)).replace("\\h", " ")
             cues[-1].lines.extend(part.strip() for part in plain.split("\\N") if part.strip())
-    return cues, unread
+    return cues
 
 
 def _filled_lines(text: str) -> list[Line]:

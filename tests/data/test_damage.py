@@ -7,14 +7,21 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import soundfile
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from minasr.core.types import UserError
+from minasr.data import audio
 from minasr.data.formats import textfile
 from minasr.data.formats.sources import expand_braces, open_corpus
+from minasr.decoding.ngrams import TokenModel
+from minasr.lm import kneser_ney
 from minasr.options import ReadOptions
+from minasr.records import Clip
 from minasr.scoring.transcript_files import read_references
+
+from helpers import noise
 
 ROWS = [(0.5, 1.5, "do re"), (2.5, 3.5, "mi"), (4.5, 5.5, "fa so")]
 few = settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -47,11 +54,17 @@ def assert_same_or_named(read, name, data, damaged, caplog):
 
 
 TEXTGRID = '"ooTextFile"\n"TextGrid"\n0.0 6.0 <exists> 1\n"IntervalTier" "tx" 0.0 6.0 3\n'
+RECORDING = '"recording": {{"sources": [{{"type": "file", "channels": [0], "source": "talk.wav"}}]}}'
+CUT = '{{"start": {0}, "supervisions": [{{"start": 0, "duration": 1.0, "text": "{2}"}}], ' + RECORDING + "}}"
+RESULT = '"result": [{{"type": "textarea", "value": {{"start": {}, "end": {}, "text": ["{}"]}}}}]'
+TASK = '{{"data": {{"audio": "talk.wav"}}, "annotations": [{{' + RESULT + "}}]}}"
 TIME = r"\d\.\d"
 # A file's text, its reader, and the parts to damage. No reader can tell that a label itself was changed.
 FILES = {
     "t.csv": ("audio,start,end,text\n" + each_row("talk.wav,{},{},{}"), corpus, f"{TIME}|,"),
     "t.jsonl": (each_row('{{"audio": "talk.wav", "start": {}, "end": {}, "text": "{}"}}'), corpus, TIME + r'|["{}:,]'),
+    "cuts.jsonl": (each_row(CUT), corpus, TIME + "|start|supervisions|duration|recording|sources?|channels|type"),
+    "tasks.json": (each_row(TASK), corpus, TIME + r"|data|annotations|result|type|value|text\b"),
     "t.stm": (each_row("talk 1 anna {} {} <o> {}"), corpus, TIME),
     "segments": (each_row("u{at} talk {} {}"), lambda _: corpus("."), f"{TIME}|talk"),
     "talk.txt": (each_row("tx\tanna\t{}\t{}\t1.0\t{}"), corpus, TIME),
@@ -80,6 +93,35 @@ def test_a_damaged_text_file(name, caplog, data, damage, junk):
     else:
         damaged = text[:first] + junk + text[last:]
     assert_same_or_named(read, name, text.encode(), damaged.encode(), caplog)
+
+
+@few
+@given(st.data(), st.sampled_from(["garble", "add a line", "cut"]), st.sampled_from(["?", "n.n", "<<<<<<< HEAD"]))
+def test_a_damaged_language_model(data, damage, junk):
+    header = {"weight": 1, "bonus": 0, "characters": True}
+    text = "".join(kneser_ney.arpa_lines(kneser_ney.estimate([[0, 1, 2], [2, 0]], 3, 3), "abc"))
+
+    def log_probs(content):
+        Path("lm.arpa").write_text(content)
+        return TokenModel(Path("lm.arpa"), header, [b"a", b"b", b"c"]).log_probs
+
+    whole = log_probs(text)
+    first, last = data.draw(st.sampled_from([part.span() for part in re.finditer(r"(?m)^-[\d.]+", text)]))
+    ends = {"garble": junk + text[last:], "add a line": f"{junk}\n{text[first:]}", "cut": ""}
+    try:
+        assert log_probs(text[:first] + ends[damage]) == whole
+    except UserError as error:
+        assert "lm.arpa" in str(error)
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.aiff", "a.flac", "a.ogg", "a.mp3"])
+@few
+@given(st.integers(0, 90))
+def test_a_recording_that_is_cut_anywhere_is_named(name, percent):
+    soundfile.write(file := io.BytesIO(), noise(8 * 16000), 16000, format=Path(name).suffix[1:])
+    Path(name).write_bytes(file.getvalue()[: len(file.getvalue()) * percent // 100])
+    with pytest.raises(audio.AudioError, match=name):
+        audio.read(Clip(name))
 
 
 def tar_of(members):
