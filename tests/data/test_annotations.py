@@ -148,6 +148,12 @@ def test_a_text_that_a_spreadsheet_put_in_quotes_comes_back():
     assert [text for *_, text in read("notes")] == ['she said "do"', '"re" she said']
 
 
+def test_an_export_that_is_cut_among_its_times_is_named():
+    Path("notes/story.txt").write_text("tx\tA\t0.5\t1.25\t0.75\tdo\ntx\tA\t2.0\t3.5\t")
+    with pytest.raises(UserError, match="story.txt, line 2"):
+        read("notes")
+
+
 def test_a_tier_of_points_is_named(caplog):
     tiers = '"TextTier" "tones" 0 4 1 0.7 "H*"\n"IntervalTier" "tx" 0 4 1 0.5 1.25 "do"'
     Path("notes/story.TextGrid").write_text(f'"ooTextFile" "TextGrid" 0 4 <exists> 2\n{tiers}')

@@ -186,7 +186,7 @@ def _from_export(path: Path, encoding: str | None) -> Tiers:
         names, texts = header[text_column:] if first == 0 else cells[:1], cells[text_column:]
         try:
             start, end = (parse_seconds(int(cells[at]) / unit if unit > 1 else cells[at]) for at in (first, second))
-            if start is None or end is None or len(cells) < text_column or any(texts[len(names) :]):
+            if start is None or end is None or not cells[text_column - 1] or any(texts[len(names) :]):
                 raise ValueError
         except (ValueError, IndexError):
             raise UserError(f"{path}, line {number}: expected times and a text. Export it from ELAN again.") from None
