@@ -137,7 +137,9 @@ def restyle(reference: str, transcript: str) -> str:
     """The reference's words, with the case and punctuation of the transcript's words that align with them."""
     words = (reference.lower() if reference.isupper() else reference).split()
     written = _words_of(transcript)
-    aligned = _aligned_words(words, written)
+    # The transcript's last mark ends the label, whichever word it follows.
+    ending = _split_marks(written[-1])[2] if written else ""
+    aligned = _aligned_words(words, [*written[:-1], written[-1].removesuffix(ending)] if written else [])
 
     styled: list[str] = []
     for index, word in enumerate(words):
@@ -151,8 +153,8 @@ def restyle(reference: str, transcript: str) -> str:
             before = ""
             if len(core) > 1 and core.istitle() and len(core) < 4 and index < len(words) - 1:
                 after = after.lstrip(".")  # the point of "Mr." does not belong after "mister"
-        if index == len(words) - 1 and written:
-            after = _split_marks(written[-1])[2] or after
+        if index == len(words) - 1:
+            after = ending or after
         styled.append(before + word + ("" if is_punctuation(word[-1]) else after))
     return " ".join(styled) if basic(" ".join(styled)) == basic(reference) else reference
 

@@ -22,6 +22,7 @@ from helpers import read_jsonl, run_training
         ("three", "3.", "Three."),
         ("three", "Thank you very much.", "Three."),
         ("go home now", "", "Go home now"),
+        ("TEXT ME IF YOU CAN NOW", "Text me if you can?", "Text me if you can now?"),
     ],
 )
 def test_restyling_takes_only_case_and_punctuation(reference, transcript, label):
