@@ -1,6 +1,7 @@
 """Read and write a model's weights, and put them into a model that they fit exactly."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,40 +31,57 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def read_weights(folder: Path) -> Weights:
-    """Float32 copies in memory, so that the files may be replaced while the model lives."""
-    if not (paths := weight_files(folder)):
-        raise UserError(f"{folder} has no {WEIGHTS} or pytorch_model.bin. Copy or download the whole model.")
-    return {name: tensor for path in paths for name, tensor in read_weight_file(path).items()}
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged or unsafe file fails in many ways
+        raise UserError(
+            f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."
+        ) from None
 
 
-def _stored_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+def open_safetensors(path: Path) -> Any:
+    """Read, and not mapped: a mapped page would stay in memory beside its copy."""
+    return safe_open(path, "pt", backend="pread")
+
+
+def _stored_tensors(path: Path, skip: Container[str]) -> Iterator[tuple[str, Tensor]]:
     """One at a time, and each is let go of before the next, so that the weights are never in memory twice."""
     if path.suffix == ".bin":
         stored = torch.load(path, "cpu", weights_only=True)
-        yield from ((name, stored.pop(name)) for name in list(stored))
+        yield from ((name, stored.pop(name)) for name in list(stored) if name not in skip)
     else:
-        yield from ((name, safe_open(path, "pt").get_tensor(name)) for name in safe_open(path, "pt").keys())  # noqa: SIM118
+        file = open_safetensors(path)
+        yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name not in skip)
 
 
-def read_weight_file(path: Path) -> Weights:
+def check_finite(weight: Tensor, name: str, path: Path) -> None:
+    if not weight.sum().isfinite():
+        raise UserError(f"{path} holds NaN or infinite weights, in {name}. Use an earlier checkpoint.")
+
+
+def read_weight_file(path: Path, skip: Container[str] = ()) -> Weights:
+    """Float32 copies in memory, so that the file may be replaced while the model lives."""
     weights = {}
-    try:
-        for name, tensor in _stored_tensors(path):
+    with reading(path):
+        for name, tensor in _stored_tensors(path, skip):
+            if name.endswith("masked_spec_embed") and not tensor.float().sum().isfinite():
+                continue  # Transformers can save that one uninitialised
             for new, old in _WEIGHT_NORM.items():
                 name = name.replace(new, old)
             # Contiguous, since fused AdamW reads a weight and its gradient in memory order.
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             weights[name] = tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
-    except Exception as error:  # a damaged or unsafe file fails in many ways
-        raise UserError(
-            f"{path} is missing, damaged, or holds more than tensors ({type(error).__name__}). Fetch it again."
-        ) from None
-    for name in [name for name, tensor in weights.items() if not tensor.sum().isfinite()]:
-        if not name.endswith("masked_spec_embed"):  # Transformers can save that one uninitialised
-            raise UserError(f"{path} holds NaN or infinite weights, in {name}. Use an earlier checkpoint.")
-        del weights[name]
+    for name, weight in weights.items():
+        check_finite(weight, name, path)
     return weights
+
+
+def read_weights(folder: Path, read_file: Callable[[Path], Weights] = read_weight_file) -> Weights:
+    if not (paths := weight_files(folder)):
+        raise UserError(f"{folder} has no {WEIGHTS} or pytorch_model.bin. Copy or download the whole model.")
+    return {name: tensor for path in paths for name, tensor in read_file(path).items()}
 
 
 def write_weights(path: Path, weights: Weights) -> None:

@@ -9,6 +9,7 @@ Shapes: B batch, T frames, N real frames of all the clips, D model width, H head
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from minasr.core.masking import valid_mask
 from minasr.fast.int8 import Int8Linear, joined_projections
@@ -17,6 +18,7 @@ from minasr.models.conformer import PointwiseConv
 from minasr.models.granite import model as granite
 from minasr.models.parakeet import encoder as parakeet
 
+TILE_FRAMES = 32
 LIKELIEST = 16  # tokens of Granite's first guess that are fed back in int8
 
 
@@ -141,6 +143,32 @@ class UnpaddedLayer(nn.Module):
         real, rows = valid_mask(frames, x).flatten().nonzero()[:, 0], x.flatten(0, 1)
         output = self.layer(rows.index_select(0, real)[None], lengths, *context)
         return torch.zeros_like(rows).index_copy_(0, real, output[0]).view_as(x)
+
+
+class TiledSubsampling(nn.Module):
+    """Parakeet's convolutions, a few seconds at a time, since the first of them writes 3 MB for each second."""
+
+    def __init__(self, plain: parakeet.Subsampling, precision: str) -> None:
+        super().__init__()
+        self.factor = 2 ** sum(isinstance(layer, nn.ReLU) for layer in plain.layers)
+        self.linear = encoder_linear(plain.linear, precision)
+        plain.set_submodule("linear", nn.Identity())
+        self.convolutions = plain
+
+    def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, 8T, bins) -> (B, T, D) and (B,) frame counts."""
+        clips = [self.convolve(clip[: max(length, 1)]) for clip, length in zip(x, lengths.tolist(), strict=True)]
+        projected = self.linear(torch.cat(clips)).split([len(clip) for clip in clips])
+        return pad_sequence(list(projected), batch_first=True), (lengths + self.factor - 1) // self.factor
+
+    def convolve(self, clip: Tensor) -> Tensor:
+        size, outputs = TILE_FRAMES * self.factor, []
+        for first in range(0, len(clip), size):
+            margin = min(first, self.factor)  # a frame also reads the features of the frame before it
+            tile = clip[first - margin : first + size]
+            output, _ = self.convolutions(tile[None], torch.tensor([len(tile)]))
+            outputs.append(output[0, margin // self.factor :])
+        return torch.cat(outputs)
 
 
 class LikeliestTokensLinear(nn.Module):

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from minasr.core import speech2text, wav2vec2, whisper
 from minasr.core.batching import fill_batches
-from minasr.core.layers import Attention, DecoderLayer, EncoderLayer
+from minasr.core.layers import Attention, DecoderLayer, EncoderLayer, LayerStack
 from minasr.core.types import SAMPLE_RATE
-from minasr.fast.conformer import LikeliestTokensLinear, UnpaddedLayer, encoder_linear
+from minasr.fast.conformer import LikeliestTokensLinear, TiledSubsampling, UnpaddedLayer, encoder_linear
 from minasr.fast.int8 import ShortlistHead, cpu_supports, fast_linear, joined_projections
 from minasr.fast.kernels import ChannelsLastConv, mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, init_from, is_all_known, is_known
@@ -19,10 +19,11 @@ from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSki
 from minasr.models import w2v_bert
 from minasr.models.conformer import PointwiseConv
 from minasr.models.granite import model as granite
+from minasr.models.lazy_weights import read_remaining
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet.transducer import PredictionNetwork
 from minasr.models.surgery import copy_sharing_weights, replace_modules
-from minasr.utils import warn_no_effect
+from minasr.utils import return_freed_memory, warn_no_effect
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,7 +32,7 @@ LONG_CLIP = 250  # frames: from here on, attention on oneDNN pays
 QUERY_TILE = 512  # queries at a time, so that their scores stay in the cache
 # How much input an encoder takes at once, in its own unit: samples or feature frames.
 MICRO_BATCH_SIZES = {wav2vec2.Wav2Vec2: 8 * SAMPLE_RATE, whisper.Encoder: 1500, speech2text.Encoder: 3000}
-MICRO_BATCH_SIZES |= {parakeet.Subsampling: 800, w2v_bert.W2vBert: 8 * SAMPLE_RATE}
+MICRO_BATCH_SIZES |= {w2v_bert.W2vBert: 8 * SAMPLE_RATE}
 MICRO_BATCH_SIZES |= {parakeet.Encoder: 64 * SAMPLE_RATE, granite.Encoder: 64 * SAMPLE_RATE}
 
 
@@ -79,6 +80,7 @@ class PackedPredictionNetwork(PredictionNetwork):
             fast_linear(torch.cat([input_weight, hidden_weight], dim=1), input_bias + hidden_bias, precision)
             for input_weight, hidden_weight, input_bias, hidden_bias in map(plain.weights_of, range(plain.depth))
         )
+        del self.lstm
 
     def gates(self, layer: int, x: Tensor, hidden: Tensor) -> Tensor:
         return self.matmuls[layer](torch.cat([x, hidden], dim=1))
@@ -149,6 +151,8 @@ def convert(module: nn.Module, precision: str) -> nn.Module:
         return TiledFrontEnd(module, precision)
     if type(module) is PredictionNetwork:
         return PackedPredictionNetwork(module, _at_least_16_bits(precision))
+    if type(module) is parakeet.Subsampling:
+        return TiledSubsampling(module, precision)
     if type(module) is parakeet.Layer or type(module) is granite.Layer:
         return UnpaddedLayer(module, precision)
 
@@ -183,6 +187,8 @@ def _convert_children(module: nn.Module, precision: str) -> nn.Module:
     for name in [name for name, _ in module.named_children()]:  # names alone, so that each old part can be freed
         if name != "encoder_attn":  # cross-attention projects its queries and its keys at different times
             setattr(module, name, convert(module.get_submodule(name), precision))
+            if isinstance(module, LayerStack):
+                return_freed_memory()  # the next layer's float32 weights do not always fit where this one's were
     return module
 
 
@@ -202,6 +208,7 @@ def for_inference(
         if precision != "fp32" and not is_known(model):
             warn_no_effect(["precision"], "on a model that the fast path does not know")
         model = convert(model, precision)  # type: ignore[assignment]
+    read_remaining(model)
     return model.eval()
 
 

@@ -13,6 +13,7 @@ from minasr.fast.kernels import PackedLinear, has_bf16, has_onednn, in_place, is
 
 ROUNDER = 2.0**23  # adding this to a float rounds it to an integer, which is then its lowest byte
 GELU_MINIMUM = -0.17
+WEIGHT_ROWS = 128  # that are rounded at once
 SHORTLIST = 32  # tokens whose logits are computed again in float32
 
 
@@ -55,6 +56,16 @@ def has_vnni() -> bool:
     return largest_weight() == 127
 
 
+def _rounded_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """(O, I) -> int8, and each output's (O,) scale. It takes a few rows at a time, to need no second float copy."""
+    integers, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight))
+    for first in range(0, len(weight), WEIGHT_ROWS):
+        rows = slice(first, first + WEIGHT_ROWS)
+        scales[rows] = weight[rows].abs().amax(dim=1).clamp(min=1e-12) / largest_weight()
+        integers[rows] = (weight[rows] / scales[rows, None]).round_()
+    return integers, scales
+
+
 class Int8Linear(nn.Module):
     """A linear layer and its activation, for inference. Float32 in and out.
 
@@ -71,9 +82,7 @@ class Int8Linear(nn.Module):
         stepwise: bool = True,
     ) -> None:
         super().__init__()
-        weight = weight.detach()
-        self.scales = weight.abs().amax(dim=1).clamp(min=1e-12) / largest_weight()  # (O,)
-        self.weight = (weight / self.scales[:, None]).round_().to(torch.int8)
+        self.weight, self.scales = _rounded_weight(weight.detach())
         self.packed, self.weight_zero_points = _pack(self.weight), torch.zeros(len(weight), dtype=torch.long)
         self.bias = torch.zeros(len(weight)) if bias is None else bias.detach()
         self.activation = in_place(activation) if activation else lambda y: y

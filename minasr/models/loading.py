@@ -21,6 +21,7 @@ from minasr.data.corpus import Corpus
 from minasr.files import read_json
 from minasr.models.checkpoint import Checkpoint, Meta
 from minasr.models.family import Family
+from minasr.models.lazy_weights import read_lazily
 from minasr.models.registry import families, family_named
 from minasr.utils import log
 
@@ -51,9 +52,11 @@ def load_checkpoint(
     return family.build(files, weights, language)
 
 
-def load_trained(checkpoint: str | os.PathLike, language: str | None = None, model: str | None = None) -> Checkpoint:
-    """As `load_checkpoint`, but a folder with no weights is an error."""
-    family, files, weights = _open(checkpoint, model, may_be_random=False)
+def load_trained(
+    checkpoint: str | os.PathLike, language: str | None = None, model: str | None = None, lazy: bool = False
+) -> Checkpoint:
+    """As `load_checkpoint`, but a folder with no weights is an error. `lazy` is for a model about to be quantised."""
+    family, files, weights = _open(checkpoint, model, may_be_random=False, lazy=lazy)
     return family.build(files, weights, language)
 
 
@@ -86,7 +89,7 @@ def adapted(checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, device:
 
 
 def _open(
-    checkpoint: str | os.PathLike, wanted: str | None, may_be_random: bool
+    checkpoint: str | os.PathLike, wanted: str | None, may_be_random: bool, lazy: bool = False
 ) -> tuple[Family, ModelFiles, Weights | None]:
     """A model folder's family, its small files and its weights. None stands for random weights."""
     candidates, folder = list(families_for(checkpoint, wanted)), locate(checkpoint)
@@ -112,7 +115,7 @@ def _open(
             )
         log.warning("%s has a config and no %s, so the model starts from random weights.", folder, WEIGHTS)
         return candidates[0], files, None
-    weights = read_weights(folder)
+    weights = read_weights(folder, read_lazily) if lazy else read_weights(folder)
     return next((family for family in candidates if family.takes(weights)), candidates[0]), files, weights
 
 
