@@ -1,7 +1,5 @@
 """What a run reports: its cost before step 1, its plot and model card as it goes, and its summary."""
 
-import json
-import re
 import shutil
 import time
 import zlib
@@ -14,7 +12,6 @@ import numpy as np
 
 from minasr import devices
 from minasr.core.batching import Groups, fill_batches
-from minasr.core.hf_files import META
 from minasr.core.types import UserError, cause_of
 from minasr.data.checks import is_model_labelled
 from minasr.data.corpus import Corpus
@@ -22,12 +19,12 @@ from minasr.data.sampler import Position
 from minasr.decoding.recognizer import Recognizer
 from minasr.fast.training import has_bf16_layers, has_int8
 from minasr.files import read_json, read_json_lines, write_atomically
-from minasr.models.loading import is_hub_name
 from minasr.training import memory, validation
 from minasr.training.folder import audio_checksums
+from minasr.training.model_card import model_card
 from minasr.training.state import Report, RunState
 from minasr.training.trainer import Trainer
-from minasr.utils import log, plural, require
+from minasr.utils import log, require
 
 
 def start_metrics(trainer: Trainer) -> dict[str, Any]:
@@ -109,7 +106,7 @@ class Logger:
                     self.board.add_scalar(f"{prefix}/{name}", value, report.step)
         if trainer.world.rank == 0 and report.kind in ("validation", "end"):
             try:
-                write_atomically(folder.best / "README.md", model_card(trainer))
+                write_atomically(folder.best / "README.md", model_card(trainer, report.metrics.get("test")))
                 if report.step and (report.kind == "validation" or not (folder.path / "curves.png").exists()):
                     plot_curves(folder.path, trainer.state.history)
             except Exception as error:  # neither is worth ending a run for
@@ -141,53 +138,6 @@ def plot_curves(folder: Path, history: list[dict[str, Any]]) -> None:
         axes.legend()
         axes.grid(alpha=0.3)
     figure.savefig(folder / "curves.png", dpi=100)
-
-
-def model_card(trainer: Trainer) -> str:
-    """It is meant to be uploaded, so it holds no paths and none of the corpus's text."""
-    config, checkpoint, data = trainer.plan.settings, trainer.checkpoint, trainer.data
-    first, best = trainer.state.history[0], trainer.state.best
-    header = {"library_name": "transformers", "tags": ["minasr"]}
-    if checkpoint.family.needs_text:
-        header["pipeline_tag"] = "automatic-speech-recognition"
-    if is_hub_name(config.init or ""):
-        header["base_model"] = config.init or ""
-    if re.fullmatch("[a-z]{2,3}", config.language or ""):
-        header["language"] = config.language or ""
-
-    start = "random weights" if config.init == "scratch" else _public_name(config.init)
-    figures = ("wer", "cer", "accuracy", "agreement", "loss")
-    measured = [name for name in figures if first.get(name) is not None and best.get(name) is not None]
-    table = "".join(f"\n| {name} | {first[name]:.4f} | {best[name]:.4f} |" for name in measured)
-    paragraphs = [
-        "---\n" + "".join(f"{key}: {json.dumps(value)}\n" for key, value in header.items()) + "---",
-        f"# A {type(checkpoint.model).__name__} trained with minasr",
-        f"It started from {start}, and took {plural(best['step'], 'step')} on {plural(len(data.train), 'clip')} "
-        f"({data.train.seconds.sum() / 3600:.2f} hours), with a peak learning rate of {config.lr:g}.",
-        f"These are validation figures, on the {plural(len(data.valid), 'clip')} that chose this checkpoint"
-        + (f", with the `{config.normalizer}` normaliser." if config.normalizer else "."),
-        f"| | at the start | this model |\n| --- | --- | --- |{table}",
-        *([f"The start in this table is {trainer.initial.description}."] if trainer.initial.description else []),
-    ]
-    if teachers := [(clip.columns or {}).get("teacher") for clip in data.train if is_model_labelled(clip)]:
-        names = " and ".join(sorted(set(map(_public_name, set(teachers)))))
-        paragraphs.append(f"Of the training clips, {len(teachers):,} are model-labelled, by {names}.")
-    if trainer.state.metric == "agreement":
-        paragraphs.append("Validation clips are model-labelled: `agreement` is with that model, and is no WER.")
-    if best.get("clear_gain") is False:
-        paragraphs.append("The difference from the start is within the noise of so few clips, so no gain is claimed.")
-    meta = read_json(trainer.folder.best / META)
-    if meta.get("timestamps"):
-        paragraphs.append("It keeps Whisper's timestamps, which long-form decoding in other runtimes depends on.")
-    elif "timestamps" in meta:
-        paragraphs.append("It was trained without timestamps, so cut long recordings at pauses before decoding them.")
-    if meta.get("padding") is False:
-        paragraphs.append("It was trained without Whisper's 30 s padding, which other runtimes still add.")
-    return "\n\n".join(paragraphs) + "\n"
-
-
-def _public_name(model: str | None) -> str:
-    return str(model) if is_hub_name(model or "") else "a local checkpoint"
 
 
 def summarise(trainer: Trainer) -> dict[str, Any]:
