@@ -31,12 +31,13 @@ def kaldi_filterbank(audio: Tensor, lengths: Tensor, bins: int) -> tuple[Tensor,
     """Speech2Text's log-mel energies: (B, S) -> (B, T, bins) and (B,) frame counts."""
     kaldi = import_torchaudio().compliance.kaldi
     # Kaldi's frames do not look at each other, so rows padded to whole hops can go through as one recording.
-    width = math.ceil(max(audio.shape[1], WINDOW) / HOP) * HOP
+    samples = max(audio.shape[1], WINDOW)
+    width = (samples + HOP - 1) // HOP * HOP
     joined = F.pad(F.pad(audio, (0, width - audio.shape[1])).flatten(), (0, WINDOW - HOP))
     with torch.autocast(audio.device.type, enabled=False):
         energies = kaldi.fbank(joined[None] * 32768, num_mel_bins=bins, sample_frequency=SAMPLE_RATE)
     frames = filterbank_lengths(lengths)
-    energies = energies.view(len(audio), -1, bins)[:, : max(int(frames.max()), 1)]
+    energies = energies.view(len(audio), -1, bins)[:, : (samples - WINDOW) // HOP + 1]
     return zero_padding(energies, frames), frames
 
 

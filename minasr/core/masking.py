@@ -29,16 +29,21 @@ def valid_mask(lengths: Tensor, padded: Tensor) -> Tensor:
     return positions < to_device(lengths, padded.device)[:, None]
 
 
+def has_padding(lengths: Tensor, width: int) -> bool:
+    """If not, masks can be skipped. An exported graph keeps them, since it must serve inputs of every length."""
+    return torch.compiler.is_exporting() or int(lengths.min()) < width
+
+
 def zero_padding(x: Tensor, lengths: Tensor) -> Tensor:
     """(B, T, C) with zeros past each length, which is what a convolution sees beyond a clip on its own."""
-    if int(lengths.min()) >= x.shape[1]:
+    if not has_padding(lengths, x.shape[1]):
         return x
     return x.masked_fill(~valid_mask(lengths, x)[..., None], 0)
 
 
 def attention_mask(lengths: Tensor, keys: Tensor) -> Tensor | None:
     """(B, 1, 1, T), true on keys that may be attended to. None if all may, which allows faster kernels."""
-    if int(lengths.min()) >= keys.shape[1]:
+    if not has_padding(lengths, keys.shape[1]):
         return None
     return valid_mask(lengths.clamp(min=1), keys)[:, None, None, :]  # an empty row would divide 0 by 0
 

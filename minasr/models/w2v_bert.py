@@ -253,6 +253,10 @@ class W2vBert(nn.Module):
     def forward(self, audio: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """(B, S) -> (B, frames, width) and (B,) mel_lengths."""
         x, mel_lengths = features(audio, lengths, self.config.feature_projection_input_dim // 2)
+        return self.from_features(x, mel_lengths, states), mel_lengths
+
+    def from_features(self, x: Tensor, mel_lengths: Tensor, states: list[Tensor] | None = None) -> Tensor:
+        """(B, T, 2 * bins) -> (B, frames, width)."""
         x = self.feature_projection(x).float()
         if self.training and self.config.apply_spec_augment:
             x = spec_augment(x, mel_lengths // 2, self.config, fill=getattr(self, "masked_spec_embed", 0.0))
@@ -260,7 +264,7 @@ class W2vBert(nn.Module):
         x = self.encoder["layers"](x, *layer_inputs(x, mel_lengths), states=states)
         if self.intermediate_ffn:
             x = x.add(self.dropout(self.intermediate_ffn(x)), alpha=0.5)
-        return self.adapter(x, mel_lengths) if self.adapter else x, mel_lengths
+        return self.adapter(x, mel_lengths) if self.adapter else x
 
 
 class W2vBertForCTC(CTCModel):

@@ -1,0 +1,1 @@
+"""`minasr export`: write a model for another runtime, and test it there."""
