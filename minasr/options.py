@@ -112,7 +112,7 @@ class HardwareOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class LanguageOptions(Options):
     language: str | None = setting(
-        "Whisper's language for audio that names none, by code or name; or which MMS adapter to use",
+        "By code or name: Whisper's language for audio that names none; MMS's adapter; Parakeet's or Granite's script",
         auto="as trained, or detected", group="language",
     )
     task: str | None = setting(
@@ -142,7 +142,7 @@ class DecodeOptions(LanguageOptions):
         "Cut audio over 30 s at pauses, or at Whisper's timestamps", "pauses", choices=("pauses", "timestamps")
     )
     vad: bool = setting("Skip music, noise and silence, found by voice activity detection", True)
-    guards: bool = setting("Also in short clips, skip what is not speech and retry loops", True)
+    guards: bool = setting("Also in short clips, skip what is not speech, and retry loops and lost words", True)
     batch_seconds: float | None = setting(
         "The seconds of audio in a batch, padding included", auto="60 to 750, or by a GPU's free memory", above=0,
         group="hardware",

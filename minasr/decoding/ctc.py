@@ -1,4 +1,4 @@
-"""CTC decoding. A long recording goes through the model in overlapping windows, which are joined frame by frame.
+"""CTC decoding. A model of characters takes a long recording in overlapping windows, which are joined frame by frame.
 
 The searches are the core's. Shapes: T frames, V alphabet size.
 """
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from minasr.core.ctc_decoding import frame_log_probs, search
 from minasr.core.types import SAMPLE_RATE, UserError, import_torchaudio
-from minasr.decoding.decoder import Decoder
+from minasr.decoding.decoder import Decoder, SegmentDecoder
 from minasr.decoding.recordings import Piece, overlapping_windows
 from minasr.decoding.scorers import scorers_for
-from minasr.decoding.word_times import TimedToken, continues_character, shifted, token_bytes, words_of
+from minasr.decoding.scripts import tokens_to_ban, without_tokens
+from minasr.decoding.word_times import TimedToken, shifted, token_bytes, words_of
 from minasr.options import DecodeOptions, refuse_flags
 from minasr.records import Decoded, Progress, Recording, Results, Word
 from minasr.text.normalizers import join_texts
@@ -29,7 +30,7 @@ class CTCDecoder(Decoder):
 
     def check(self, options: DecodeOptions) -> None:
         options.refuse("CTC", "prompt", "task")
-        refuse_flags(options.given("long_form"), "a CTC model, which joins windows by frame")
+        refuse_flags(options.given("long_form"), "a CTC model")
         warn_no_effect(options.given("length_penalty"), "on a CTC model")
         super().check(options)
 
@@ -59,7 +60,12 @@ class CTCDecoder(Decoder):
 
     def _search(self, log_probs: Tensor, options: DecodeOptions) -> Decoded:
         """(T, V) -> the transcript."""
-        labels = search(log_probs, self.tokenizer.blank, options.beam, scorers_for(self.checkpoint, options))
+        blank, scorers = self.tokenizer.blank, scorers_for(self.checkpoint, options)
+        labels = search(log_probs, blank, options.beam, scorers)
+        banned = tokens_to_ban(self.tokenizer.decode(labels[0][0]), self.checkpoint, options)
+        if banned is not None:
+            log_probs = without_tokens(log_probs, banned, blank)
+            labels = search(log_probs, blank, options.beam, scorers)
         result = Decoded.best_of([(self.tokenizer.decode(tokens), score) for tokens, score in labels[: options.nbest]])
         best_tokens, _ = labels[0]
         if options.words and best_tokens:
@@ -88,22 +94,27 @@ class CTCDecoder(Decoder):
             yield from (each[window.kept_frames] for each, window in zip(log_probs, batch, strict=True))
 
 
+class SubwordCTCDecoder(SegmentDecoder, CTCDecoder):
+    """Granite, and Parakeet's CTC models. Like a transducer, they may leave out a whole sentence of a window."""
+
+    def one_pass_seconds(self, options: DecodeOptions) -> float:
+        return self.window_seconds if options.guards else CTCDecoder.one_pass_seconds(self, options)
+
+
 @dataclass(kw_only=True)
 class _Window(Piece):
     kept_frames: slice  # the others are only context
 
 
 def _cut_between_words(chunks: Iterator[Tensor], tokenizer: Any) -> Iterator[Tensor]:
-    """The same frames, regrouped to end between words; or in a script without spaces, between characters."""
+    """The same frames, regrouped to end between words."""
     pending = next(chunks)
-    pieces = token_bytes(tokenizer, pending.shape[1])
-    opens_word = torch.tensor([piece.startswith(b" ") for piece in pieces])
-    opens_character = torch.tensor([not continues_character(piece) for piece in pieces])
+    opens_word = torch.tensor([piece.startswith(b" ") for piece in token_bytes(tokenizer, pending.shape[1])])
     for chunk in chunks:
         best = pending.argmax(dim=-1)
-        is_new = (best[1:] != best[:-1]) & (best[1:] != tokenizer.blank)
-        before_word, before_character = is_new & opens_word[best[1:]], is_new & opens_character[best[1:]]
-        places = (before_word if before_word.any() else before_character).nonzero()
+        is_blank = best[1:] == tokenizer.blank
+        before_word = opens_word[best[1:]] & (best[1:] != best[:-1])
+        places = (before_word if before_word.any() else is_blank).nonzero()
         cut = int(places[-1]) + 1 if len(places) else len(pending)
         yield pending[:cut]
         pending = torch.cat([pending[cut:], chunk])

@@ -4,13 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from minasr.core.languages import language_code
 from minasr.core.types import SAMPLE_RATE, UserError
-from minasr.decoding.guards import spans_within, with_skipped_speech
+from minasr.decoding.guards import spans_within, with_retries, with_skipped_speech
 from minasr.decoding.recordings import Piece, cut_at_pauses
 from minasr.decoding.scorers import scorers_for
 from minasr.decoding.word_times import shifted
@@ -86,6 +89,16 @@ class Decoder:
         waves, languages = [piece.wave for piece in batch], [piece.language for piece in batch]
         return self.checkpoint.family.decode_batch(self.checkpoint, waves, languages, options)
 
+    def decode_clips(self, clips: list[Piece], options: DecodeOptions) -> list[Decoded]:
+        """Short recordings. The guards act where `Piece.speech` says that somebody speaks."""
+        return self.decode_with_retries(clips, options)
+
+    def decode_with_retries(self, pieces: list[Piece], options: DecodeOptions) -> list[Decoded]:
+        def decode(some: list[Piece]) -> list[Decoded]:
+            return [result for batch in self.batches(some, options) for result in self.decode_batch(batch, options)]
+
+        return with_retries(pieces, decode(pieces), decode)
+
     def decode_long(self, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
         return self.checkpoint.family.decode_long(self.checkpoint, recordings, options, progress)
 
@@ -98,9 +111,11 @@ def seconds_that_fit(gpu: torch.device, bytes_a_second: float, at_least: float, 
 
 
 class SegmentDecoder(Decoder):
-    """For a search over a whole segment, as a transducer's or an encoder-decoder's. Long audio is cut at pauses."""
+    """For a model that has learnt whole utterances, and may skip a part of longer audio. That is cut at pauses."""
 
     window_seconds = 30.0  # the most audio that the model takes at once
+    # A pause this long ends a segment. Another speaker may follow, and features are normalised over a whole segment.
+    turn_pause_seconds = 0.75
 
     def one_pass_seconds(self, options: DecodeOptions) -> float:
         return self.window_seconds
@@ -109,9 +124,25 @@ class SegmentDecoder(Decoder):
         """A model that was trained on short clips gets segments of about their length."""
         median, longest = self.checkpoint.meta.trained_seconds or (math.inf, math.inf)
         limit = min(max(2 * longest, 10.0), self.window_seconds)
-        for start, wave in cut_at_pauses(recording.stream(), limit, min_seconds=median / 2 if longest < 20 else None):
+        pauses = ((end, start) for (_, end), (start, _) in pairwise(recording.speech or []))
+        turns = [(start + end) / 2 for start, end in pauses if end - start >= self.turn_pause_seconds]
+        for start, wave in cut_at_pauses(recording.stream(), limit, median / 2 if longest < 20 else None, turns):
+            # Digital silence, as at a splice, is far below any real pause, and would skew the normalisation.
+            start += int((wave != 0).argmax()) / SAMPLE_RATE
+            wave = np.trim_zeros(wave) if wave.any() else wave
             speech = spans_within(recording.speech or [], start, len(wave) / SAMPLE_RATE)
             yield Piece(index, wave, recording.language, start=start, speech=speech)
+
+    def decode_clips(self, clips: list[Piece], options: DecodeOptions) -> list[Decoded]:
+        """Where word times are exact and cost next to nothing, even a short clip is checked for skipped speech."""
+        if self.times_from_attention or not options.guards:
+            return super().decode_clips(clips, options)
+        return self.decode_segments(clips, replace(options, words=True))
+
+    def decode_segments(self, segments: list[Piece], options: DecodeOptions) -> list[Decoded]:
+        """Speech that the words do not cover is decoded again."""
+        decode = partial(self.decode_with_retries, options=options)
+        return with_skipped_speech(segments, decode(segments), decode)
 
     def decode_long(self, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
         """Segments are independent, so they are batched across recordings."""
@@ -126,16 +157,12 @@ class SegmentDecoder(Decoder):
                 except UserError as error:
                     errors[index] = str(error)
 
-        def decode(pieces: list[Piece]) -> list[Decoded]:
-            return [result for batch in self.batches(pieces, options) for result in self.decode_batch(batch, options)]
-
         def finished(index: int) -> tuple[int, Decoded]:
             return index, replace(_joined(so_far.pop(index)), error=errors.get(index))
 
         for batch in self.batches(all_segments(), options):  # no prefetching, to hold less audio in memory
             return_freed_memory()
-            results = with_skipped_speech(batch, self.decode_batch(batch, options), decode)
-            for piece, result in zip(batch, results, strict=True):
+            for piece, result in zip(batch, self.decode_segments(batch, options), strict=True):
                 so_far[piece.recording].append((piece.start, result))
                 progress(piece.seconds)
             yield from map(finished, [index for index in so_far if index < batch[-1].recording])

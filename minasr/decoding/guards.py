@@ -1,4 +1,4 @@
-"""Guards against the two ways in which a search over a whole segment goes wrong: it loops, or it skips speech.
+"""Guards against the ways in which a search goes wrong: it loops, it writes nothing, or it skips some speech.
 
 Temperature fallback samples a transcript again while it loops or is unlikely: Radford et al., 2022, "Robust Speech
 Recognition via Large-Scale Weak Supervision", section 4.5.
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from minasr.core.seq2seq_decoding import Hypothesis
+from minasr.core.text import basic
 from minasr.core.types import SAMPLE_RATE
 from minasr.decoding.recordings import Piece, quietest_moment
 from minasr.decoding.word_times import TracedHypothesis, shifted
@@ -25,6 +26,11 @@ USUAL_CHARACTERS_A_SECOND = 10
 MIN_SKIPPED_SECONDS = 0.8  # less speech than this between two words does not count as skipped
 MIN_CUT_SECONDS = 1.0  # no shorter piece is decoded again
 WORD_MARGIN = 0.2  # seconds on either side of a word, whose times are not exact
+# For each retry of lost speech: the seconds of pause round it, and how many dB below it the added noise is.
+PAUSES_AND_NOISE = ((0.5, 30), (0.25, 40), (1.0, 20))
+FADE_SAMPLES = SAMPLE_RATE // 10
+
+Decode = Callable[[list[Piece]], list[Decoded]]
 
 
 def with_temperature_fallback(
@@ -75,6 +81,41 @@ def mean_log_prob(hypothesis: Hypothesis) -> float:
     return hypothesis.log_prob / (len(hypothesis.tokens) + 1)
 
 
+# A model may write nothing for speech that is cut off abruptly, or is beside digital silence. Its training clips were
+# never so: they had pauses at their ends, and some noise throughout. A blank penalty would only make it invent words.
+
+
+def with_retries(pieces: list[Piece], first_tries: list[Decoded], decode: Decode) -> list[Decoded]:
+    """Decode speech that got no text again, between noisy pauses. If it still gets none, it gets a warning."""
+    results = list(first_tries)
+    empty = [at for at, piece in enumerate(pieces) if piece.speech and not basic(results[at].text)]
+    for pause, decibels in PAUSES_AND_NOISE:
+        retries = decode([_between_pauses(pieces[at], pause, decibels) for at in empty])
+        for at, retry in zip(empty, retries, strict=True):
+            if basic(retry.text):
+                results[at] = replace(retry, words=_within(shifted(retry.words, -pause), pieces[at].seconds))
+        empty = [at for at in empty if not basic(results[at].text)]
+    for at in empty:
+        results[at].warnings.append("there seems to be speech, but the model writes no words for it")
+    return results
+
+
+def _between_pauses(piece: Piece, seconds: float, decibels: float) -> Piece:
+    """The sound fades in and out. The noise is the same each time, so that the text is too."""
+    sounding = np.flatnonzero(piece.wave)
+    first, last = sounding[[0, -1]] if len(sounding) else (0, 0)
+    samples = np.arange(last + 1)
+    fade = np.minimum(samples - first, last - samples).clip(0, FADE_SAMPLES) / FADE_SAMPLES
+    wave = np.pad(piece.wave[: last + 1] * fade, round(seconds * SAMPLE_RATE))
+    noise = np.random.default_rng(0).standard_normal(len(wave)) * wave.std() * 10 ** (-decibels / 20)
+    return replace(piece, wave=(wave + noise).astype(np.float32))
+
+
+def _within(words: list[Word], seconds: float) -> list[Word]:
+    """The same words, with no time before 0 or after `seconds`."""
+    return [replace(word, start=min(max(word.start, 0), seconds), end=min(max(word.end, 0), seconds)) for word in words]
+
+
 # Given 30 s of several sentences, a model sometimes stops early or jumps over one. Word times show where.
 
 
@@ -110,7 +151,7 @@ def skipped_speech(speech: Spans, words: list[Word], duration: float) -> Spans:
 
 
 def with_skipped_speech(
-    pieces: list[Piece], first_tries: list[Decoded], decode: Callable[[list[Piece]], list[Decoded]], rounds: int = 3
+    pieces: list[Piece], first_tries: list[Decoded], decode: Decode, rounds: int = 3
 ) -> list[Decoded]:
     """Cut each piece around the speech that it skipped, decode all the cuts together, and keep what has more text."""
     cuts = [_cut_around_skips(piece, first_try) for piece, first_try in zip(pieces, first_tries, strict=True)]

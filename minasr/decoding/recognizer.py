@@ -20,9 +20,10 @@ from minasr.core.loop import autocast
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.data.formats.textfile import numbered_lines
 from minasr.decoding import vad
-from minasr.decoding.ctc import CTCDecoder
+from minasr.decoding.ctc import CTCDecoder, SubwordCTCDecoder
 from minasr.decoding.decoder import Decoder
 from minasr.decoding.recordings import Piece, StreamReader, as_recording, audio_files
+from minasr.decoding.scripts import script_for
 from minasr.decoding.seq2seq import Seq2SeqDecoder
 from minasr.decoding.transducer import TransducerDecoder
 from minasr.decoding.vad import SpeechOnly, decode_speech_only, longest_gap
@@ -33,6 +34,7 @@ from minasr.models.ctc import CTCFamily
 from minasr.models.family import Family, Seq2SeqFamily
 from minasr.models.loading import load_trained
 from minasr.models.parakeet.family import TransducerFamily
+from minasr.models.subwords import UNKNOWN_MARK, SubwordTokenizer
 from minasr.models.whisper import WhisperFamily
 from minasr.options import DecodeOptions
 from minasr.records import Decoded, Progress, Recording, Results, Segment, Word
@@ -55,6 +57,8 @@ DECODERS: dict[type[Family], type[Decoder]] = {
 def decoder_for(checkpoint: Checkpoint) -> Decoder:
     if type(checkpoint.family).decode_batch is not Family.decode_batch:  # a plug-in that does its own decoding
         return Decoder(checkpoint)
+    if isinstance(checkpoint.family, CTCFamily) and isinstance(checkpoint.tokenizer, SubwordTokenizer):
+        return SubwordCTCDecoder(checkpoint)
     return next(decoder for kind, decoder in DECODERS.items() if isinstance(checkpoint.family, kind))(checkpoint)
 
 
@@ -215,7 +219,7 @@ class Recognizer:
         if given.get("hotwords"):
             given.setdefault("hotword_weight", self.decoder.hotword_weight)
         options = DecodeOptions(**given)
-        if not self.checkpoint.takes_language:
+        if not (self.checkpoint.takes_language or script_for(self.checkpoint, options)):
             warn_no_effect(options.given("language"), "on this model")
         return options
 
@@ -235,7 +239,7 @@ class Recognizer:
                         recording = left.pop(index)
                         language = result.language or decoder.known_language(recording.language)
                         warnings = [*recording.warnings, *map(str, result.warnings)]
-                        yield index, replace(result, language=language, warnings=warnings)
+                        yield index, _as_asked(replace(result, language=language, warnings=warnings), options)
                     return
                 except (RuntimeError, MemoryError) as error:
                     if advice := devices.advice_for_mps(error):
@@ -282,8 +286,8 @@ def _decode(decoder: Decoder, recordings: dict[int, Recording], options: DecodeO
     clips = (_read_if_short(decoder, index, recordings[index], options) for index in order)
     long = dict(recordings)
     for batch in prefetch(decoder.batches(filter(None, clips), options)):
-        spoken = [clip for clip in batch if not clip.result]
-        decoded = iter(decoder.decode_batch(spoken, options) if spoken else [])
+        spoken: list[Piece] = [clip for clip in batch if not clip.result]
+        decoded = iter(decoder.decode_clips(spoken, options))
         for clip in batch:
             del long[clip.recording]
             result = clip.result or next(decoded)
@@ -291,8 +295,24 @@ def _decode(decoder: Decoder, recordings: dict[int, Recording], options: DecodeO
         progress(sum(clip.seconds for clip in batch))
 
     decode_long = partial(decoder.decode_long, options=options, progress=progress)
-    for index, result in decode_speech_only(long, decode_long) if options.vad else decode_long(long):
-        yield index, result if options.words else replace(result, words=[])
+    yield from decode_speech_only(long, decode_long) if options.vad else decode_long(long)
+
+
+def _as_asked(result: Decoded, options: DecodeOptions) -> Decoded:
+    """With word times only if they are wanted. Without guards, <unk> leaves no mark, as in Transformers."""
+    result = replace(result, words=result.words if options.words else [])
+    if UNKNOWN_MARK not in result.text:
+        return result
+    if options.guards:
+        warning = f"{UNKNOWN_MARK} marks a character that the model's vocabulary lacks; fine-tuning adds those"
+        return replace(result, warnings=[*result.warnings, warning])
+
+    def unmarked(text: str) -> str:
+        return text.replace(UNKNOWN_MARK, "").strip()
+
+    words = [replace(word, text=unmarked(word.text)) for word in result.words if unmarked(word.text)]
+    alternatives = [(unmarked(text), score) for text, score in result.alternatives]
+    return replace(result, text=unmarked(result.text), words=words, alternatives=alternatives)
 
 
 @dataclass
@@ -310,14 +330,15 @@ def _read_if_short(decoder: Decoder, index: int, recording: Recording, options: 
         return _ShortClip(index, np.zeros(0), result=Decoded("", error=str(error)))
     if len(wave) > limit:
         return None
-    if options.guards and options.vad:
-        speech = vad.speech_in_clip(wave)
-        if not speech:
-            return _ShortClip(index, wave, result=Decoded(""))
-        if decoder.times_from_attention and longest_gap(speech, len(wave) / SAMPLE_RATE) > LONG_GAP:
-            speech_only = SpeechOnly(partial(iter, [wave]), speech)
-            return _ShortClip(index, np.concatenate(list(speech_only.stream())), language, speech_only=speech_only)
-    return _ShortClip(index, wave, language)
+    if not (options.guards and options.vad):
+        return _ShortClip(index, wave, language)
+    if not (speech := vad.speech_in_clip(wave)):
+        return _ShortClip(index, wave, result=Decoded(""))
+    if decoder.times_from_attention and longest_gap(speech, len(wave) / SAMPLE_RATE) > LONG_GAP:
+        shortened = SpeechOnly(partial(iter, [wave]), speech)
+        wave = np.concatenate(list(shortened.stream()))
+        return _ShortClip(index, wave, language, speech=shortened.speech, speech_only=shortened)
+    return _ShortClip(index, wave, language, speech=speech)
 
 
 def _halve_batch_seconds(decoder: Decoder, options: DecodeOptions) -> DecodeOptions:

@@ -1,7 +1,9 @@
 """Open a recording of any length, and cut it as it streams by, so that memory does not grow with it."""
 
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +31,7 @@ class Piece:
     language: str | None = None
     language_is_guess: bool = False  # so that a model which is sure of another language may use that
     start: float = 0.0  # in the recording, in seconds
-    speech: Spans = field(default_factory=list)  # in a segment, counted from its own start
+    speech: Spans = field(default_factory=list)  # as the voice detector found it, counted from the piece's start
 
     @property
     def seconds(self) -> float:
@@ -98,15 +100,16 @@ def overlapping_windows(blocks: Iterator[np.ndarray], size: int, margin: int) ->
 
 
 def cut_at_pauses(
-    blocks: Iterator[np.ndarray], limit: float, min_seconds: float | None
+    blocks: Iterator[np.ndarray], limit: float, min_seconds: float | None, turns: Sequence[float] = ()
 ) -> Iterator[tuple[float, np.ndarray]]:
     """(start in seconds, piece). Each piece ends at the quietest moment in the second half of `limit` seconds.
 
     A model trained on short clips stops early on long ones. For it, any clear pause ends a piece of at
-    least `min_seconds`.
+    least `min_seconds`. A piece also ends at each of the `turns`, which are times in order.
     """
     reader, position, size = StreamReader(blocks), 0, int(limit * SAMPLE_RATE)
-    while len(window := reader.read(position, size + 1)):
+    ends = [*(round(time * SAMPLE_RATE) for time in turns), sys.maxsize]
+    while len(window := reader.read(position, size + 1)[: ends[bisect_right(ends, position)] - position]):
         cut = None if min_seconds is None else _first_pause(window, int(min_seconds * 100))
         if cut is None and len(window) > size:
             cut = quietest_moment(window, limit / 2, limit, LATE_BONUS)

@@ -38,6 +38,7 @@ LOOP_CHECK_TOKENS = 16  # with guards on, a search looks for a loop each time th
 class Seq2SeqDecoder(SegmentDecoder):
     hotword_weight = 0.5  # it is less sure of each token than CTC is, so a full reward would put stray words in
     times_from_attention = True
+    turn_pause_seconds = math.inf  # to Whisper, a short segment costs as much as a full one
     unsupported_options: tuple[str, ...] = ("prompt", "task")
     logprob_threshold = -math.inf  # with guards on, a transcript whose tokens are less likely is decoded again
 
@@ -109,9 +110,9 @@ class Seq2SeqDecoder(SegmentDecoder):
             encoded = (memory, frames) if len(clips) == len(waves) else (memory[clips], frames[clips])
             own_prompts = [prompts[clip] for clip in clips]
             found = search(self.checkpoint, *encoded, own_prompts, how, filters, temperature, runs_away)
-            # A language model or a hotword can lead a search into a loop. It is then done greedily without them.
+            # A language model or a hotword can lead a search into a loop, or to no text. It is then done greedily.
             for at, clip in enumerate(clips if scorers_for(self.checkpoint, how) else ()):
-                if is_loop(self.tokenizer.decode(found[at][0].tokens)):
+                if not found[at][0].tokens or is_loop(self.tokenizer.decode(found[at][0].tokens)):
                     (found[at],) = search_clips(
                         [clip], temperature, replace(how, lm=None, hotwords=(), beam=1, nbest=1)
                     )

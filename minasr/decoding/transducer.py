@@ -21,6 +21,7 @@ from minasr.core.types import UserError
 from minasr.decoding.decoder import SegmentDecoder
 from minasr.decoding.recordings import Piece
 from minasr.decoding.scorers import scorers_for
+from minasr.decoding.scripts import tokens_to_ban, without_tokens
 from minasr.decoding.word_times import TimedToken, words_of
 from minasr.models.parakeet.transducer import BLANK, TOKEN, Transducer
 from minasr.options import DecodeOptions
@@ -69,19 +70,31 @@ class TransducerDecoder(SegmentDecoder):
         return 2 * super().default_batch_seconds()  # Parakeet has few frames a second, so more audio fits
 
     def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
-        scorers = scorers_for(self.checkpoint, options)
         encoded, frames = encode(self.model, [piece.wave for piece in batch])
-        if options.beam == 1 and not scorers:
-            found = [[best] for best in greedy_search(self.model, encoded, frames)]
-        else:
-            clips = zip(encoded, frames.tolist(), strict=True)
-            found = [beam_search(self.model, clip[:count], options.beam, scorers) for clip, count in clips]
         results = []
-        for hypotheses, piece in zip(found, batch, strict=True):
+        for row, (piece, hypotheses) in enumerate(zip(batch, self._search(encoded, frames, options), strict=True)):
+            banned = tokens_to_ban(self.tokenizer.decode(hypotheses[0].tokens), self.checkpoint, options)
+            if banned is not None:
+                (hypotheses,) = self._search(encoded[row : row + 1], frames[row : row + 1], options, banned)
             texts = [(self.tokenizer.decode(each.tokens), each.score) for each in hypotheses[: options.nbest]]
             words = self._timed_words(hypotheses[0], piece.seconds) if options.words else []
             results.append(replace(Decoded.best_of(texts), words=words))
         return results
+
+    def _search(
+        self, encoded: Tensor, frames: Tensor, options: DecodeOptions, banned: Tensor | None = None
+    ) -> list[list[Hypothesis]]:
+        """(B, T, J) -> each clip's hypotheses, best first."""
+        scorers, greedy = scorers_for(self.checkpoint, options), greedy_search(self.model, encoded, frames, banned)
+        if options.beam == 1 and not scorers:
+            return [[best] for best in greedy]
+        found = []
+        for clip, count, best in zip(encoded, frames.tolist(), greedy, strict=True):
+            # Speech can be written in many ways, which share its probability, and silence in one. So the likeliest
+            # label may be empty even where every step of greedy search is sure that somebody speaks.
+            hypotheses = beam_search(self.model, clip[:count], options.beam, scorers, banned)
+            found.append([each for each in hypotheses if 2 * len(each.tokens) >= len(best.tokens)] or [best])
+        return found
 
     def _timed_words(self, hypothesis: Hypothesis, seconds: float) -> list[Word]:
         """A token starts at the frame where it is written, and lasts for its duration or until the next."""
@@ -94,7 +107,7 @@ class TransducerDecoder(SegmentDecoder):
         return words_of(tokens)
 
 
-def greedy_search(model: Transducer, encoded: Tensor, frames: Tensor) -> list[Hypothesis]:
+def greedy_search(model: Transducer, encoded: Tensor, frames: Tensor, banned: Tensor | None = None) -> list[Hypothesis]:
     """(B, T, J) -> each clip's likeliest next step, again and again.
 
     The outer loop is over tokens and not over frames, so the prediction network runs once a token, on a full batch.
@@ -109,7 +122,7 @@ def greedy_search(model: Transducer, encoded: Tensor, frames: Tensor) -> list[Hy
         predicted[clips], state[clips] = model.decoder.step(tokens, state[clips])
         waiting = clips  # each of these passes over blanks until it writes a token, or ends
         while waiting:
-            arcs = _best_arcs(model, encoded[waiting, [times[clip] for clip in waiting]], predicted[waiting])
+            arcs = _best_arcs(model, encoded[waiting, [times[clip] for clip in waiting]], predicted[waiting], banned)
             for clip, (token, duration, log_prob) in zip(waiting, arcs, strict=True):
                 symbols[clip] += 1
                 if token == model.blank or symbols[clip] >= model.config.max_symbols_per_step:
@@ -124,9 +137,16 @@ def greedy_search(model: Transducer, encoded: Tensor, frames: Tensor) -> list[Hy
     return results
 
 
-def _best_arcs(model: Transducer, encoded: Tensor, predicted: Tensor) -> list[tuple[int, int, float]]:
-    """For each row: the likeliest token, the likeliest duration, and the token's log-probability."""
+def _log_probs(model: Transducer, encoded: Tensor, predicted: Tensor, banned: Tensor | None) -> tuple[Tensor, Tensor]:
     tokens, durations = model.log_probs(encoded, predicted)
+    return tokens if banned is None else without_tokens(tokens, banned, model.blank), durations
+
+
+def _best_arcs(
+    model: Transducer, encoded: Tensor, predicted: Tensor, banned: Tensor | None
+) -> list[tuple[int, int, float]]:
+    """For each row: the likeliest token, the likeliest duration, and the token's log-probability."""
+    tokens, durations = _log_probs(model, encoded, predicted, banned)
     best = tokens.max(dim=1)
     index = durations.argmax(dim=2).gather(1, (best.indices != model.blank).long()[:, None])[:, 0]  # blank's or token's
     found = torch.stack([best.indices, index, best.values], dim=1).tolist()  # one copy to the host
@@ -149,7 +169,9 @@ class _PredictionCache:
         return torch.stack([self.known[label][0] for label in labels])
 
 
-def beam_search(model: Transducer, encoded: Tensor, beam: int, scorers: Sequence[Scorer] = ()) -> list[Hypothesis]:
+def beam_search(
+    model: Transducer, encoded: Tensor, beam: int, scorers: Sequence[Scorer] = (), banned: Tensor | None = None
+) -> list[Hypothesis]:
     """(T, J) -> up to `beam` hypotheses, best first. Only those that have reached the same frame compete."""
     end, predictions = len(encoded), _PredictionCache(model, encoded.device)
     at_frame: dict[int, dict[tuple[int, ...], Hypothesis]] = defaultdict(dict)  # each by its tokens
@@ -168,7 +190,8 @@ def beam_search(model: Transducer, encoded: Tensor, beam: int, scorers: Sequence
             ranked = sorted(at_frame.pop(t, {}).items(), key=lambda item: -item[1].score)[:beam]
             if not (live := {tokens: each for tokens, each in ranked if each.score >= best - BEAM_WIDTH}):
                 break
-            token_scores, duration_scores = model.log_probs(encoded[t].expand(len(live), -1), predictions(list(live)))
+            frame = encoded[t].expand(len(live), -1)
+            token_scores, duration_scores = _log_probs(model, frame, predictions(list(live)), banned)
             arcs = _likely_tokens(token_scores, model.blank, 2 * beam)
             for (tokens, before), choices, by_kind in zip(live.items(), arcs, duration_scores.tolist(), strict=True):
                 for token, log_prob in choices:

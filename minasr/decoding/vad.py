@@ -25,7 +25,7 @@ FRAME_SECONDS = FRAME / SAMPLE_RATE
 WINDOW_FRAMES, MARGIN_FRAMES = 500, 30  # of a long recording; each window gets its own gain
 ONSET, OFFSET = 0.5, 0.3  # a run of speech reaches the first probability, and lasts while above the second
 # Barks and cries also reach the onset. So a run needs a few confident frames, or a close neighbour that has them.
-CONFIDENT, MIN_CONFIDENT_FRAMES, CLOSE_SECONDS = 0.85, 3, 1.0
+CONFIDENT, MIN_CONFIDENT_FRAMES, CLOSE_SECONDS = 0.8, 3, 1.0
 PEAK, MIN_GAIN, MAX_GAIN = 0.15, 0.3, 300.0  # audio is scaled to this peak, within these limits
 
 

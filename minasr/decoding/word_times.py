@@ -36,11 +36,6 @@ def token_bytes(tokenizer: Any, count: int) -> list[bytes]:
     return [tokenizer.decode([letter, token, letter])[before : -after or None].encode() for token in range(count)]
 
 
-def continues_character(piece: bytes) -> bool:
-    """In UTF-8, each byte of a character after its first begins with the bits 10."""
-    return bool(piece) and piece[0] >> 6 == 0b10
-
-
 def shifted(words: list[Word], seconds: float) -> list[Word]:
     return [replace(word, start=round(word.start + seconds, 3), end=round(word.end + seconds, 3)) for word in words]
 
@@ -87,7 +82,7 @@ def _whole_characters(tokens: Sequence[TimedToken]) -> list[TimedToken]:
     """The tokens that spell one character, byte by byte, become one."""
     merged: list[TimedToken] = []
     for token in tokens:
-        if merged and continues_character(token.piece):
+        if merged and b"\x80" <= token.piece < b"\xc0":  # it begins with one of UTF-8's continuation bytes
             first = merged.pop()
             token = TimedToken(first.piece + token.piece, first.start, token.end, min(first.prob, token.prob))
         merged.append(token)

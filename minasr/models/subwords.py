@@ -11,6 +11,7 @@ from minasr.core.text import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATION, Cha
 from minasr.core.types import UserError
 
 BRACKETED = re.compile("<.+>")  # the name of a control token, or of a byte
+UNKNOWN_MARK = "⁇"  # for <unk>, as SentencePiece writes it
 
 
 class SubwordTokenizer:
@@ -27,9 +28,11 @@ class SubwordTokenizer:
         # Control tokens stay out of the BPE, so "<blank>" in a user's text is just text.
         self.bpe = Tokenizer.from_str(json.dumps(stored | {"added_tokens": [], "post_processor": None}))
         self.vocabulary = self.bpe.get_vocab() | {entry["content"]: entry["id"] for entry in stored["added_tokens"]}
-        # What each token adds to a text. Control tokens add nothing, and are not here.
-        self.pieces = {index: piece for token, index in self.vocabulary.items() if (piece := _piece(token))}
         self.unknown: int | None = self.vocabulary.get(stored["model"].get("unk_token"))
+        self.names = {index: token for token, index in self.vocabulary.items() if _piece(token)}  # no control tokens
+        if self.unknown is not None and self.unknown != blank:
+            self.names[self.unknown] = UNKNOWN_MARK
+        self.pieces = {index: _piece(token) for index, token in self.names.items()}  # what each adds to a text
         self.has_byte_fallback = bool(stored["model"].get("byte_fallback")) and "<0xFF>" in self.vocabulary
         self.characters = set(
             "".join(token.replace("▁", " ") for token in self.vocabulary if not BRACKETED.fullmatch(token))
@@ -65,12 +68,12 @@ class SubwordTokenizer:
         label = self.fold(text)
         encoding = self.bpe.encode(label)
         for token, (start, _) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token not in self.pieces:  # an unknown token would teach the model to write <unk>
+            if token == self.unknown or token not in self.pieces:  # it would teach the model to write <unk>
                 raise UserError(f"the character {label[start]!r} is not in the model's vocabulary")
         return encoding.ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.bpe.decode([index for index in ids if index in self.pieces]).strip()
+        return self.bpe.decoder.decode([self.names[index] for index in ids if index in self.names]).strip()
 
 
 def read_subwords(files: ModelFiles, blank: int, outputs: int) -> SubwordTokenizer:

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 import minasr
-from minasr.decoding.ctc import _cut_between_words
 from minasr.models.subwords import SubwordTokenizer
 
 from helpers import edit_json, save_parakeet
@@ -81,10 +80,3 @@ def test_fusion_reaches_words_spelt_in_bytes(folder, cli, option):
     assert asr.decoder._search(frames, asr.options(beam=4)).text == "Do лук do."
     options = asr.options(**{option: {"hotwords": ["жук"], "lm": "lm.arpa"}[option]})
     assert asr.decoder._search(frames, options).text == "Do жук do."
-
-
-def test_a_long_recording_is_never_cut_inside_a_character(folder):
-    asr = minasr.load(folder)
-    parts = _cut_between_words(iter(frames_of(asr.checkpoint.tokenizer, "犇" * 9).split(16)), asr.checkpoint.tokenizer)
-    texts = [asr.decoder._search(part, asr.options()).text for part in parts]
-    assert len(texts) > 2 and "".join(texts) == "犇" * 9
