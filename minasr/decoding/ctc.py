@@ -36,7 +36,8 @@ class CTCDecoder(Decoder):
 
     def default_batch_seconds(self) -> float:
         has_few_frames = self.checkpoint.frame_seconds >= 0.08  # as in Parakeet, so more audio fits
-        return super().default_batch_seconds() * (2 if has_few_frames else 1)
+        on_gpu = self.checkpoint.device.type != "cpu"  # a CPU would gain no speed, and Granite's logits are large
+        return super().default_batch_seconds() * (2 if has_few_frames and on_gpu else 1)
 
     def decode_batch(self, batch: Sequence[Piece], options: DecodeOptions) -> list[Decoded]:
         return [self._search(each, options) for each in frame_log_probs(self.model, [piece.wave for piece in batch])]

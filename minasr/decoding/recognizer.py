@@ -97,7 +97,8 @@ def load(
     precision = devices.inference_precision(precision, chosen)
     if compile and chosen.type == "cpu" and precision != "fp32":
         raise UserError("On a CPU, --compile works only in float32. Leave out one of the two flags.")
-    return Recognizer(load_trained(checkpoint, language=language), chosen, precision, fast, compile, in_place=True)
+    loaded = load_trained(checkpoint, language=language, lazy=chosen.type == "cpu" and precision != "fp32")
+    return Recognizer(loaded, chosen, precision, fast, compile, in_place=True)
 
 
 class Recognizer:
