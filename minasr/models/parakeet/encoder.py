@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from minasr.core.ctc import CTCModel
 from minasr.core.features import HOP, WINDOW, slaney_filters
 from minasr.core.layers import ACTIVATIONS, LayerStack
-from minasr.core.masking import SpecAugmentConfig, spec_augment, to_device, valid_mask, zero_padding
+from minasr.core.masking import SpecAugmentConfig, has_padding, spec_augment, to_device, valid_mask, zero_padding
 from minasr.models.conformer import Convolution, PointwiseConv, RelativeAttention
 
 FFT_SIZE, PREEMPHASIS = 512, 0.97
@@ -68,7 +68,7 @@ def features(audio: Tensor, lengths: Tensor, bins: int) -> tuple[Tensor, Tensor]
         emphasised = audio - PREEMPHASIS * F.pad(audio, (1, 0))[:, :-1]  # lifts the high frequencies
         wave = F.pad(emphasised * valid_mask(lengths, audio), (WINDOW // 2, WINDOW // 2))  # centres the windows
         window = torch.hann_window(WINDOW, periodic=False, device=audio.device)
-        spectrum = torch.fft.rfft(wave.unfold(1, WINDOW, HOP)[:, : max(int(frames.max()), 1)] * window, FFT_SIZE)
+        spectrum = torch.fft.rfft(wave.unfold(1, WINDOW, HOP)[:, : max(audio.shape[1] // HOP, 1)] * window, FFT_SIZE)
         power = spectrum.real.square() + spectrum.imag.square()
         mel = zero_padding((power @ slaney_filters(bins, audio.device, FFT_SIZE) + 2**-24).log(), frames)
     count = to_device(frames, audio.device)[:, None, None]
@@ -96,7 +96,7 @@ class Subsampling(nn.Module):
             x = layer(x)
             if isinstance(layer, nn.ReLU):  # the end of one halving
                 lengths = (lengths + 1) // 2
-                if int(lengths.min()) < x.shape[2]:
+                if has_padding(lengths, x.shape[2]):
                     x = x * valid_mask(lengths, x.transpose(1, 2))[:, None, :, None]
         return self.linear(x.transpose(1, 2).flatten(2)), lengths
 
