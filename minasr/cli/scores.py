@@ -2,29 +2,27 @@
 
 import json
 from argparse import Namespace
-from dataclasses import asdict
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from minasr import devices
 from minasr.cli.flags import EvalFlags, ReportFlags, ScoreFlags, given, parsed
-from minasr.cli.text import loops, percent, rate_name, say, span, table
+from minasr.cli.text import say, table
 from minasr.data.formats.sources import open_corpus, sample_folder
 from minasr.decoding.recognizer import Recognizer, load
 from minasr.distributed import join_world
 from minasr.files import check_outputs, json_lines, write_output
 from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.scoring import report
-from minasr.scoring.error_rates import Evaluation, paired_difference, score_systems
-from minasr.scoring.evaluation import orthography_for, score_models
+from minasr.scoring.error_rates import Evaluation, score_systems
+from minasr.scoring.evaluation import explain_and_write, orthography_for, score_models
+from minasr.scoring.summary import headline, tables
+from minasr.scoring.terms import read_terms
 from minasr.scoring.transcript_files import Texts, paired, read_hypotheses, read_references
 from minasr.text.normalizers import Orthography, default_normalizer, is_written
 from minasr.training.folder import newest_run
-from minasr.utils import human_time, log, plural, warn_no_effect
-
-ENOUGH_GROUPS = 10  # with fewer speakers, recordings or clips, an interval is too wide to show a small difference
+from minasr.utils import log, warn_no_effect
 
 
 def checkpoint_name(arguments: Namespace) -> str:
@@ -46,12 +44,12 @@ def run_eval(arguments: Namespace) -> int:
     if arguments.nbest and not flags.hypotheses:
         warn_no_effect(["nbest"], "without --hypotheses")
     corpus = open_corpus(flags.data or sample_folder() / "test.jsonl", "test", reading)
-    present = report.column_names(corpus) | {"duration"}  # decoding measures every clip
-    columns = report.columns_named(flags.by or (), present, reading)
+    details = _details(flags, report.column_names(corpus) | {"duration"}, reading)  # decoding measures every clip
+    outputs = {"hypotheses": flags.hypotheses, "per_clip": flags.per_clip, "report": flags.report}
 
     with join_world(devices.choose_device(arguments.device or "auto")) as world:
         arguments.device = str(world.device)
-        world.on_rank_zero(lambda: check_outputs(corpus, hypotheses=flags.hypotheses, report=flags.report))
+        world.on_rank_zero(lambda: check_outputs(corpus, **outputs))
         recognizers = [load_recognizer(arguments, name) for name in (checkpoint_name(arguments), flags.compare) if name]
         orthography = orthography_for(recognizers[0], normalizer, arguments.letters, arguments.keep_case)
         results = score_models(recognizers, corpus, decoding, normalizer, flags.max_unusable, orthography, world)
@@ -69,17 +67,18 @@ def run_eval(arguments: Namespace) -> int:
     search = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in chosen.items() if value is not None)
     corpora = ", ".join(map(named, flags.data or ["the bundled synthetic sample"]))
     title = [f"Model: {named(arguments.checkpoint)}", f"Corpus: {corpora}", f"Decoding: {search or 'the defaults'}"]
-    show(flags, title, columns, *results)
+    show(flags, title, details, results)
     return 0
 
 
 def run_score(arguments: Namespace) -> int:
     flags, reading = parsed(arguments, ScoreFlags), parsed(arguments, ReadOptions)
     references = read_references(flags.references, reading)
-    columns = report.columns_named(flags.by or (), report.column_names(references.clips), reading)
+    details = _details(flags, report.column_names(references.clips), reading)
     sources = [flags.hypotheses, flags.compare] if flags.compare else [flags.hypotheses]
     systems = [read_hypotheses(source, references, reading, flags.hypothesis_column) for source in sources]
-    check_outputs(chain(references.clips, *(system.clips for system in systems)), report=flags.report)
+    inputs = chain(references.clips, *(system.clips for system in systems))
+    check_outputs(inputs, per_clip=flags.per_clip, report=flags.report)
     log.info("%s", "\n".join(_origins(references, systems)))
 
     hypotheses = [
@@ -89,7 +88,7 @@ def run_score(arguments: Namespace) -> int:
     orthography = Orthography(arguments.letters or "", bool(arguments.keep_case))
     usual = "basic" if orthography else default_normalizer(references.clips, is_written(chain(*hypotheses)))
     results = score_systems(references.clips, hypotheses, arguments.normalizer or usual, orthography)
-    show(flags, _origins(references, systems, flags.report), columns, *results)
+    show(flags, _origins(references, systems, flags.report), details, results)
     return 0
 
 
@@ -100,104 +99,21 @@ def _origins(references: Texts, systems: list[Texts], output: Path | None = None
     return [f"Transcripts: {' and '.join(map(origin, systems))}", f"References: {origin(references)}"]
 
 
-def show(
-    flags: ReportFlags, title: list[str], columns: list[str], result: Evaluation, other: Evaluation | None = None
-) -> None:
-    figures = result.as_dict()
-    if other:
-        unit = "characters" if result.main_metric == "cer" else "words"
-        ours, theirs = ([getattr(row, unit) for row in each.rows] for each in (result, other))
-        difference = asdict(paired_difference(ours, theirs, result.sampling.groups))
-        figures["comparison"] = {"checkpoint": flags.compare, **other.as_dict(), "difference": difference}
+def _details(flags: ReportFlags, present_columns: set[str], reading: ReadOptions) -> report.Details:
+    """Checked before any work is done."""
     if flags.confusion_unit and not (flags.confusions or flags.report):
         warn_no_effect(["confusion_unit"], "without --confusions")
+    columns = report.columns_named(flags.by or (), present_columns, reading)
+    terms = read_terms(flags.terms, reading.encoding) if flags.terms else ()
+    return report.Details(columns, terms, flags.confusions, flags.confusion_unit)
 
-    if flags.report:  # before printing, which fails if a pipe has been closed
-        present = report.column_names(row.clip for row in result.rows)
-        usual = [name for name in ("speaker", "duration") if name in present]
-        explained = report.breakdown(result.rows, usual + columns, flags.confusions or 10, flags.confusion_unit)
-        lines = [*title, *headline(figures, report.seen_from(flags.report, flags.compare or ""))]
-        by_characters, compared = result.main_metric == "cer", other.rows if other else ()
-        page = report.render(lines, tables(figures | explained), result.rows, by_characters, compared, flags.report)
-        write_output(flags.report, "report", page)
-        log.info("Wrote %s.", flags.report)
-    figures |= report.breakdown(result.rows, columns, flags.confusions, flags.confusion_unit)
+
+def show(flags: ReportFlags, title: list[str], details: report.Details, results: list[Evaluation]) -> None:
+    # The files come before the printing, which fails if a pipe has been closed.
+    figures = explain_and_write(results, flags.compare or "", details, flags.per_clip, flags.report, title).as_dict()
     if flags.json:
         print(json.dumps(figures))
         return
     say("\n".join(headline(figures, flags.compare)))
     for name, rows in tables(figures).items():
         say(f"\n{name}\n{table(rows)}")
-
-
-def headline(figures: dict[str, Any], compared: str | None) -> list[str]:
-    metric = figures["main_metric"]
-    names = sorted(("wer", "cer"), key=lambda name: name != metric)
-    counts = [plural(figures[f"{noun}s"], noun) for noun in ("substitution", "deletion", "insertion", "word")]
-    size = plural(figures["utterances"], "clip")
-    if figures["decode_seconds"]:
-        speed = figures["audio_seconds"] / figures["decode_seconds"]
-        size += f", {human_time(figures['audio_seconds'])} of audio, at {speed:.1f}x real time"
-    spelling = f", counting {figures['letters']} as letters" if figures.get("letters") else ""
-    spelling += ", keeping case" if figures.get("keep_case") else ""
-    rates = (
-        f"{rate_name(figures, name)} {percent(figures[name])}{span(figures[f'{name}_interval'])}" for name in names
-    )
-    agreement = (
-        f"Agreement with a model's labels {percent(figures['agreement'])}: " if figures["model_labelled"] else ""
-    )
-    lines = [
-        agreement + ", ".join(rates),
-        "{}, {} and {} in {}, with the {} normaliser{}.".format(*counts, figures["normalizer"], spelling),
-        f"{size}.",
-    ]
-    if figures["wer_interval"]:
-        lines.append(_basis_of_intervals(**figures["intervals"]))
-    if figures["looped"]:
-        lines.append(f"{loops(figures, metric)}.")
-    if figures["skipped"]:
-        lines.append(f"The score leaves out {plural(figures['skipped'], 'more clip')} that could not be read.")
-    if figures["trained_on"]:
-        lines.append(f"The score leaves out {plural(figures['trained_on'], 'more clip')} that training had used.")
-    if figures["tags"]:
-        lines.append(f"The score leaves out {plural(figures['tags'], 'tag')}, such as [noise].")
-    if other := figures.get("comparison"):
-        difference = other["difference"]
-        better, worse = ("agrees more", "agrees less") if agreement else ("is better", "is worse")
-        verdict = "Neither is clearly better: the difference could be chance."
-        if difference["real"]:
-            verdict = f"The difference is real: this model {better if difference['value'] < 0 else worse}."
-        theirs = percent(other[metric]) + span(other[f"{metric}_interval"])
-        gap = f"{100 * difference['value']:+.2f} points{span(difference['interval'])}"
-        lines.append(f"{compared} has a {rate_name(figures, metric)} of {theirs}.")
-        if other["looped"]:
-            lines.append(f"For that model, {loops(other, metric)}.")
-        lines.append(f"This model minus that one: {gap}. {verdict}")
-    return lines
-
-
-def _basis_of_intervals(unit: str, count: int, only: str | None) -> str:
-    scope = f", and hold for this {only} only" if only else ""
-    too_few = " Those are too few to show a small difference." if count < ENOUGH_GROUPS else ""
-    return f"The intervals are over {plural(count, unit)}{scope}.{too_few}"
-
-
-def tables(figures: dict[str, Any]) -> dict[str, list[list[Any]]]:
-    found = {}
-    for column, groups in figures.get("by", {}).items():
-        rows = [
-            [
-                each["value"],
-                each["utterances"],
-                percent(each["wer"]) + span(each["wer_interval"]),
-                percent(each["cer"]),
-            ]
-            for each in groups
-        ]
-        found[f"By {column}"] = [[column, "clips", rate_name(figures, "wer"), rate_name(figures, "cer")], *rows]
-    if errors := figures.get("confusions"):
-        rows = [
-            [each["reference"] or "(inserted)", each["hypothesis"] or "(deleted)", each["count"]] for each in errors
-        ]
-        found["The commonest errors"] = [["reference", "hypothesis", "times"], *rows]
-    return found

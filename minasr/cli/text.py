@@ -3,31 +3,12 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from minasr.models.registry import plugin_flags
-from minasr.utils import plural, printable, shell_command
+from minasr.scoring.summary import loops, percent, span
+from minasr.utils import printable, shell_command
 
-
-def percent(fraction: float | None) -> str:
-    return "n/a" if fraction is None else f"{100 * fraction:.2f}%"
-
-
-def span(interval: Sequence[float] | None) -> str:
-    return f" (95% interval {100 * interval[0]:.2f} to {100 * interval[1]:.2f})" if interval else ""
-
-
-def rate_name(figures: dict[str, Any], metric: str) -> str:
-    """A difference from a model's labels need not be an error."""
-    disagreement = "word disagreement" if metric == "wer" else "character disagreement"
-    return disagreement if figures.get("model_labelled") else metric.upper()
-
-
-def loops(figures: dict[str, Any], metric: str) -> str:
-    """Such as "1 of 20 clips looped; without it the WER is 35.10%"."""
-    count, rest = figures["looped"], percent(figures[f"{metric}_without_loops"])
-    them, name = "it" if count == 1 else "them", rate_name(figures, metric)
-    return f"{count} of {plural(figures['utterances'], 'clip')} looped; without {them} the {name} is {rest}"
+__all__ = ["loops", "percent", "say", "short_path", "span", "suggest", "table"]
 
 
 def short_path(path: str | Path) -> str:

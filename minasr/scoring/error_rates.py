@@ -105,6 +105,14 @@ class Evaluation:
     rows: list[ClipScore] = field(repr=False)
     trained_on: int = 0  # clips that were left out, since the model had been trained on them
     orthography: Orthography = USUAL  # the spelling that the basic normaliser keeps
+    # `explained` in report.py fills these in. Those that stay None are not in the JSON.
+    numbers: dict[str, Any] | None = None  # recall and precision of the words that hold a digit
+    terms: list[dict[str, Any]] | None = None
+    term_recall: float | None = None
+    term_precision: float | None = None
+    by: dict[str, list[dict[str, Any]]] | None = None
+    confusions: list[dict[str, Any]] | None = None
+    comparison: dict[str, Any] | None = None
 
     @property
     def references(self) -> list[str]:
@@ -151,7 +159,10 @@ class Evaluation:
         return replace(result, trained_on=self.trained_on)
 
     def as_dict(self) -> dict[str, Any]:
-        names = [name for name in self.__dataclass_fields__ if name not in ("rows", "orthography")]
+        left_out = ["rows", "orthography"]
+        left_out += [name for name in ("numbers", "terms", "by", "confusions", "comparison") if not getattr(self, name)]
+        left_out += [] if self.terms else ["term_recall", "term_precision"]
+        names = [name for name in self.__dataclass_fields__ if name not in left_out]
         names += ["wer_interval", "cer_interval", "intervals", "main_metric"]
         names += ["agreement"] if self.model_labelled else []
         figures = {name: getattr(self, name) for name in names}

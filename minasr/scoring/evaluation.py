@@ -1,11 +1,13 @@
 """Score a recogniser on a corpus. `eval.py` and validation during training both come here."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +18,16 @@ from minasr.data.checks import Unusable, measure
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import Sources, open_corpus
 from minasr.data.leaks import trained_on
-from minasr.decoding.recognizer import Recognizer
+from minasr.decoding.recognizer import Recognizer, load
 from minasr.distributed import World
+from minasr.files import check_outputs, write_output
 from minasr.models.checkpoint import Meta
 from minasr.options import DecodeOptions, ReadOptions
 from minasr.records import Clip, Recording
 from minasr.scoring.error_rates import Evaluation, score_clip, totalled, warn_of_idle_orthography, warn_of_references
+from minasr.scoring.report import Details, column_names, columns_named, compared, evaluation_page, explained, seen_from
+from minasr.scoring.table import per_clip_table
+from minasr.scoring.terms import read_terms
 from minasr.text.labels import looks_english
 from minasr.text.normalizers import Orthography, are_english, default_normalizer, get_normalizer, is_written
 from minasr.utils import log, plural
@@ -31,6 +37,13 @@ def evaluate(
     asr: Recognizer,
     data: Sources | Any,
     *,
+    compare: Recognizer | str | os.PathLike | None = None,
+    by: str | Sequence[str] = (),
+    terms: str | os.PathLike | Iterable[str] | None = None,
+    confusions: int = 0,
+    confusion_unit: str | None = None,
+    per_clip: str | os.PathLike | None = None,
+    report: str | os.PathLike | None = None,
     normalizer: str | None = None,
     max_unusable: float = 0.0,
     audio_column: str | None = None,
@@ -53,8 +66,41 @@ def evaluate(
         tier=tier,
     )
     corpus = open_corpus(data, "test", reading)
+    present = column_names(corpus) | {"duration"}  # decoding measures every clip
+    columns = columns_named([by] if isinstance(by, str) else by, present, reading)
+    details = Details(columns, () if terms is None else read_terms(terms, encoding), confusions, confusion_unit)
+    table, page = (Path(path).expanduser() if path else None for path in (per_clip, report))
+    check_outputs(corpus, per_clip=table, report=page)
+
+    recognizers = [asr]
+    if isinstance(compare, Recognizer):
+        recognizers.append(compare)
+    elif compare:
+        recognizers.append(load(compare, device=str(asr.device), precision=asr.precision, fast=asr.fast))
     orthography = orthography_for(asr, normalizer, letters, keep_case)
-    (result,) = score_models([asr], corpus, options, normalizer, max_unusable, orthography)
+    results = score_models(recognizers, corpus, options, normalizer, max_unusable, orthography)
+    names = [each.checkpoint.files.source for each in recognizers]
+    return explain_and_write(results, names[-1], details, table, page, [f"Model: {seen_from(page, names[0])}"])
+
+
+def explain_and_write(
+    results: list[Evaluation],
+    compared_name: str,
+    details: Details,
+    per_clip: Path | None,
+    report: Path | None,
+    title: list[str],
+) -> Evaluation:
+    """The first of one or two results, with its details and its comparison. `title` heads the report."""
+    result, other = explained(results[0], details), results[1] if len(results) > 1 else None
+    if other:
+        result = compared(result, other, compared_name)
+    if per_clip:
+        write_output(per_clip, "per_clip", per_clip_table(result, other, per_clip))
+        log.info("Wrote %s.", per_clip)
+    if report:
+        write_output(report, "report", evaluation_page(title, result, other, details, report))
+        log.info("Wrote %s.", report)
     return result
 
 

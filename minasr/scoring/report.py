@@ -5,15 +5,16 @@ import io
 import os
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import regex
 
 from minasr.core.types import SAMPLE_RATE, UserError
-from minasr.core.wer import total
+from minasr.core.wer import Errors, total
 from minasr.data import audio
 from minasr.data.formats.rows import role_of
 from minasr.data.libsndfile import soundfile
@@ -21,12 +22,14 @@ from minasr.decoding.recordings import StreamReader
 from minasr.files import path_from
 from minasr.options import ReadOptions
 from minasr.records import Clip
-from minasr.scoring.error_rates import ClipScore, aligned_words, interval, sampling_of
+from minasr.scoring.error_rates import ClipScore, Evaluation, aligned_words, interval, paired_difference, sampling_of
+from minasr.scoring.summary import headline, tables
+from minasr.scoring.terms import errors_of, score_numbers, score_terms
 from minasr.text.normalizers import characters_of
 from minasr.utils import plural
 
 # Together these keep a page under about 10 MB, whatever the corpus.
-MAX_CLIPS, MAX_WORDS, MAX_GROUPS, MAX_CHARACTERS = 100, 400, 50, 200
+MAX_CLIPS, MAX_CHANGED, MAX_WORDS, MAX_GROUPS, MAX_CHARACTERS = 100, 10, 400, 50, 200
 MAX_CLIP_SECONDS, MAX_AUDIO_BYTES = 30, 6_000_000
 DURATION_EDGES = (2, 5, 10, 20, 30)
 _DURATION_NAMES = ("under 2 s", "2 to 5 s", "5 to 10 s", "10 to 20 s", "20 to 30 s", "over 30 s")
@@ -52,10 +55,40 @@ def columns_named(wanted: Iterable[str], names: set[str], options: ReadOptions) 
     return list(columns.values())
 
 
-def breakdown(rows: Sequence[ClipScore], columns: list[str], most_confusions: int, unit: str | None) -> dict[str, Any]:
-    """The figures of --by and --confusions."""
-    figures = {"by": {column: by_column(rows, column) for column in columns}} if columns else {}
-    return figures | ({"confusions": confusions(rows, most_confusions, unit)} if most_confusions else {})
+@dataclass(frozen=True)
+class Details:
+    """What is asked for besides the error rates: --by, --terms, --confusions and --confusion-unit."""
+
+    columns: Sequence[str] = ()
+    terms: Sequence[str] = ()
+    confusions: int = 0
+    confusion_unit: str | None = None
+
+
+def explained(result: Evaluation, details: Details) -> Evaluation:
+    return replace(
+        result,
+        numbers=score_numbers(result),
+        by={column: by_column(result.rows, column) for column in details.columns} or None,
+        confusions=confusions(result.rows, details.confusions, details.confusion_unit) if details.confusions else None,
+        **(score_terms(result, details.terms) if details.terms else {}),
+    )
+
+
+def compared(result: Evaluation, other: Evaluation, name: str) -> Evaluation:
+    """`result` with its comparison with another system, which is called `name`."""
+    other = explained(other, Details(terms=[term["term"] for term in result.terms or ()]))
+    difference = paired_difference(_main_errors(result), _main_errors(other), result.sampling.groups)
+    comparison = {"checkpoint": name, **other.as_dict(), "difference": asdict(difference)}
+    if result.terms and other.terms:
+        gaps = {a["term"]: errors_of(a) - errors_of(b) for a, b in zip(result.terms, other.terms, strict=True)}
+        comparison["terms_better"] = [term for term, gap in gaps.items() if gap < 0]
+        comparison["terms_worse"] = [term for term, gap in gaps.items() if gap > 0]
+    return replace(result, comparison=comparison)
+
+
+def _main_errors(result: Evaluation) -> list[Errors]:
+    return [row.characters if result.main_metric == "cer" else row.words for row in result.rows]
 
 
 def by_column(rows: Sequence[ClipScore], column: str) -> list[dict[str, Any]]:
@@ -99,48 +132,72 @@ def seen_from(output: Path | None, name: str) -> str:
     return path_from(output, name) if output and is_path else name
 
 
-def render(
-    headline: Sequence[str],
-    tables: dict[str, list[list[Any]]],
-    rows: Sequence[ClipScore],
-    by_characters: bool,
-    compared: Sequence[ClipScore] = (),
-    output: Path | None = None,
-) -> str:
-    """`tables` maps a title to its rows, of which the first is the header. `compared` are another system's `rows`."""
+class Entry(NamedTuple):
+    """One clip on a page."""
 
-    def severity(row: ClipScore) -> tuple[int, float]:
-        errors = row.characters if by_characters else row.words
-        return errors.count, errors.rate
+    row: ClipScore
+    compared: ClipScore | None = None  # another system's result for it
+    remark: str = ""
+
+
+class Section(NamedTuple):
+    title: str
+    introduction: str
+    entries: Sequence[Entry]
+
+
+def evaluation_page(
+    title: list[str], result: Evaluation, other: Evaluation | None, details: Details, output: Path
+) -> str:
+    """For --report. It has the usual tables, whether or not they were asked for."""
+    present = column_names(row.clip for row in result.rows)
+    columns = [*(name for name in ("speaker", "duration") if name in present), *details.columns]
+    with_tables = explained(result, Details(columns, (), details.confusions or 10, details.confusion_unit))
+    figures = with_tables.as_dict()
+    lines = headline(figures, seen_from(output, result.comparison["checkpoint"]) if result.comparison else None)
+
+    entries = [Entry(row, other.rows[at] if other else None) for at, row in enumerate(result.rows)]
+    errors, sections = _main_errors(result), []
+    if other:
+        gaps = [ours.count - theirs.count for ours, theirs in zip(errors, _main_errors(other), strict=True)]
+        for word, sign in (("better", -1), ("worse", 1)):
+            changed = sorted((at for at, gap in enumerate(gaps) if sign * gap > 0), key=lambda at: -abs(gaps[at]))
+            count = f"This model is {word} than the compared one on {plural(len(changed), 'clip')}."
+            shown = [entries[at] for at in changed[:MAX_CHANGED]]
+            sections.append(Section(f"The clips that got most {word}", count, shown))
+    wrong = [at for at, row in enumerate(result.rows) if row.words.count]
+    wrong.sort(key=lambda at: (errors[at].count, errors[at].rate), reverse=True)
+    count = f"There are errors in {len(wrong)} of {plural(len(entries), 'clip')}; up to {MAX_CLIPS} are shown."
+    sections.append(Section("The clips with the most errors", count, [entries[at] for at in wrong]))
+    return render("Evaluation report", [*title, *lines], tables(figures), sections, output)
+
+
+def render(
+    title: str, lines: Sequence[str], tables: dict[str, list[list[Any]]], sections: Sequence[Section], output: Path
+) -> str:
+    """`tables` maps a title to its rows, of which the first is the header."""
+    audio_bytes = 0
+
+    def sound_and_note(clip: Clip) -> tuple[str, str]:
+        nonlocal audio_bytes
+        if audio_bytes >= MAX_AUDIO_BYTES:
+            return "", "No audio, to keep the page small."
+        try:
+            sound = _mp3(clip)
+        except (UserError, soundfile.LibsndfileError):
+            return "", "The audio could not be read."
+        audio_bytes += len(sound)
+        return sound, f"the first {MAX_CLIP_SECONDS} s" if (clip.seconds or 0) > MAX_CLIP_SECONDS else ""
 
     def where(clip: Clip) -> str:
         return clip._replace(audio=seen_from(output, clip.audio), source=seen_from(output, clip.source)).where
 
-    wrong = sorted((row for row in rows if row.words.count), key=severity, reverse=True)
-    others = {id(row): other for row, other in zip(rows, compared, strict=False)}
-    clips = ((entry, others.get(id(entry[0]))) for entry in _entries(wrong[:MAX_CLIPS]))
     templates = jinja2.Environment(loader=jinja2.PackageLoader("minasr", "scoring"), autoescape=True)
     templates.filters["short"] = _truncated
     templates.globals |= {"plural": plural, "basename": os.path.basename, "where": where}
+    templates.globals |= {"aligned_words": aligned_words, "sound_and_note": sound_and_note}
     templates.globals |= {"max_clips": MAX_CLIPS, "max_words": MAX_WORDS, "max_groups": MAX_GROUPS}
-    return templates.get_template("report.html").render(
-        headline=headline, tables=tables, clips=clips, wrong=len(wrong), total=len(rows)
-    )
-
-
-def _entries(rows: Sequence[ClipScore]) -> Iterator[tuple[ClipScore, list[tuple[str, str]], str, str]]:
-    """Each row with its aligned words, its sound, and a note on the sound."""
-    audio_bytes = 0
-    for row in rows:
-        sound, note = "", "No audio, to keep the page small."
-        if audio_bytes < MAX_AUDIO_BYTES:
-            try:
-                sound = _mp3(row.clip)
-                note = f"the first {MAX_CLIP_SECONDS} s" if (row.clip.seconds or 0) > MAX_CLIP_SECONDS else ""
-            except (UserError, soundfile.LibsndfileError):
-                note = "The audio could not be read."
-        audio_bytes += len(sound)
-        yield row, aligned_words(*row.normalized), sound, note
+    return templates.get_template("report.html").render(title=title, lines=lines, tables=tables, sections=sections)
 
 
 def _mp3(clip: Clip) -> str:

@@ -159,7 +159,9 @@ def test_the_report_names_each_row_the_settings_and_the_better_model(tone_model,
 def test_the_report_is_bounded(monkeypatch):
     monkeypatch.setattr(report, "_mp3", lambda row: "x" * 200_000)
     rows = [score_clip(Clip("a.wav", "word " * 1000), "", "basic", [])] * 500
-    assert len(report.render([], {"groups": [["name"], *[["g"]] * 100_000]}, rows, False)) < 8_000_000
+    sections = [report.Section("", "", [report.Entry(row) for row in rows])]
+    page = report.render("", [], {"groups": [["name"], *[["g"]] * 100_000]}, sections, Path("r.html"))
+    assert 6_000_000 < len(page) < 8_000_000
 
 
 def test_two_channels_of_one_file_are_two_rows_to_score(tone_model, cli, tmp_path):
