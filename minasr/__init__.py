@@ -12,6 +12,7 @@ from minasr.models.registry import register
 from minasr.records import Segment, TrainingError, Word
 
 if TYPE_CHECKING:
+    from minasr.auditing.audit import Audit, audit
     from minasr.config import TrainConfig
     from minasr.decoding.recognizer import Recognizer, Transcript, load
     from minasr.models.checkpoint import Checkpoint
@@ -25,13 +26,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Batch", "CTCFamily", "Checkpoint", "Evaluation", "Family", "Output", "Recognizer", "Report", "Segment",
-    "Seq2SeqFamily", "TrainConfig", "TrainingError", "Transcript", "UserError", "Word",
-    "evaluate", "load", "load_checkpoint", "register", "score", "train",
+    "Audit", "Batch", "CTCFamily", "Checkpoint", "Evaluation", "Family", "Output", "Recognizer", "Report",
+    "Segment", "Seq2SeqFamily", "TrainConfig", "TrainingError", "Transcript", "UserError", "Word",
+    "audit", "evaluate", "load", "load_checkpoint", "register", "score", "train",
 ]  # fmt: skip
 
 # Imported at first use, so that `--help` does not wait for torch, and the core runs without the other packages.
 _HOMES = {
+    "Audit": "auditing.audit",
+    "audit": "auditing.audit",
     "TrainConfig": "config",
     "Family": "models.family",
     "Checkpoint": "models.checkpoint",

@@ -1,5 +1,6 @@
 """Read the corpora, and check them into training, validation and test sets. `minasr check` uses this too."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -227,9 +228,18 @@ def untagged(corpus: Corpus, quietly: bool = False) -> Corpus:
     return Corpus(clip._replace(text=without_tags(clip.text)) for clip in corpus)
 
 
+def labelled_sample(corpus: Corpus, count: int) -> list[int]:
+    """The indices of up to `count` rows that have a text, evenly spread."""
+
+    def spread(indices: Sequence[int], most: int) -> list[int]:
+        return [indices[round(at)] for at in np.linspace(0, len(indices) - 1, min(most, len(indices)))]
+
+    return spread([index for index in spread(range(len(corpus)), 2000) if corpus[index].text], count)
+
+
 def is_heard_by_vad(train: Corpus) -> bool:
     """Decoding skips what the VAD takes for no speech. A model that learns from such audio must not skip it."""
-    clips = Corpus(clip for clip in train.sample(2000) if clip.text).sample(VAD_CLIPS)
+    clips = [train[index] for index in labelled_sample(train, VAD_CLIPS)]
     missed = 0
     for clip in clips:
         with suppress(UserError):  # a large corpus's bad clips are named when training meets them

@@ -19,7 +19,8 @@ from minasr.training.activation_cache import cache_frozen_layers
 from minasr.training.corpora import for_training, is_heard_by_vad, read_corpora, usable_by
 from minasr.training.folder import RunFolder
 from minasr.training.labels import restyled
-from minasr.training.plan import resolve, starting_error_rate, with_defaults
+from minasr.training.plan import resolve, with_defaults
+from minasr.training.probe import probe, starting_error_rate, without_wrong_labels
 from minasr.training.request import Request, check_same_corpus, resumed_settings
 from minasr.training.state import Report, RunState
 from minasr.training.trainer import Trainer
@@ -68,7 +69,7 @@ def set_up(folder: RunFolder, request: Request) -> Trainer:
         folder.record_audio([data.train, data.valid])
     data = for_training(data) if request.scores_test else replace(for_training(data), test=None)
 
-    # 2. Load the model, and leave out the rows whose labels it cannot learn.
+    # 2. Load the model, and leave out the rows whose labels it cannot learn, or shows to be another clip's.
     if stored:
         checkpoint = request.initial.resume(folder.last, config, data.train)
     else:
@@ -78,10 +79,12 @@ def set_up(folder: RunFolder, request: Request) -> Trainer:
     data = usable_by(checkpoint, data, config)
     if not stored and checkpoint.family.needs_text:
         checkpoint.meta.vad = is_heard_by_vad(data.train)
+    probed = cache(partial(probe, config, checkpoint, data.train, world))  # it decodes, so it runs only when asked
+    can_judge = checkpoint.family.needs_text and checkpoint.random_weights == "none"
+    data = without_wrong_labels(data, folder, None if stored else probed().wrong_labels if can_judge else [])
 
     # 3. Fill in the settings that were left open, from the family's recipe for this model and corpus.
-    # The starting model's error rate takes some decoding, so it is measured only if something asks for it.
-    error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, world))
+    error_rate = cache(partial(starting_error_rate, probed))
     recipe = None if stored else checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
     settings = with_defaults(config, recipe, checkpoint, data, world, error_rate) if recipe else config
     state = RunState(**stored["state"]) if stored else RunState(metric=default_metric(data, settings))

@@ -1,0 +1,122 @@
+"""Judge one label by a model's transcript of its clip: how wrong it is, and in what way.
+
+A transcript may differ because the model is wrong, as it often is with a strong accent. But then the model is also
+unsure of its words, whatever the label says. So a difference counts only as far as the model is trusted.
+"""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from rapidfuzz import fuzz
+from rapidfuzz.distance import Levenshtein
+
+from minasr.auditing.shifts import UNRELATED, distance
+from minasr.data import audio
+from minasr.decoding.recognizer import Recognizer
+from minasr.records import Clip, Recording
+from minasr.scoring.error_rates import aligned_words, sampling_of
+from minasr.scoring.terms import words_of
+from minasr.text.labels import looks_english
+
+FINDINGS = {
+    "shifted": "The text belongs to a row nearby.",
+    "mismatch": "The text has little to do with the audio.",
+    "language": "The text is in another language or script than the speech.",
+    "missing-text": "The audio has speech that the text lacks.",
+    "extra-text": "The text has words that the audio lacks.",
+    "duplicate": "Another row has the same audio, with another text.",
+    "unusable": "The audio cannot be read, or is silent.",
+}
+SURE = 0.95  # the mean confidence of a strong model's words in clear speech is above this
+SHARPNESS = 20  # below that, trust halves with every 3 points of confidence
+PRIOR_WORDS = 10  # a speaker starts with this many words of full confidence, so that a short clip is not distrusted
+GUESSING = 0.7  # a transcript with less confidence than this may have nothing to do with the speech
+LEAST_GAP = 3  # words in a row that only one side has; more, where the model is trusted less
+LANGUAGE_WORDS = 8  # fewer do not show whether a text is English
+
+
+class Hypothesis(NamedTuple):
+    text: str = ""
+    words: int = 0
+    confidence: float = 1.0  # the mean of its words'
+    error: str | None = None  # why the audio could not be read
+
+
+def transcribe(
+    asr: Recognizer, clips: Sequence[Clip], label: str | None, language: str | None, batch_seconds: float | None = None
+) -> Iterator[tuple[int, Hypothesis]]:
+    """Each clip's index and hypothesis, decoded as `eval` does it."""
+    options = asr.options(words=True, language=language, batch_seconds=batch_seconds)
+    stand_ins = asr.decoder.stand_in_languages(list(clips), language)
+    recordings = [
+        Recording(partial(audio.stream, clip), clip.seconds or 0.0, stand_ins.get(clip.language or "", clip.language))
+        for clip in clips
+    ]
+    for index, result in asr.decode(recordings, options, label):
+        confidence = fmean([word.confidence for word in result.words] or [1.0])
+        yield index, Hypothesis(result.text, len(result.words), confidence, result.error)
+
+
+def trust_in(hypotheses: Sequence[Hypothesis], clips: Sequence[Clip]) -> list[float]:
+    """For each clip, from 0 to 1. An accent is a speaker's, so confidence is averaged over all that each one said."""
+    groups, words, doubt = sampling_of(clips).groups, Counter[object](), Counter[object]()
+    for group, hypothesis in zip(groups, hypotheses, strict=True):
+        words[group] += hypothesis.words
+        doubt[group] += hypothesis.words * (1 - hypothesis.confidence)  # type: ignore[assignment]
+    confidences = np.array([1 - doubt[group] / (words[group] + PRIOR_WORDS) for group in groups])
+    return (np.minimum(confidences / SURE, 1) ** SHARPNESS).tolist()
+
+
+def word_distance(label: str, hypothesis: str) -> float:
+    """The share of their words that differ, from 0 to 1."""
+    return Levenshtein.normalized_distance(words_of(label), words_of(hypothesis))
+
+
+def finding_for(label: str, hypothesis: str, confidence: float, trust: float) -> str:
+    """A key of FINDINGS, or "". Both texts are normalised."""
+    if label and hypothesis and are_unrelated(label, hypothesis):
+        if confidence < GUESSING:
+            return ""
+        return "language" if differ_in_language(label, hypothesis) else "mismatch"
+    if label and not hypothesis:
+        return "extra-text"
+    if hypothesis and not label:
+        return "missing-text"
+    surpluses = _surpluses(label, hypothesis)
+    if trust * max(surpluses, default=0) >= LEAST_GAP:
+        return "missing-text"
+    if trust * -min(surpluses, default=0) >= LEAST_GAP:
+        return "extra-text"
+    return ""
+
+
+def are_unrelated(label: str, hypothesis: str) -> bool:
+    """They are far apart, and not because one is only a part of the other."""
+    return distance(label, hypothesis) >= UNRELATED and fuzz.partial_ratio(label[:1000], hypothesis[:1000]) < 70
+
+
+def differ_in_language(label: str, hypothesis: str) -> bool:
+    """As far as text alone shows it: their scripts differ, or only one of them is English."""
+    if len({_script_of(label), _script_of(hypothesis)} - {None}) > 1:
+        return True
+    are_long = min(len(label.split()), len(hypothesis.split())) >= LANGUAGE_WORDS
+    return are_long and looks_english([label]) != looks_english([hypothesis])
+
+
+def _script_of(text: str) -> str | None:
+    """A letter's name in Unicode starts with its script's, as in LATIN SMALL LETTER A."""
+    scripts = Counter(unicodedata.name(letter, "?").split()[0] for letter in text[:200] if letter.isalpha())
+    return max(scripts, key=scripts.__getitem__, default=None)
+
+
+def _surpluses(label: str, hypothesis: str) -> list[int]:
+    """For each stretch in which they differ, how many more words the hypothesis has there than the label."""
+    pairs = aligned_words(" ".join(words_of(label)), " ".join(words_of(hypothesis)))
+    stretches = (stretch for agree, stretch in groupby(pairs, lambda pair: pair[0] == pair[1]) if not agree)
+    return [sum(bool(written) - bool(said) for said, written in stretch) for stretch in stretches]
