@@ -144,7 +144,7 @@ def judge(
         elif index in duplicates:
             finding = "duplicate"
         else:
-            finding = finding_for(label, text, hypothesis.confidence, trusts[index])
+            finding = finding_for(label, text, hypothesis.confidence)
         score = 1.0 if finding in WHOLLY_WRONG else trusts[index] * word_distance(label, text)
         source = shifted.get(index)
         verdicts.append(Verdict(clip, hypothesis.text, score, finding, None if source is None else clips[source].text))

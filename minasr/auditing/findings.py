@@ -6,7 +6,7 @@ unsure of its words, whatever the label says. So a difference counts only as far
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from statistics import fmean
@@ -35,9 +35,10 @@ FINDINGS = {
 }
 SURE = 0.95  # the mean confidence of a strong model's words in clear speech is above this
 SHARPNESS = 20  # below that, trust halves with every 3 points of confidence
-PRIOR_WORDS = 10  # a speaker starts with this many words of full confidence, so that a short clip is not distrusted
+PRIOR_WORDS = 10  # a few words say little, so each speaker's mean takes in this many at the corpus's mean
 GUESSING = 0.7  # a transcript with less confidence than this may have nothing to do with the speech
-LEAST_GAP = 3  # words in a row that only one side has; more, where the model is trusted less
+CONFIDENT = 0.85  # and one with less than this may have dropped some words
+LEAST_GAP = 12  # bytes that only one side has in one place: about 3 English words, or 4 Chinese characters
 LANGUAGE_WORDS = 8  # fewer do not show whether a text is English
 
 
@@ -65,12 +66,13 @@ def transcribe(
 
 def trust_in(hypotheses: Sequence[Hypothesis], clips: Sequence[Clip]) -> list[float]:
     """For each clip, from 0 to 1. An accent is a speaker's, so confidence is averaged over all that each one said."""
-    groups, words, doubt = sampling_of(clips).groups, Counter[object](), Counter[object]()
-    for group, hypothesis in zip(groups, hypotheses, strict=True):
-        words[group] += hypothesis.words
-        doubt[group] += hypothesis.words * (1 - hypothesis.confidence)  # type: ignore[assignment]
-    confidences = np.array([1 - doubt[group] / (words[group] + PRIOR_WORDS) for group in groups])
-    return (np.minimum(confidences / SURE, 1) ** SHARPNESS).tolist()
+    numbers: dict[Hashable, int] = {}
+    speakers = [numbers.setdefault(group, len(numbers)) for group in sampling_of(clips).groups]
+    words = np.bincount(speakers, [each.words for each in hypotheses])
+    sums = np.bincount(speakers, [each.words * each.confidence for each in hypotheses])
+    overall = sums.sum() / words.sum() if words.any() else 1.0
+    means = (sums + PRIOR_WORDS * overall) / (words + PRIOR_WORDS)
+    return (np.minimum(means[speakers] / SURE, 1) ** SHARPNESS).tolist()
 
 
 def word_distance(label: str, hypothesis: str) -> float:
@@ -78,20 +80,16 @@ def word_distance(label: str, hypothesis: str) -> float:
     return Levenshtein.normalized_distance(words_of(label), words_of(hypothesis))
 
 
-def finding_for(label: str, hypothesis: str, confidence: float, trust: float) -> str:
+def finding_for(label: str, hypothesis: str, confidence: float) -> str:
     """A key of FINDINGS, or "". Both texts are normalised."""
+    if confidence < GUESSING or label == hypothesis:
+        return ""
     if label and hypothesis and are_unrelated(label, hypothesis):
-        if confidence < GUESSING:
-            return ""
         return "language" if differ_in_language(label, hypothesis) else "mismatch"
-    if label and not hypothesis:
-        return "extra-text"
-    if hypothesis and not label:
-        return "missing-text"
     surpluses = _surpluses(label, hypothesis)
-    if trust * max(surpluses, default=0) >= LEAST_GAP:
+    if not label or max(surpluses, default=0) >= LEAST_GAP:
         return "missing-text"
-    if trust * -min(surpluses, default=0) >= LEAST_GAP:
+    if not hypothesis or (-min(surpluses, default=0) >= LEAST_GAP and confidence >= CONFIDENT):
         return "extra-text"
     return ""
 
@@ -116,7 +114,7 @@ def _script_of(text: str) -> str | None:
 
 
 def _surpluses(label: str, hypothesis: str) -> list[int]:
-    """For each stretch in which they differ, how many more words the hypothesis has there than the label."""
+    """For each stretch in which they differ, how many more bytes the hypothesis has there than the label."""
     pairs = aligned_words(" ".join(words_of(label)), " ".join(words_of(hypothesis)))
     stretches = (stretch for agree, stretch in groupby(pairs, lambda pair: pair[0] == pair[1]) if not agree)
-    return [sum(bool(written) - bool(said) for said, written in stretch) for stretch in stretches]
+    return [sum(len(written.encode()) - len(said.encode()) for said, written in stretch) for stretch in stretches]

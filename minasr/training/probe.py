@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minasr.auditing.findings import Hypothesis, are_unrelated, differ_in_language, transcribe
+from minasr.auditing.findings import CONFIDENT, Hypothesis, are_unrelated, differ_in_language, transcribe
 from minasr.auditing.shifts import MARGIN, MAX_OFFSET, UNRELATED, distance, shifted_rows
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
@@ -31,8 +31,8 @@ PROBE_CHARACTERS = 200  # clips of one word each say little, so the probe takes 
 REACH = 2  # rows on either side of a wrong label that are decoded next
 SHORTEST_RUN, LONGEST_RUN = 5, 200  # of wrong labels: fewer may be chance, and more are for an audit to find
 # A label with no neighbour's transcript to fit is blamed only by a model that is this close to most labels,
-# and this confident of a transcript that has this many bytes.
-CAPABLE, CONFIDENT, ENOUGH_BYTES = 0.3, 0.85, 12
+# and confident of a transcript that has this many bytes.
+CAPABLE, ENOUGH_BYTES = 0.3, 12
 WRONG_LABELS = "wrong-labels.json"  # in the run's folder
 SHIFTED = "its text belongs to a row nearby; `minasr audit` finds the right one"
 FOREIGN = "its text, like its neighbours', is not what is said; `minasr audit` finds all such rows"
