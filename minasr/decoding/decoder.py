@@ -25,6 +25,7 @@ from minasr.utils import return_freed_memory, warn_no_effect
 
 P = TypeVar("P", bound=Piece)
 BYTES_A_SECOND = 25e6  # GPU memory for a second of audio in wav2vec2's front end, which needs the most of any model
+MIN_WORD_SECONDS = 0.15  # a shorter sound is a click or a breath, and alone it would be given some word
 
 
 class Decoder:
@@ -94,10 +95,10 @@ class Decoder:
         return self.decode_with_retries(clips, options)
 
     def decode_with_retries(self, pieces: list[Piece], options: DecodeOptions) -> list[Decoded]:
-        def decode(some: list[Piece]) -> list[Decoded]:
-            return [result for batch in self.batches(some, options) for result in self.decode_batch(batch, options)]
+        def decode(some: list[Piece], how: DecodeOptions) -> list[Decoded]:
+            return [result for batch in self.batches(some, how) for result in self.decode_batch(batch, how)]
 
-        return with_retries(pieces, decode(pieces), decode)
+        return with_retries(pieces, decode(pieces, options), partial(decode, how=replace(options, words=True)))
 
     def decode_long(self, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
         return self.checkpoint.family.decode_long(self.checkpoint, recordings, options, progress)
@@ -124,7 +125,8 @@ class SegmentDecoder(Decoder):
         """A model that was trained on short clips gets segments of about their length."""
         median, longest = self.checkpoint.meta.trained_seconds or (math.inf, math.inf)
         limit = min(max(2 * longest, 10.0), self.window_seconds)
-        pauses = ((end, start) for (_, end), (start, _) in pairwise(recording.speech or []))
+        spoken = [(start, end) for start, end in recording.speech or [] if end - start >= MIN_WORD_SECONDS]
+        pauses = ((end, start) for (_, end), (start, _) in pairwise(spoken))
         turns = [(start + end) / 2 for start, end in pauses if end - start >= self.turn_pause_seconds]
         for start, wave in cut_at_pauses(recording.stream(), limit, median / 2 if longest < 20 else None, turns):
             # Digital silence, as at a splice, is far below any real pause, and would skew the normalisation.

@@ -7,6 +7,7 @@ Recognition via Large-Scale Weak Supervision", section 4.5.
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice, pairwise
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,12 @@ MIN_COVERAGE = 0.8  # a retry must have this share of the first attempt's text, 
 USUAL_CHARACTERS_A_SECOND = 10
 MIN_SKIPPED_SECONDS = 0.8  # less speech than this between two words does not count as skipped
 MIN_CUT_SECONDS = 1.0  # no shorter piece is decoded again
+MIN_HALVED_SECONDS = 8.0  # a shorter piece that has no words even after its retries is probably a noise
 WORD_MARGIN = 0.2  # seconds on either side of a word, whose times are not exact
 # For each retry of lost speech: the seconds of pause round it, and how many dB below it the added noise is.
 PAUSES_AND_NOISE = ((0.5, 30), (0.25, 40), (1.0, 20))
 FADE_SAMPLES = SAMPLE_RATE // 10
+MIN_RETRY_CONFIDENCE = 0.7  # asked again and again, a model also writes "Uh" for a noise, but is less sure of it
 
 Decode = Callable[[list[Piece]], list[Decoded]]
 
@@ -86,18 +89,22 @@ def mean_log_prob(hypothesis: Hypothesis) -> float:
 
 
 def with_retries(pieces: list[Piece], first_tries: list[Decoded], decode: Decode) -> list[Decoded]:
-    """Decode speech that got no text again, between noisy pauses. If it still gets none, it gets a warning."""
+    """Decode speech that got no text again, between noisy pauses, or else flag it. `decode` must time its words."""
     results = list(first_tries)
     empty = [at for at, piece in enumerate(pieces) if piece.speech and not basic(results[at].text)]
     for pause, decibels in PAUSES_AND_NOISE:
         retries = decode([_between_pauses(pieces[at], pause, decibels) for at in empty])
         for at, retry in zip(empty, retries, strict=True):
-            if basic(retry.text):
+            if basic(retry.text) and _confidence(retry) >= MIN_RETRY_CONFIDENCE:
                 results[at] = replace(retry, words=_within(shifted(retry.words, -pause), pieces[at].seconds))
         empty = [at for at in empty if not basic(results[at].text)]
     for at in empty:
         results[at].warnings.append("there seems to be speech, but the model writes no words for it")
     return results
+
+
+def _confidence(result: Decoded) -> float:
+    return fmean(word.confidence for word in result.words) if result.words else 0.0
 
 
 def _between_pauses(piece: Piece, seconds: float, decibels: float) -> Piece:
@@ -169,7 +176,7 @@ def _cut_around_skips(piece: Piece, first_try: Decoded) -> list[Piece]:
     wave, shortest, edges = piece.wave, int(MIN_CUT_SECONDS * SAMPLE_RATE), [0]
     times = [time for stretch in skipped_speech(piece.speech, first_try.words, piece.seconds) for time in stretch]
     if times and not first_try.words:  # all of it was skipped, so it is halved
-        times = [piece.seconds / 2]
+        times = [piece.seconds / 2] if piece.seconds >= MIN_HALVED_SECONDS else []
     for edge in (quietest_moment(wave, time - 1, time + 1) for time in times):
         if edges[-1] + shortest <= edge <= len(wave) - shortest:
             edges.append(edge)

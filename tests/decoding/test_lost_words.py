@@ -53,6 +53,13 @@ def test_speech_that_stays_empty_is_named_and_silence_is_not(folders, monkeypatc
     assert "writes no words" in speech.warnings[0] and not silence.warnings
 
 
+def test_a_retry_that_the_model_is_unsure_of_is_not_taken(folders, monkeypatch):
+    asr = minasr.load(folders["tdt"])
+    decoding_with(asr, monkeypatch, lambda piece: Decoded("Uh" * (piece.seconds > 0.5), [Word("Uh", 0.5, 1.0, 0.6)]))
+    result = asr.transcribe(noise(8000), 16000)
+    assert not result.text and result.warnings
+
+
 @pytest.mark.parametrize("name", ["tdt", "granite"])
 def test_speech_that_a_short_clip_skips_is_decoded_again(folders, monkeypatch, name):
     def only_its_first_second(piece):
