@@ -22,7 +22,10 @@ from harness import ALLOCATOR, in_own_process, join_clips, print_table, read_man
 
 CONTENDERS, PEERS = Path(__file__).with_name("contenders.py"), Path(__file__).with_name("peers.py")
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
+GRANITE = "ibm-granite/granite-speech-5.0-470m-turboctc"
 _OPENVINO = [("openvino", "default"), ("openvino", "int8")]
+_EXPORTED = ("fp32", "int8", "dynamic-int8")
+_SHERPA_ONNX, _ONNX = ([(runtime, precision) for precision in _EXPORTED] for runtime in ("sherpa-onnx", "onnx"))
 _WHISPER = (
     [4, 16],
     [("faster-whisper", "float32"), ("faster-whisper", "int8"), *_OPENVINO, ("openvino", "int8-weights")],
@@ -30,7 +33,8 @@ _WHISPER = (
 # job -> model, beam, the batch sizes to try for Transformers, and the other peers as (runtime, precision)
 INFERENCE = {
     "ctc": (WAV2VEC2, 1, [1, 4], [("onnxruntime", "float32"), ("onnxruntime", "int8"), *_OPENVINO]),
-    "parakeet": (PARAKEET, 1, [1, 4], [("transformers", "4 in bfloat16"), ("onnxruntime", "int8"), *_OPENVINO]),
+    "parakeet": (PARAKEET, 1, [1, 4], [("transformers", "4 in bfloat16"), *_SHERPA_ONNX, *_OPENVINO]),
+    "granite": (GRANITE, 1, [1, 4], _ONNX),
     "tiny": (TINY, 1, *_WHISPER),
     "tiny-beam5": (TINY, 5, *_WHISPER),
     "tiny-long": (TINY, 1, [], [("faster-whisper-batched", "int8")]),

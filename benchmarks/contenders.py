@@ -5,6 +5,7 @@ minasr's own jobs use only its documented API, so that they also run with an ear
 
 import json
 import os
+import runpy
 import sys
 import tempfile
 import time
@@ -52,7 +53,7 @@ def with_transformers(model: str, beam: int, batch: str) -> Transcribe:
             return_tensors="pt",
             padding="max_length" if whisper else True,
         ).to(network.dtype)
-        if "parakeet" in model:
+        if "parakeet" in model or "granite" in model:
             written = network.generate(**inputs)
             return processor.batch_decode(getattr(written, "sequences", written), skip_special_tokens=True)
         if whisper:
@@ -80,6 +81,13 @@ def with_onnx_runtime(folder: str, beam: int, precision: str) -> Transcribe:
 
     session = onnxruntime.InferenceSession(f"{folder}/{precision}.onnx")
     return around_network(folder, lambda inputs: session.run(None, inputs)[0])
+
+
+def with_export(folder: str, beam: int, precision: str) -> Transcribe:
+    """The script that `minasr export` wrote, which imports only its runtime."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(os.cpu_count()))
+    transcribe = runpy.run_path(f"{folder}/{precision}/transcribe.py")["transcribe"]
+    return lambda paths: [transcribe(read(path)) for path in paths]
 
 
 def with_openvino(folder: str, beam: int, precision: str) -> Transcribe:
@@ -136,6 +144,8 @@ def infer(runtime: str, variant: str, model: str, beam: str, manifest: str, warm
         "faster-whisper-batched": partial(with_faster_whisper, batched=True),
         "onnxruntime": with_onnx_runtime,
         "openvino": with_openvino,
+        "onnx": with_export,
+        "sherpa-onnx": with_export,
     }
     paths = [row["audio"] for row in read_manifest(Path(manifest))]
     transcribe = runtimes[runtime](model, int(beam), variant)

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import soundfile
 import torch
 import transformers as hf
 
+import minasr
 from minasr.fast.int8 import has_vnni
 
 from harness import finish, read_manifest
@@ -63,14 +65,27 @@ def export_onnx(model: str, folder: Path, waves: list[Any]) -> list[dict[str, to
     return inputs
 
 
-def to_onnx_runtime(model: str, folder: Path, waves: list[Any]) -> None:
+def in_dynamic_int8(graph: Path, out: Path) -> None:
+    """ONNX Runtime's usual recipe, with one scale for all of a layer's input."""
     from onnxruntime.quantization import quantize_dynamic
 
-    export_onnx(model, folder, waves)
     # Its integer convolutions are slower than its float ones, so only the matmuls are quantised.
     settings = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "use_external_data_format": True}
-    settings["reduce_range"] = not has_vnni()  # to 7 bits, or its sums overflow
-    quantize_dynamic(folder / "float32.onnx", folder / "int8.onnx", **settings)
+    quantize_dynamic(graph, out, reduce_range=not has_vnni(), **settings)  # to 7 bits, or its sums overflow
+
+
+def to_onnx_runtime(model: str, folder: Path, waves: list[Any]) -> None:
+    export_onnx(model, folder, waves)
+    in_dynamic_int8(folder / "float32.onnx", folder / "int8.onnx")
+
+
+def to_export(target: str, model: str, folder: Path, waves: list[Any]) -> None:
+    """Both precisions of `minasr export`, and its float32 graphs in dynamic int8, which is faster and less exact."""
+    for precision in ("fp32", "int8"):
+        minasr.export(model, to=target, out=folder / precision, precision=precision)
+    shutil.copytree(folder / "fp32", folder / "dynamic-int8", ignore=shutil.ignore_patterns("*.onnx*"))
+    for graph in (folder / "fp32").glob("*.onnx"):
+        in_dynamic_int8(graph, folder / "dynamic-int8" / graph.name)
 
 
 def to_openvino(model: str, folder: Path, waves: list[Any]) -> None:
@@ -103,7 +118,8 @@ def to_openvino(model: str, folder: Path, waves: list[Any]) -> None:
 
 def main(runtime: str, model: str, folder: str, manifest: str) -> None:
     waves = [soundfile.read(row["audio"], dtype="float32")[0] for row in read_manifest(Path(manifest))]
-    convert = {"faster-whisper": to_faster_whisper, "onnxruntime": to_onnx_runtime, "openvino": to_openvino}[runtime]
+    converters = {"faster-whisper": to_faster_whisper, "onnxruntime": to_onnx_runtime, "openvino": to_openvino}
+    convert = converters.get(runtime, partial(to_export, runtime))
     unfinished = Path(f"{folder}.partial")
     shutil.rmtree(unfinished, ignore_errors=True)
     convert(model, unfinished, waves[:CALIBRATION_CLIPS])

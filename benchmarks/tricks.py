@@ -21,15 +21,17 @@ from minasr.core.layers import Attention
 from minasr.core.loop import make_optimizer, make_scaler, train_step
 from minasr.core.seq2seq import TextDecoder
 from minasr.core.whisper import Encoder
-from minasr.fast import kernels, wav2vec2, whisper
+from minasr.fast import inference, kernels, wav2vec2, whisper
 from minasr.fast.training import for_training
+from minasr.models.surgery import replace_modules
 
 from harness import finish, in_own_process, print_table, read_manifest
 
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
-
+PARAKEET, GRANITE = "nvidia/parakeet-tdt-0.6b-v3", "ibm-granite/granite-speech-5.0-470m-turboctc"
 
 JOBS = {"ctc": WAV2VEC2, "tiny": TINY, "ctc-int8": WAV2VEC2, "tiny-int8": TINY, "tiny-clip-int8": TINY}
+JOBS |= {"parakeet-clip-int8": PARAKEET, "granite-int8": GRANITE}
 JOBS |= {"train-ctc": WAV2VEC2, "train-decoder": TINY}
 
 
@@ -39,6 +41,11 @@ def unchanged(module: object, *_: object) -> object:
 
 def plain_linear(weight: object, bias: object, precision: str, activation: object = None) -> object:
     return kernels.PackedLinear(weight, bias, "unpacked" if precision == "fp32" else precision, activation)
+
+
+def padded_layer(layer: torch.nn.Module, precision: str) -> torch.nn.Module:
+    replace_modules(layer, lambda part: inference.conformer_part(part, precision))
+    return layer
 
 
 # name -> the jobs that it applies to, and the patches that take it out
@@ -62,6 +69,9 @@ TRICKS = {
     "merge-frames": (["tiny-int8"], {"whisper.merge_similar_frames": lambda memory, most: (memory, None)}),
     "direct-cross-attention": (["tiny", "tiny-int8"], {"whisper.DirectDecoder.new_cache": TextDecoder.new_cache}),
     "shortlist": (["tiny-clip-int8"], {"inference.LARGE_VOCABULARY": 10**9}),
+    "unpadded-conformer": (["granite-int8"], {"inference.UnpaddedLayer": padded_layer}),
+    "likeliest-tokens": (["granite-int8"], {"inference.LikeliestTokensLinear": unchanged}),
+    "short-distances": (["parakeet-clip-int8"], {"conformer.SHORT_CLIP": 1}),
     "onednn-training": (["train-ctc"], {"training.OneDnnLinear": unchanged}),
     "unpadded": (["train-ctc"], {"training.UnpaddedStack": unchanged}),
     "channels-last": (

@@ -18,6 +18,7 @@ from minasr.models.conformer import PointwiseConv
 from minasr.models.granite import model as granite
 from minasr.models.parakeet import encoder as parakeet
 
+SHORT_CLIP = 128  # frames, whose distances' keys take 25 MB in Parakeet
 TILE_FRAMES = 32
 LIKELIEST = 16  # tokens of Granite's first guess that are fed back in int8
 
@@ -66,12 +67,19 @@ class ParakeetAttention(UnpaddedAttention):
         super().__init__(plain, precision)
         self.bias_u, self.bias_v = plain.bias_u, plain.bias_v
         self.relative_k_proj = encoder_linear(plain.relative_k_proj, precision)
+        # The distances are the same for every clip, and projecting them takes a lone clip a twelfth of its time.
+        short_clip = torch.empty(1, SHORT_CLIP, self.bias_u.numel())
+        self.short_distance_keys = self.distance_keys(parakeet.relative_positional_encoding(short_clip))
+
+    def distance_keys(self, distances: Tensor) -> Tensor:
+        """(1, 2T - 1, D) -> (H, 2T - 1, D/H)."""
+        return self.relative_k_proj(distances[0]).unflatten(1, (self.heads, -1)).transpose(0, 1) * self.scale
 
     def forward(self, x: Tensor, lengths: Tensor, distances: Tensor) -> Tensor:
         queries, keys, values = self.project(x)
-        distance_keys = self.relative_k_proj(distances[0]).unflatten(1, (self.heads, -1)).transpose(0, 1)
+        distance_keys = self.short_distance_keys if lengths.max() <= SHORT_CLIP else self.distance_keys(distances)
         projected = [queries + self.bias_u[:, None], keys, values]
-        return self.attend(projected, queries + self.bias_v[:, None], distance_keys * self.scale, lengths.tolist())
+        return self.attend(projected, queries + self.bias_v[:, None], distance_keys, lengths.tolist())
 
 
 class GraniteAttention(UnpaddedAttention):
@@ -129,6 +137,8 @@ class UnpaddedLayer(nn.Module):
         layer.set_submodule("conv", UnpaddedConvolution(layer.conv, precision))
         for block in (layer.feed_forward1, layer.feed_forward2):
             block.set_submodule("linear1", encoder_linear(block.linear1, precision))
+            if isinstance(block.activation, nn.SiLU):
+                block.activation.inplace = True
             block.set_submodule("linear2", encoder_linear(block.linear2, precision))
 
     def forward(self, x: Tensor, lengths: Tensor, *context: object) -> Tensor:

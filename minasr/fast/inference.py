@@ -20,6 +20,7 @@ from minasr.models import w2v_bert
 from minasr.models.conformer import PointwiseConv
 from minasr.models.granite import model as granite
 from minasr.models.lazy_weights import read_remaining
+from minasr.models.lora import merged
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet.transducer import PredictionNetwork
 from minasr.models.surgery import copy_sharing_weights, replace_modules
@@ -125,8 +126,8 @@ def _pack_feed_forward(block: nn.Module, first: str, second: str, precision: str
     block.activation = nn.Identity()
 
 
-def _w2v_bert_part(module: nn.Module, precision: str) -> nn.Module | None:
-    """What replaces a module inside a layer of w2v-BERT, if anything does."""
+def conformer_part(module: nn.Module, precision: str) -> nn.Module | None:
+    """What replaces a module inside a Conformer layer that keeps its padding, if anything does."""
     if type(module) is nn.Conv1d:
         return ChannelsLastConv(module)
     return encoder_linear(module, precision) if isinstance(module, nn.Linear | PointwiseConv) else None
@@ -154,7 +155,7 @@ def convert(module: nn.Module, precision: str) -> nn.Module:
     if type(module) is parakeet.Subsampling:
         return TiledSubsampling(module, precision)
     if type(module) is parakeet.Layer or type(module) is granite.Layer:
-        return UnpaddedLayer(module, precision)
+        return UnpaddedLayer(merged(module), precision)  # it reads each linear layer's weight, so LoRA's must be in it
 
     # Modules that keep their forward pass, and get faster parts.
     kind = type(module)
@@ -167,7 +168,7 @@ def convert(module: nn.Module, precision: str) -> nn.Module:
         module.set_submodule("out", encoder_linear(module.out, precision))
         module.set_submodule("out_mid", LikeliestTokensLinear(module.out_mid))
     if kind is w2v_bert.Layer:
-        replace_modules(module, lambda part: _w2v_bert_part(part, precision))
+        replace_modules(module, lambda part: conformer_part(part, precision))
         return module
     if kind is wav2vec2.FeedForward:
         _pack_feed_forward(module, "intermediate_dense", "output_dense", precision)

@@ -13,7 +13,7 @@ from minasr.fast.kernels import PackedLinear, has_bf16, has_onednn, in_place, is
 
 ROUNDER = 2.0**23  # adding this to a float rounds it to an integer, which is then its lowest byte
 GELU_MINIMUM = -0.17
-WEIGHT_ROWS = 128  # that are rounded at once
+WEIGHT_ROWS = 512  # that are rounded at once
 SHORTLIST = 32  # tokens whose logits are computed again in float32
 
 

@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 from minasr.core.masking import pad
-from minasr.fast import conformer
+from minasr.fast import conformer, kernels
 from minasr.fast.inference import for_inference
 from minasr.models.frozen import split
 from minasr.models.loading import load_checkpoint
+from minasr.models.lora import LoraLinear, add_lora
 
 from helpers import CPU, RAGGED, logits_of, noise
 
@@ -26,7 +27,7 @@ def test_a_layer_gets_only_the_real_frames(folders, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("sizes", [[0], [1, 159, 700], [0, 41_000, 0, 40_960, 41_120, 42_240], [90_000, 1281, 2560]])
+@pytest.mark.parametrize("sizes", [[0], [1, 159, 700], [0, 41_000, 0, 40_960, 41_120, 42_240], [170_000, 1281, 2560]])
 @torch.no_grad()
 def test_clips_of_any_length_keep_apart_in_every_layer(folders, name, sizes):
     """Some are empty, and some end on the edge of a tile or just past it."""
@@ -46,6 +47,20 @@ def test_a_split_encoder_takes_the_fast_path_too(folders, name):
     fast = for_inference(split(checkpoint, 1)[0], CPU, "fp32")
     assert any(isinstance(module, conformer.UnpaddedLayer) for module in fast.modules())
     torch.testing.assert_close(logits_of(fast), logits_of(checkpoint.model), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_layers_with_lora_keep_what_it_learnt(folders, name, monkeypatch):
+    model = load_checkpoint(folders[name]).model
+    before = logits_of(model)
+    add_lora(model, 2, heads=())
+    for module in model.modules():
+        if isinstance(module, LoraLinear):
+            nn.init.normal_(module.up.weight, std=0.2)
+    monkeypatch.setattr(conformer, "mkl_is_slow", kernels.has_onednn)
+    found = logits_of(for_inference(model, CPU, "fp32"))
+    torch.testing.assert_close(found, logits_of(model), atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(found, before, atol=0.01)
 
 
 @torch.no_grad()
