@@ -20,7 +20,7 @@ from minasr.decoding.word_times import TimedToken, shifted, token_bytes, words_o
 from minasr.options import DecodeOptions, refuse_flags
 from minasr.records import Decoded, Progress, Recording, Results, Word
 from minasr.text.normalizers import join_texts
-from minasr.utils import prefetch, warn_no_effect
+from minasr.utils import prefetch, return_freed_memory, warn_no_effect
 
 WINDOW_SECONDS, MARGIN_SECONDS = 20, 2  # of a long recording; each margin is computed twice and used once
 
@@ -91,6 +91,7 @@ class CTCDecoder(Decoder):
             for wave, start, end in overlapping_windows(recording.stream(), size, margin)
         )
         for batch in prefetch(self.batches(windows, options)):
+            return_freed_memory()
             log_probs = frame_log_probs(self.model, [window.wave for window in batch])
             yield from (each[window.kept_frames] for each, window in zip(log_probs, batch, strict=True))
 

@@ -38,7 +38,7 @@ from minasr.models.subwords import UNKNOWN_MARK, SubwordTokenizer
 from minasr.models.whisper import WhisperFamily
 from minasr.options import DecodeOptions
 from minasr.records import Decoded, Progress, Recording, Results, Segment, Word
-from minasr.utils import log, prefetch, progress_bar, warn_no_effect
+from minasr.utils import log, prefetch, progress_bar, return_freed_memory, warn_no_effect
 
 LONG_GAP = 3.0  # seconds without speech, which are cut out even of a short clip
 SORTED_TOGETHER = 400  # recordings are sorted by length in groups of this many, so a shard is read nearly in order
@@ -286,7 +286,9 @@ def _decode(decoder: Decoder, recordings: dict[int, Recording], options: DecodeO
     order = sorted(recordings, key=lambda index: (index // SORTED_TOGETHER, -recordings[index].seconds))
     clips = (_read_if_short(decoder, index, recordings[index], options) for index in order)
     long = dict(recordings)
-    for batch in prefetch(decoder.batches(filter(None, clips), options)):
+    for number, batch in enumerate(prefetch(decoder.batches(filter(None, clips), options))):
+        if number:  # not for a lone clip, which would only have to fetch that memory again
+            return_freed_memory()
         spoken: list[Piece] = [clip for clip in batch if not clip.result]
         decoded = iter(decoder.decode_clips(spoken, options))
         for clip in batch:
