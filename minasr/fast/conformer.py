@@ -67,7 +67,7 @@ class ParakeetAttention(UnpaddedAttention):
         super().__init__(plain, precision)
         self.bias_u, self.bias_v = plain.bias_u, plain.bias_v
         self.relative_k_proj = encoder_linear(plain.relative_k_proj, precision)
-        # The distances are the same for every clip, and projecting them takes a lone clip a twelfth of its time.
+        # The distances are the same for every clip, and projecting them would add a twelfth to a lone clip's matmuls.
         short_clip = torch.empty(1, SHORT_CLIP, self.bias_u.numel())
         self.short_distance_keys = self.distance_keys(parakeet.relative_positional_encoding(short_clip))
 
