@@ -1,21 +1,21 @@
-"""Whispers in faster-whisper, on a manifest's clips joined into one recording and decoded with timestamps.
+"""Exports against minasr: on a manifest's clips, and on those clips joined into one recording.
 
-    python benchmarks/elsewhere.py MANIFEST MODEL... [--language en]
+    python benchmarks/elsewhere.py MANIFEST MODEL --to faster-whisper whisper.cpp [--precision int8] [--language en]
 
-Needs the `bench` extra. faster-whisper is at its defaults: beam 5, fallback, and earlier text as a prompt.
+Needs the `export` extra.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-import ctranslate2
 import numpy as np
-from ctranslate2.converters import TransformersConverter
-from faster_whisper import WhisperModel
+import soundfile
 
 import minasr
 from minasr.data import audio
+from minasr.exporting.export import export
+from minasr.exporting.proof import rerun
 from minasr.records import Clip
 
 from harness import print_table, read_manifest
@@ -24,22 +24,24 @@ from harness import print_table, read_manifest
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("manifest", type=Path)
-    parser.add_argument("models", nargs="+", help="hub names or model folders, such as RUN/best")
-    parser.add_argument("--language", default="en")
+    parser.add_argument("model", help="a hub name, model folder or run folder")
+    parser.add_argument("--to", nargs="+", required=True)
+    parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--language")
     options = parser.parse_args()
     rows, table = read_manifest(options.manifest), []
-    wave = np.concatenate([audio.read(Clip(row["audio"])) for row in rows])
-    reference = " ".join(row["text"] for row in rows)
-    for name in options.models:
-        with tempfile.TemporaryDirectory() as scratch:
-            converter = TransformersConverter(name, copy_files=["tokenizer.json", "preprocessor_config.json"])
-            model = WhisperModel(converter.convert(f"{scratch}/model"), device="cpu")
-            ctranslate2.set_random_seed(0)
-            segments = list(model.transcribe(wave, language=options.language)[0])
-        text = " ".join(segment.text for segment in segments)
-        result = minasr.score([reference], [text], "whisper-english" if options.language == "en" else "basic")
-        table.append([name, f"{result.wer:.2%}", result.deletions, result.insertions, len(segments)])
-    print_table([f"{len(rows)} clips joined", "WER", "deletions", "insertions", "segments"], table)
+    with tempfile.TemporaryDirectory() as scratch:
+        recording = Path(scratch) / "joined.wav"
+        wave = np.concatenate([audio.read(Clip(row["audio"])) for row in rows])
+        soundfile.write(recording, wave, 16000, subtype="FLOAT")
+        one_row = {"audio": str(recording), "text": " ".join(row["text"] for row in rows)}
+        joined = minasr.evaluate(minasr.load(options.model, language=options.language), [one_row])
+        for to in options.to:
+            folder, settings = Path(scratch) / to, {"precision": options.precision, "language": options.language}
+            proof = export(options.model, to=to, out=folder, data=rows, **settings)
+            results = proof.original, proof.exported, joined, rerun(folder / "transcribe.py", joined)
+            table.append([to, *(f"{result.wer:.2%}" for result in results), f"{proof.size / 1e6:,.0f}"])
+    print_table(["WER", "clips, minasr", "clips, export", "joined, minasr", "joined, export", "MB"], table)
 
 
 if __name__ == "__main__":
