@@ -73,10 +73,10 @@ def test_the_folder_needs_only_its_runtime_and_holds_no_path(tone_export):
 
 @slow
 def test_the_script_takes_any_rate_channels_and_length(tone_export):
-    text, long_text = "do re mi", " ".join(["do re mi fa"] * 20)
+    text, long_text = "do re mi", " ".join(["do re mi fa"] * 40)
     wave = np.interp(np.arange(0, len(sung(text)), 16000 / 44100), np.arange(len(sung(text))), sung(text))
     soundfile.write("stereo.flac", np.stack([wave, wave], axis=1), 44100)
-    soundfile.write("long.wav", np.concatenate([np.pad(sung("do re mi fa"), 8000)] * 20), 16000)
+    soundfile.write("long.wav", sung(long_text), 16000)  # 35 s
     soundfile.write("empty.wav", np.zeros(0), 8000)
     lines = transcribed(tone_export[0], "stereo.flac", "empty.wav", "long.wav")
     assert lines[:2] == [text, ""] and minasr.score(long_text, lines[2]).wer < 0.1
