@@ -85,10 +85,10 @@ def own_validation_set(model: str | os.PathLike) -> Corpus | None:
     """The clips that the model's run validated on, if it has a run and they are still there."""
     settings_file = locate(model, config_only=True).resolve().parent / "settings.json"
     settings = read_json(settings_file) if settings_file.is_file() else {}
-    if settings.get("program") != "minasr":
+    if settings.get("program") != "minasr" or "train" not in settings:
         return None
-    reading = ReadOptions(**{name: settings.get(name) for name in CorpusOptions.__dataclass_fields__})
-    config = TrainConfig(**{name: settings.get(name) for name in ("train", "valid", "valid_share")})
+    reading = ReadOptions(**{name: settings[name] for name in settings.keys() & CorpusOptions.__dataclass_fields__})
+    config = TrainConfig(train=settings["train"], valid=settings["valid"], valid_share=settings.get("valid_share"))
     try:
         with quiet():
             sources = validation_sources(config)

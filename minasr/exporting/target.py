@@ -1,6 +1,6 @@
 """What each runtime's file gives: the packages that it needs, and a writer for each kind of model that it runs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ class Target:
     name: str  # for --to, and of its script in templates/
     package: str  # the runtime, as pip knows it
     modules: tuple[str, ...]  # that writing and running import
-    writers: dict[type, Writer]  # by the model's class
+    writers: Mapping[type, Writer]  # by the model's class
 
     def writer_for(self, checkpoint: Checkpoint) -> Writer | None:
         return next((writer for kind, writer in self.writers.items() if isinstance(checkpoint.model, kind)), None)

@@ -41,13 +41,12 @@ def write(checkpoint: Checkpoint, folder: Path, precision: str) -> dict[str, Any
     return prompt | {"compute_type": compute_type}
 
 
-def set_weights(spec: Any, model: Whisper) -> None:
-    encoder: Any = model.encoder
+def set_weights(spec: Any, model: Any) -> None:
+    encoder, decoder = model.encoder, model.decoder
     set_linear(spec.encoder.conv1, encoder.conv1)
     set_linear(spec.encoder.conv2, encoder.conv2)
     set_stack(spec.encoder, encoder)
 
-    decoder: Any = model.decoder
     spec.decoder.embeddings.weight = decoder.embed_tokens.weight.detach()
     spec.decoder.projection.weight = model.head.weight.detach()
     set_stack(spec.decoder, decoder)
@@ -76,7 +75,7 @@ def set_stack(spec: Any, stack: Any) -> None:
 def set_linear(spec: Any, *layers: nn.Linear) -> None:
     """Layers that read the same input become one. Whisper's keys have no bias, so they are given zeros."""
     biases = [torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
-    spec.weight, spec.bias = torch.cat([layer.weight for layer in layers]).detach(), torch.cat(biases).detach()
+    spec.weight, spec.bias = torch.cat([layer.weight.detach() for layer in layers]), torch.cat(biases).detach()
 
 
 def set_norm(spec: Any, norm: nn.LayerNorm) -> None:
