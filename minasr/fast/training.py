@@ -3,7 +3,7 @@
 Shapes: B batch, T frames, D model width.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from minasr.fast.kernels import ChannelsLastConv, OneDnnLinear, conv1d_channels_
 from minasr.fast.replace import compile_layers, init_from, is_all_known, is_known
 from minasr.models import w2v_bert
 from minasr.models.conformer import PointwiseConv
+from minasr.models.granite import model as granite
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet.transducer import JointNetwork
 from minasr.models.surgery import copy_sharing_weights, replace_modules
@@ -25,8 +26,9 @@ from minasr.utils import log
 
 M = TypeVar("M", bound=nn.Module)
 
-ENCODERS = (wav2vec2.FeatureEncoder, wav2vec2.Wav2Vec2, whisper.Encoder, parakeet.Encoder, w2v_bert.W2vBert)
-BF16_PARTS = (parakeet.Layer, JointNetwork, w2v_bert.Layer, w2v_bert.Adapter)
+CONFORMERS = (parakeet.Encoder, granite.Encoder, w2v_bert.W2vBert)
+ENCODERS = (wav2vec2.FeatureEncoder, wav2vec2.Wav2Vec2, whisper.Encoder, *CONFORMERS)
+ROUNDED_PARTS = (parakeet.Layer, granite.Layer, JointNetwork, w2v_bert.Layer, w2v_bert.Adapter)
 NARROWEST_ROUNDED = 256  # narrower layers do too little arithmetic to repay rounding their inputs to int8 or bf16
 ROWS_MULTIPLE = 32  # oneDNN compiles a kernel for each new shape, so there should be few
 CACHED_SCORES = 1 << 19  # attention scores to compute at once: 2 MB, which stays in the cache
@@ -45,6 +47,30 @@ class Bf16Linear(nn.Module):
         padded = F.pad(rows, (0, 0, 0, -len(rows) % ROWS_MULTIPLE))
         y = F.linear(padded, self.weight.flatten(1).bfloat16())[: len(rows)].float().view(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias
+
+
+class FrozenInt8Linear(nn.Module):
+    """A frozen layer among trained ones. Its input needs a gradient and its weight none, so both passes are in int8."""
+
+    def __init__(self, plain: nn.Linear | PointwiseConv) -> None:
+        super().__init__()
+        weight = plain.weight.flatten(1)
+        self.layer = Int8Linear(weight, plain.bias, stepwise=False)
+        self.transposed = Int8Linear(weight.T.contiguous(), None, stepwise=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _Int8Matmul.apply(x, self.layer, self.transposed)
+
+
+class _Int8Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: Int8Linear, transposed: Int8Linear) -> Tensor:
+        context.transposed = transposed
+        return layer(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return context.transposed(gradient), None, None
 
 
 class ChannelsLastPositionalConv(wav2vec2.WeightNormConv):
@@ -135,10 +161,13 @@ def _can_unpad(stack: LayerStack) -> bool:
     return attentions == {BlockwiseAttention} and not isinstance(stack[0], DecoderLayer)
 
 
-def _in_bf16(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, nn.Linear | PointwiseConv) and min(module.weight.shape[:2]) >= NARROWEST_ROUNDED:
-        return Bf16Linear(module)
-    return None
+def _rounded(module: nn.Module) -> nn.Module | None:
+    """A wide linear layer in a lower precision, if this CPU has one for it."""
+    if not isinstance(module, nn.Linear | PointwiseConv) or min(module.weight.shape[:2]) < NARROWEST_ROUNDED:
+        return None
+    if not any(parameter.requires_grad for parameter in module.parameters()) and cpu_supports("int8"):
+        return FrozenInt8Linear(module)
+    return Bf16Linear(module) if cpu_supports("bf16") else None
 
 
 def _needs_only_inference(module: nn.Module) -> bool:
@@ -173,8 +202,10 @@ def convert(module: nn.Module, exact: bool) -> nn.Module:
     if _needs_only_inference(module):
         return inference.convert(module, "fp32" if exact else frozen_precision(module))
     all_known = is_all_known(module)
-    if type(module) in BF16_PARTS and all_known and not exact and cpu_supports("bf16"):
-        replace_modules(module, _in_bf16)
+    if type(module) in ROUNDED_PARTS and all_known and not exact:
+        replace_modules(module, _rounded)
+    if type(module) is granite.GraniteForCTC and is_known(module.ctc_head) and not exact:
+        module.set_submodule("ctc_head", _rounded(module.ctc_head) or module.ctc_head)  # it is as large as a layer
     for name, child in list(module.named_children()):
         setattr(module, name, convert(child, exact))
 
@@ -192,7 +223,7 @@ def convert(module: nn.Module, exact: bool) -> nn.Module:
 
 
 def for_training(model: M, device: torch.device, precision: str, fast: bool, compiled: bool, exact: bool = True) -> M:
-    """Unless `exact`, a frozen part may compute in int8, and a Conformer's layers in bf16."""
+    """Unless `exact`, a frozen part may compute in int8, and a Conformer's trained layers in bf16."""
     model = copy_sharing_weights(model)
     if compiled:
         compile_layers(model)
