@@ -99,12 +99,15 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     )
     train_layers: int | None = setting(
         "Train only the top N encoder layers and what is above them; 0 is the head alone",
-        auto="all, but for Parakeet and w2v-BERT on a small corpus", least=0,
+        auto="all, but for Granite, Parakeet and w2v-BERT on a small corpus", least=0,
     )
     keep_layers: int | None = setting(
         "Keep only the lowest N layers of a w2v-BERT that has no head yet", auto="14 to all 24, by the corpus", least=1
     )
-    lora: int | None = setting("Train LoRA matrices of this rank instead of all the weights", least=1)
+    lora: int | None = setting(
+        "Train LoRA matrices of this rank, or with 0 the weights themselves",
+        auto="0, but for Granite on a small corpus", least=0,
+    )
     start_share: float | None = setting(
         "Mix this share of the starting weights into the saved model, so that it forgets less",
         auto="0.3 to 0.45 for wav2vec2 and 0.25 for others; 0.1 or 0 on a new language", least=0, below=1,

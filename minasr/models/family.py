@@ -60,6 +60,7 @@ class Recipe:
     ctc_weight: float = 0.0
     packing: bool | None = None
     train_layers: int | None = None  # None trains all that `freeze` leaves
+    lora: int | None = None  # the rank; None trains the weights themselves. `lr` is for those either way.
 
 
 def scaled_batch_seconds(seconds: np.ndarray, smallest: float, min_clips: int) -> int:

@@ -70,7 +70,7 @@ def with_defaults(
     """A new run's settings, except its length. The family's recipe gives those that the user left open."""
     _warn_of_ignored_settings(config, checkpoint, world)
     family = checkpoint.family
-    if config.lora:
+    if recipe.lora if config.lora is None else config.lora:
         recipe.lr *= LORA_LR_FACTOR
     if config.freeze and recipe.train_layers is not None:  # the user has said what to freeze
         recipe.train_layers = {"encoder": 0, "decoder": recipe.train_layers}.get(config.freeze)
@@ -97,7 +97,7 @@ def _start_share(config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint, er
     if config.start_share is not None:
         return config.start_share
     builds_on_a_round = config.unlabelled and checkpoint.meta.step is not None
-    if config.lora or builds_on_a_round or not checkpoint.family.needs_text:
+    if (config.lora and not recipe.lora) or builds_on_a_round or not checkpoint.family.needs_text:
         return 0.0
     if recipe.start_share is not None:
         return recipe.start_share

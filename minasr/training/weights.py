@@ -29,7 +29,7 @@ class Tuning:
 
     freeze: str
     train_layers: int | None  # None is all of them
-    lora: int | None  # None trains the weights themselves
+    lora: int | None  # None or 0 trains the weights themselves
     start_share: float
     augment: bool
     mask_frozen: bool

@@ -12,10 +12,10 @@ from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily
-from minasr.models.family import Recipe, scaled_batch_seconds
+from minasr.models.family import UNKNOWN_LANGUAGE, Recipe, scaled_batch_seconds
 from minasr.models.frozen import EncoderParts
 from minasr.models.granite.model import FFT_SIZE, EncoderConfig, GraniteConfig, GraniteForCTC
-from minasr.models.subwords import SubwordTokenizer
+from minasr.models.subwords import read_subwords
 from minasr.text.labels import survey_markup
 
 
@@ -40,9 +40,7 @@ class GraniteFamily(CTCFamily):
         files.update(
             "preprocessor_config.json", (), **settings, feature_extractor_type="GraniteSpeech5FeatureExtractor"
         )
-        with files.reading("tokenizer.json", Exception):  # the tokenizers package has no narrower type
-            tokenizer = SubwordTokenizer(files.json("tokenizer.json", required=True), config.pad_token_id)
-        files.check_vocabulary("tokenizer.json", tokenizer.vocabulary.values(), config.vocab_size)
+        tokenizer = read_subwords(files, config.pad_token_id, config.vocab_size)
 
         if weights is not None:  # the head has two names, and a file holds only one of them
             head = {name: each for name, each in weights.items() if name.startswith("encoder.out.")}
@@ -78,4 +76,8 @@ class GraniteFamily(CTCFamily):
             return Recipe(lr, batch_seconds, epochs=25, min_steps=1500, augment=hours >= 1)
         if hours >= 20:
             return Recipe(3e-5, batch_seconds, epochs=5, min_steps=100, augment=True)
-        return Recipe(1e-4, batch_seconds, epochs=3, min_steps=60, train_layers=max(sizes.num_hidden_layers // 4, 1))
+        if error_rate() >= UNKNOWN_LANGUAGE:
+            return Recipe(1e-4, batch_seconds, epochs=5, min_steps=400, train_layers=sizes.num_hidden_layers // 2)
+        # With LoRA, the large matrices of the top layers are frozen too, and a CPU multiplies by them in int8.
+        top = max(3 * sizes.num_hidden_layers // 8, 1)
+        return Recipe(3e-5, batch_seconds, epochs=3, min_steps=60, start_share=0.3, train_layers=top, lora=32)
