@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 
 import minasr
-from minasr.cli.text import percent, span
 from minasr.core.text import basic
 from minasr.data import audio
 from minasr.data.augmentation import draw_noise, mix
@@ -26,6 +25,7 @@ from minasr.models.frozen import ActivationCache, split
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import aligned_words
+from minasr.scoring.summary import percent, span
 from minasr.training.activation_cache import CachedLayers
 
 from harness import print_table, read_manifest

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import minasr
-from minasr.cli.text import percent
+from minasr.scoring.summary import percent
 
 from harness import print_table
 

@@ -17,6 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from minasr.core.types import UserError, cause_of
+from minasr.options import flag
 from minasr.records import Clip, TrainingError
 from minasr.utils import digest
 
@@ -28,6 +29,7 @@ OPENINGS = {
     "unusable": rb'{"format": \d+, "where": ',
     "hypotheses": rb'{"audio": [^\n]*", "reference": [^\n]*", "hypothesis": ',
     "out": rb"# minasr ",  # a language model
+    "per_clip": rb"\xef\xbb\xbfaudio,text,[^\n]*reference_words,hypothesis,errors,",
     "report": rb"<!doctype html>[^\n]*<title>minasr report</title>",
 }
 
@@ -238,11 +240,11 @@ def check_outputs(inputs: Iterable[Clip] = (), **outputs: Path | None) -> None:
     taken = {Path(name).resolve() for name in names}
     for kind, path in files.items():
         if path.resolve() in taken:
-            raise UserError(f"{path} is an input or another output, and would be overwritten. Choose another --{kind}.")
+            raise UserError(f"{path} is an input or another output, and would be overwritten. Change {flag(kind)}.")
         taken.add(path.resolve())
         check_writable(path)
         if not is_replaceable(path, kind):
-            raise UserError(f"{path} exists, and --{kind} did not write it. Move it, or choose another name.")
+            raise UserError(f"{path} exists, and {flag(kind)} did not write it. Move it, or choose another name.")
 
 
 def check_writable(path: Path) -> None:

@@ -11,7 +11,7 @@ from helpers import ROOT
 
 API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMANDS = ["train", "eval", "transcribe", "check", "score", "prepare", "lm", "average", "tune"]
+COMMANDS = ["audit", "train", "eval", "transcribe", "check", "score", "prepare", "lm", "average", "tune"]
 
 
 def commands_in(page):

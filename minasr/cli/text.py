@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from minasr.models.registry import plugin_flags
-from minasr.scoring.summary import loops, percent, span
 from minasr.utils import printable, shell_command
-
-__all__ = ["loops", "percent", "say", "short_path", "span", "suggest", "table"]
 
 
 def short_path(path: str | Path) -> str:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from minasr.cli.flags import AverageFlags, LmFlags, given, parsed
 from minasr.cli.scores import checkpoint_name
-from minasr.cli.text import percent, say, suggest, table
+from minasr.cli.text import say, suggest, table
 from minasr.config import TrainConfig
 from minasr.core.types import UserError, cause_of
 from minasr.data.corpus import Corpus
@@ -23,6 +23,7 @@ from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained, starting_checkpoint
 from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
 from minasr.records import Clip
+from minasr.scoring.summary import percent
 from minasr.text.labels import count_characters
 from minasr.training.corpora import Checker, read_test_set, untagged, validation_sources
 from minasr.training.request import check_options, with_model

@@ -9,11 +9,12 @@ from typing import Any
 
 import minasr
 from minasr.cli.flags import TuneFlags, parsed, train_config
-from minasr.cli.text import loops, percent, say, short_path, span, suggest, table
+from minasr.cli.text import say, short_path, suggest, table
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
 from minasr.files import claimed, read_json
 from minasr.records import TrainingError
+from minasr.scoring.summary import loops, percent, span
 from minasr.training.request import completed
 from minasr.training.state import Report
 from minasr.training.stopping import caller_always_continues

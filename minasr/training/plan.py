@@ -9,26 +9,20 @@ import numpy as np
 
 from minasr import devices
 from minasr.config import TrainConfig
-from minasr.data.corpus import Corpus
 from minasr.data.sampler import Position, Sampler, is_in_shards
-from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.family import NOTHING_RIGHT, Recipe
 from minasr.models.frozen import split
-from minasr.options import DecodeOptions
 from minasr.scoring.error_rates import warn_of_idle_orthography
-from minasr.scoring.evaluation import score_corpus
 from minasr.training.batches import Batching, make_sampler, training_clips
 from minasr.training.corpora import Data
 from minasr.training.state import RunState
 from minasr.training.validation import Validation, normalizer_for
 from minasr.training.weights import Hardware, Tuning
-from minasr.utils import log, plural, warn_no_effect
+from minasr.utils import warn_no_effect
 
 LORA_LR_FACTOR = 10  # low-rank changes start at zero, and need larger steps
-PROBE_CLIPS = 16
-PROBE_CHARACTERS = 200  # clips of one word each say little, so the probe takes more of them
 USUAL_START_SHARE = 0.25
 FADE_HOURS = (10, 100)  # between these sizes of corpus, the default --start-share falls to nothing
 
@@ -162,20 +156,6 @@ def _validation_interval(sampler: Sampler, total_steps: int, validation_cost: fl
 def faded_start_share(start_share: float, hours: float) -> float:
     """A large corpus makes a model forget little, and the starting weights would only hold it back."""
     return round(start_share * float(np.interp(np.log10(max(hours, 1)), np.log10(FADE_HOURS), [1, 0])), 4)
-
-
-def starting_error_rate(config: TrainConfig, checkpoint: Checkpoint, train: Corpus, world: World) -> float:
-    """The capped WER, or CER for a script without spaces, on a few training clips."""
-    labelled = Corpus(clip for clip in train.sample(2000) if clip.text)
-    length = np.mean([len(clip.text) for clip in labelled] or [PROBE_CHARACTERS])
-    clips = labelled.sample(int(np.clip(PROBE_CHARACTERS / length, PROBE_CLIPS, 3 * PROBE_CLIPS)))
-    asr, options = Recognizer(checkpoint, world.device, fast=config.fast), DecodeOptions(language=config.language)
-    normalizer = normalizer_for(checkpoint, clips, config.task)
-    result = score_corpus(asr, clips, options, normalizer, 1.0, world, warn=False)
-    rate = getattr(result, f"capped_{result.main_metric}")
-    metric, count = result.main_metric.upper(), plural(len(clips), "training clip")
-    log.info("The starting model's %s on %s is %.0f%%, which the defaults follow.", metric, count, 100 * rate)
-    return rate
 
 
 def _masks_frozen_output(config: TrainConfig, checkpoint: Checkpoint, train_layers: int | None, augment: bool) -> bool:

@@ -19,7 +19,8 @@ from minasr.models.registry import family_named
 from minasr.options import flag
 from minasr.training.corpora import for_training, read_corpora, usable_by
 from minasr.training.folder import copy_model
-from minasr.training.plan import starting_error_rate, with_defaults
+from minasr.training.plan import with_defaults
+from minasr.training.probe import probe, starting_error_rate
 from minasr.training.request import make_request
 from minasr.training.train import train
 from minasr.utils import log
@@ -135,7 +136,7 @@ def _default_lr(config: TrainConfig, listing: Path) -> float:
     checkpoint = starting_checkpoint(config, data.train)
     checkpoint.family.check(checkpoint, data.train, data.valid, config)
     data = usable_by(checkpoint, data, config)
-    error_rate = cache(partial(starting_error_rate, config, checkpoint, data.train, World()))
+    error_rate = cache(partial(starting_error_rate, partial(probe, config, checkpoint, data.train, World())))
     recipe = checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
     return with_defaults(config, recipe, checkpoint, data, World(), error_rate).lr or 0.0
 

@@ -1,9 +1,11 @@
 """From a row to a clip: which column means what, and how a path or a time is read. The reader of rows in memory."""
 
+import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import product
 from pathlib import Path
@@ -87,14 +89,14 @@ def row_to_clip(row: Row, source: str, line: int, folders: Sequence[str], option
         raise UserError(f"{source}, line {line}: {error}.") from None
     used = [name for role, name in columns.items() if role != "text" or not options.text_names]
     others = {name: _as_text(value) for name, value in row.items() if name not in used}
-    if "confidence" in others:  # `transcribe --format csv` wrote it, and put an apostrophe before a formula
-        text = re.sub(f"^'(?={FORMULA})", "", text)
     speaker, language = _as_text(cells.get("speaker")) or None, _as_text(cells.get("language")) or None
     clip = Clip(audio, text, seconds, start, end, speaker, language, source, line, columns=others or None)
     if not others:
         return clip
-    if isinstance(place := row.get("embedded"), list):  # a run's pseudo-labelled rows can point into a shard
-        clip = clip._replace(embedded=tuple(place))
+    with suppress(ValueError):  # the rows that minasr writes can point into a shard; in a CSV file, as JSON
+        place = row.get("embedded")
+        if isinstance(place := json.loads(place) if isinstance(place, str) else place, list):
+            clip = clip._replace(embedded=tuple(place))
     return clip._replace(channels=chosen_channels(others), track=next(iter(_numbers_in(others, "track")), None))
 
 

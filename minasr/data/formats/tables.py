@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 from minasr.core.types import UserError, cause_of
 from minasr.data.audio import AUDIO_SUFFIXES, open_arrow, open_parquet
 from minasr.data.formats import Findings, Unused
-from minasr.data.formats.rows import Row, audio_folders, find_columns, resolve_audio, role_of, row_to_clip, scalars
+from minasr.data.formats.rows import (
+    FORMULA,
+    Row,
+    audio_folders,
+    find_columns,
+    resolve_audio,
+    role_of,
+    row_to_clip,
+    scalars,
+)
 from minasr.data.formats.textfile import MAX_LINE, ascii_head, file_bytes, numbered_lines
 from minasr.files import read_json
 from minasr.options import ReadOptions
@@ -24,6 +33,7 @@ from minasr.utils import log, plural, require
 DELIMITERS = "\t,;|"
 MAX_TITLE_LINES = 50  # the header is among this many lines
 AUDIO_NAME = re.compile("|".join(re.escape(suffix) + r"\b" for suffix in AUDIO_SUFFIXES), re.IGNORECASE)
+_ESCAPE = re.compile(f"^'(?={FORMULA})")
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -204,7 +214,10 @@ def _as_row(cells: list[str], header: _Line) -> Row:
     stripped = [cell.strip() for cell in cells]
     if not any(stripped) or stripped == header.cells:
         return {}
-    return {name: cell for name, cell in zip_longest(header.cells, cells, fillvalue="") if name}
+    row = {name: cell for name, cell in zip_longest(header.cells, cells, fillvalue="") if name}
+    if "confidence" in row or "hypothesis" in row:  # minasr wrote this table, and put an apostrophe before a formula
+        return {_ESCAPE.sub("", name): _ESCAPE.sub("", cell) for name, cell in row.items()}
+    return row
 
 
 def _quotes_are_text(line: str, header: _Line) -> bool:
