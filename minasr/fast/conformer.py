@@ -100,11 +100,12 @@ class UnpaddedConvolution(nn.Module):
 
     def __init__(self, plain: parakeet.ConvolutionBlock | granite.ConvolutionBlock, precision: str) -> None:
         super().__init__()
+        matmuls: tuple[nn.Linear | PointwiseConv, ...]
         if isinstance(plain, parakeet.ConvolutionBlock):
-            first, last, self.activation = plain.pointwise_conv1, plain.pointwise_conv2, plain.activation
+            matmuls, self.activation = (plain.pointwise_conv1, plain.pointwise_conv2), plain.activation
         else:
-            first, last, self.activation = plain.pointwise_lin1, plain.pointwise_lin2, nn.SiLU()
-        self.first, self.last = encoder_linear(first, precision), encoder_linear(last, precision)
+            matmuls, self.activation = (plain.pointwise_lin1, plain.pointwise_lin2), nn.SiLU()
+        self.first, self.last = (encoder_linear(each, precision) for each in matmuls)
         conv = plain.depthwise_conv
         gain, bias = plain.norm.gain_and_bias()
         self.weight = conv.weight * gain[:, None, None]

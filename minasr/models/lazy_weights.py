@@ -32,7 +32,7 @@ class LazyWeight(Tensor):
         return weight
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, lambda weight: weight.read(), (args, kwargs or {}))
         return operator(*args, **kwargs)
 
