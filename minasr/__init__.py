@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from minasr.auditing.audit import Audit, audit
     from minasr.config import TrainConfig
     from minasr.decoding.recognizer import Recognizer, Transcript, load
+    from minasr.exporting.export import export
     from minasr.models.checkpoint import Checkpoint
     from minasr.models.ctc import CTCFamily
     from minasr.models.family import Family, Seq2SeqFamily
@@ -28,13 +29,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Audit", "Batch", "CTCFamily", "Checkpoint", "Evaluation", "Family", "Output", "Recognizer", "Report",
     "Segment", "Seq2SeqFamily", "TrainConfig", "TrainingError", "Transcript", "UserError", "Word",
-    "audit", "evaluate", "load", "load_checkpoint", "register", "score", "train",
+    "audit", "evaluate", "export", "load", "load_checkpoint", "register", "score", "train",
 ]  # fmt: skip
 
 # Imported at first use, so that `--help` does not wait for torch, and the core runs without the other packages.
 _HOMES = {
     "Audit": "auditing.audit",
     "audit": "auditing.audit",
+    "export": "exporting.export",
     "TrainConfig": "config",
     "Family": "models.family",
     "Checkpoint": "models.checkpoint",

@@ -25,6 +25,7 @@ TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 MIN_COVERAGE = 0.8  # a retry must have this share of the first attempt's text, or of the text that is usual
 USUAL_CHARACTERS_A_SECOND = 10
 MIN_SKIPPED_SECONDS = 0.8  # less speech than this between two words does not count as skipped
+WORD_CHARACTERS, SENTENCE_CHARACTERS = 5, 20
 MIN_CUT_SECONDS = 1.0  # no shorter piece is decoded again
 MIN_HALVED_SECONDS = 8.0  # a shorter piece that has no words even after its retries is probably a noise
 WORD_MARGIN = 0.2  # seconds on either side of a word, whose times are not exact
@@ -189,9 +190,14 @@ def _cut_around_skips(piece: Piece, first_try: Decoded) -> list[Piece]:
 
 
 def _longer_text(first_try: Decoded, cuts: list[Piece], retried: list[Decoded]) -> Decoded:
-    """The cuts' transcripts joined, if they have clearly more text than the first try."""
+    """The cuts' transcripts joined, if they add a sentence; or a word or two, and the model is no less sure of them.
+
+    Slow speech has gaps between its words too. Cut up, it loses its context, and the model writes more but worse.
+    """
     second_try = Decoded(join_texts(each.text for each in retried), language=first_try.language)
     for cut, each in zip(cuts, retried, strict=True):
         second_try.words += shifted(each.words, cut.start)
         second_try.warnings += each.warnings
-    return second_try if len(second_try.text) > len(first_try.text) + 5 else first_try
+    is_as_sure = _confidence(second_try) >= _confidence(first_try)
+    needed = WORD_CHARACTERS if is_as_sure else SENTENCE_CHARACTERS
+    return second_try if len(second_try.text) > len(first_try.text) + needed else first_try

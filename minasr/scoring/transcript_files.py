@@ -107,7 +107,8 @@ def _refuse_copy_of_references(texts: Texts, references: Texts, used: str) -> No
         return
     vocabulary = {word for word in _words_of(" ".join(known | given)) if not word.isdigit()}
     for name in texts.clips[0].columns or ():
-        words = _words_of(" ".join((clip.columns or {}).get(name, "") for clip in texts.clips[:500]))
+        cells = ((clip.columns or {}).get(name, "") for clip in texts.clips[:500])
+        words = _words_of(" ".join(cell for cell in cells if not cell.startswith("[{")))  # not a list of timed words
         if name != used and words and sum(word in vocabulary for word in words) >= 0.2 * len(words):
             raise UserError(
                 f"{texts.origin} holds the references themselves. If {name!r} has the transcripts to score, use "

@@ -170,9 +170,10 @@ def read_corpora(
     train = checker.read(rows.get("train", config.train), "train")
     checker.enforce_limit("training", len(train), final=False)
     train = checker.within_limits(train)
+    test = read_test_set(config, checker)  # now, since a wrong path should not wait until the run's end to be noticed
     if valid is None:
         total = plural(len(train), "clip")
-        train, valid, how = hold_out(train, config.valid_share, config.seed) if by_row else _split(train, checker)
+        train, valid, how = hold_out(train, config.valid_share, config.seed) if by_row else _split(train, test, checker)
         log.info("With no --valid, holding out %d of %s for validation: %s.", len(valid), total, how)
 
     fingerprint = f"training: {train.fingerprint()}, validation: {valid.fingerprint()}"
@@ -183,17 +184,23 @@ def read_corpora(
         fingerprint += f", retained: {open_corpus(config.retain, 'train', config.read_options()).fingerprint()}"
     valid_names = [] if "valid" in rows else as_list(valid_sources or config.train)
     loss_clips = valid.sample(LOSS_CLIPS) if checker.needs_text else valid
-    test = read_test_set(config, checker)  # now, since a wrong path should not wait until the run's end to be noticed
     rows_read = valid_rows_read + checker.rows_read
     return Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, rows_read, test)
 
 
-def _split(corpus: Corpus, checker: Checker) -> tuple[Corpus, Corpus, str]:
-    """Hold out people's labels, if there are any, and keep each clip with its copies."""
-    by_people = np.array([not is_model_labelled(clip) for clip in corpus])
+def _split(corpus: Corpus, test: TestSet | None, checker: Checker) -> tuple[Corpus, Corpus, str]:
+    """Hold out people's labels, if there are any, and no audio of the test set. Keep each clip with its copies."""
+    eligible = np.array([not is_model_labelled(clip) for clip in corpus])
+    eligible |= not eligible.any()
+    if test:
+        tested = checker.world.on_rank_zero(
+            lambda: [at for at, _ in leaks.overlaps(corpus, test.clips, checker.digests)]
+        )
+        eligible[tested] = False
     firsts = checker.world.on_rank_zero(lambda: leaks.first_of_each_group(corpus, checker.digests))
-    eligible = by_people if by_people.any() else None
-    return hold_out(corpus, checker.config.valid_share, checker.config.seed, eligible, firsts)
+    return hold_out(
+        corpus, checker.config.valid_share, checker.config.seed, eligible if eligible.any() else None, firsts
+    )
 
 
 def read_validation_set(sources: Any, checker: Checker) -> Corpus:

@@ -10,10 +10,12 @@ import numpy as np
 from minasr import devices
 from minasr.config import TrainConfig
 from minasr.data.sampler import Position, Sampler, is_in_shards
+from minasr.decoding.scripts import script_for
 from minasr.distributed import World
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.family import NOTHING_RIGHT, Recipe
 from minasr.models.frozen import split
+from minasr.options import DecodeOptions
 from minasr.scoring.error_rates import warn_of_idle_orthography
 from minasr.training.batches import Batching, make_sampler, training_clips
 from minasr.training.corpora import Data
@@ -173,8 +175,9 @@ def _warn_of_ignored_settings(config: TrainConfig, checkpoint: Checkpoint, world
     family, model_config = checkpoint.family, checkpoint.model.config
     has_spec_augment = family.needs_text and hasattr(model_config, "apply_spec_augment")
     has_masks = any(getattr(model_config, f"mask_{axis}_prob", 0) for axis in ("time", "feature"))
+    uses_language = checkpoint.takes_language or script_for(checkpoint, DecodeOptions(language=config.language))
     for name, is_ignored, why in (
-        ("language", config.language not in (None, "en") and not checkpoint.takes_language, "on this model"),
+        ("language", config.language not in (None, "en") and not uses_language, "on this model"),
         ("no_restyle", not config.restyle and not checkpoint.has_own_style, "on this model"),
         ("normalizer", config.normalizer and not family.needs_text, "on this model"),
         ("keep_layers", config.keep_layers and "keep_layers" not in family.options, "on this model"),

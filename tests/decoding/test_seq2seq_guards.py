@@ -83,6 +83,19 @@ def test_speech_that_a_transcript_skipped_is_decoded_again():
     assert [call for call in calls if call] == [["de"] * 3 + ["es"] * 3]
 
 
+@pytest.mark.parametrize(
+    ("retry", "confidence", "is_taken"), [("so slow", 0.6, False), ("so slow", 0.95, True), ("so " * 8, 0.6, True)]
+)
+def test_a_few_more_words_from_the_cuts_count_only_if_the_model_is_as_sure(retry, confidence, is_taken):
+    first = Decoded("do re mi fa", [Word("do re", 0.2, 1, 0.9), Word("mi fa", 5.5, 6.5, 0.9)])
+
+    def decode(pieces):
+        return [Decoded(retry, [Word(retry, 0, 1, confidence)]) for _ in pieces]
+
+    piece = Piece(0, np.ones(7 * 16000, np.float32), speech=[(0, 7)])
+    assert (with_skipped_speech([piece], [first], decode, rounds=1) != [first]) == is_taken
+
+
 class Spelling:
     def decode(self, tokens):
         return "".join(map(chr, tokens))

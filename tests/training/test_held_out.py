@@ -53,6 +53,13 @@ def test_rows_copies_and_other_containers_are_left_out(tones, one_clip, any_size
     assert data.fingerprint.startswith("training: 27 rows")
 
 
+def test_no_test_clip_is_held_out_for_validation(tones):
+    tested = rows_of(tones["train"])[:16]
+    data = data_of(train=tones["train"], test=write_jsonl(Path("test.jsonl"), tested), valid_share=0.15)
+    assert len(data.valid) == len(data.train) == 4
+    assert {row["audio"] for row in tested}.isdisjoint(clip.audio for clip in (*data.valid, *data.train))
+
+
 def test_cuts_that_overlap_in_a_recording_or_its_copy_are_left_out(any_size):
     soundfile.write("a.wav", noise(160_000), 16000), soundfile.write("other.wav", noise(160_000, 1), 16000)
     as_flac("a.wav", "b.flac")
