@@ -17,12 +17,11 @@ from minasr.fast.kernels import cpu_features
 from minasr.records import Clip
 from minasr.scoring.error_rates import score_clip
 
-from contenders import PARAKEET
+from contenders import GRANITE, PARAKEET
 from harness import ALLOCATOR, in_own_process, join_clips, print_table, read_manifest, spread, write_manifest
 
 CONTENDERS, PEERS = Path(__file__).with_name("contenders.py"), Path(__file__).with_name("peers.py")
 WAV2VEC2, TINY = "facebook/wav2vec2-base-960h", "openai/whisper-tiny"
-GRANITE = "ibm-granite/granite-speech-5.0-470m-turboctc"
 _OPENVINO = [("openvino", "default"), ("openvino", "int8")]
 _EXPORTED = ("fp32", "int8", "dynamic-int8")
 _SHERPA_ONNX, _ONNX = ([(runtime, precision) for precision in _EXPORTED] for runtime in ("sherpa-onnx", "onnx"))
@@ -42,7 +41,8 @@ INFERENCE = {
     "small": ("openai/whisper-small", 1, *_WHISPER),
 }
 # job -> model, and the longest clip
-TRAINING = {"train-ctc": (WAV2VEC2, float("inf")), "train-whisper": (TINY, 12), "train-parakeet": (PARAKEET, 12)}
+TRAINING = {"train-ctc": (WAV2VEC2, float("inf")), "train-whisper": (TINY, 12)}
+TRAINING |= {"train-parakeet": (PARAKEET, 12), "train-granite": (GRANITE, 12)}
 
 
 def rows_for(job: str, rows: list[dict], folder: Path) -> list[dict]:
@@ -134,7 +134,7 @@ def training(job: str, options: argparse.Namespace) -> None:
             for name, variables in (ours | peers).items():
                 runs[name].append(in_own_process(CONTENDERS, "train", name, model, manifest, **variables))
                 print(f"{job}: {name}: {runs[name][-1]['seconds']:.1f} s", file=sys.stderr)
-    audio = sum(row["duration"] for row in rows) * (3 if model == PARAKEET else 1)  # its epochs
+    audio = sum(row["duration"] for row in rows) * (3 if model in (PARAKEET, GRANITE) else 1)  # their epochs
     table = [
         [name, spread([audio / run["seconds"] for run in results], 2), spread([run["peak_mb"] for run in results], 0)]
         for name, results in runs.items()

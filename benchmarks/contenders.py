@@ -20,7 +20,7 @@ import soundfile
 from harness import finish, read_manifest, since_launch
 
 Transcribe = Callable[[list[str]], list[str]]
-PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
+PARAKEET, GRANITE = "nvidia/parakeet-tdt-0.6b-v3", "ibm-granite/granite-speech-5.0-470m-turboctc"
 TRAINING = {"lr": 2e-5, "clips": 4}  # the same for both sides; minasr's budget is that many mean clips
 
 
@@ -228,31 +228,42 @@ def train_transformers(model: str, manifest: Path, out: str) -> float:
     return trainer.train().metrics["train_runtime"]
 
 
-def parakeet_minasr(manifest: Path, out: str) -> float:
+def conformer_minasr(model: str, manifest: Path, out: str) -> float:
     """Three epochs of the default recipe. The frozen layers' one pass over each clip is timed too."""
     import minasr
 
     one = manifest.with_name("one.jsonl")
-    settings = {"epochs": 3, "batch_seconds": 33, "restyle": False, "freeze": "decoder", "eval_every": 10**6}
-    config = minasr.TrainConfig(init=PARAKEET, train=manifest, valid=one, out=out, device="cpu", **settings)
+    settings = {"epochs": 3, "batch_seconds": 33, "restyle": False, "eval_every": 10**6}
+    settings |= {"freeze": "decoder"} if model == PARAKEET else {}
+    config = minasr.TrainConfig(init=model, train=manifest, valid=one, out=out, device="cpu", **settings)
     return seconds_of_steps(minasr.train(config))
 
 
-def parakeet_transformers(manifest: Path, out: str) -> float:
+def conformer_transformers(model: str, manifest: Path, out: str) -> float:
     """The same layers, epochs and batch size, with bf16 autocast where the CPU has it."""
     import torch
     import transformers as hf
 
-    processor, network = hf.AutoProcessor.from_pretrained(PARAKEET), hf.ParakeetForTDT.from_pretrained(PARAKEET)
-    trained = torch.nn.ModuleList([*network.requires_grad_(False).encoder.layers[-6:], network.encoder_projector])
-    optimizer = torch.optim.AdamW(trained.requires_grad_().parameters(), 1e-4, fused=True)
+    from minasr.models.lora import LoraLinear
+    from minasr.models.surgery import replace_modules
+
+    kind = hf.ParakeetForTDT if model == PARAKEET else hf.GraniteSpeech5ForCTC
+    processor, network = hf.AutoProcessor.from_pretrained(model), kind.from_pretrained(model, dtype=torch.float32)
+    top = network.requires_grad_(False).encoder.layers[-6:]
+    if model == PARAKEET:
+        torch.nn.ModuleList([*top, network.encoder_projector]).requires_grad_()
+    else:  # what PEFT would do
+        replace_modules(top, lambda each: LoraLinear(each, 32) if isinstance(each, torch.nn.Linear) else None)
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
     rows = sorted(read_manifest(manifest), key=lambda row: row["duration"])
     size, began = round(33 * len(rows) / sum(row["duration"] for row in rows)), time.perf_counter()
     for some in [rows[at : at + size] for at in range(0, len(rows), size)] * 3:
-        inputs = processor([read(row["audio"]) for row in some], [row["text"] for row in some], sampling_rate=16000)
+        waves, texts = [read(row["audio"]) for row in some], [row["text"] for row in some]
+        inputs = processor(waves, texts, sampling_rate=16000, padding=True, return_tensors="pt")
         with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
             network(**inputs).loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
     return time.perf_counter() - began
@@ -260,8 +271,9 @@ def parakeet_transformers(manifest: Path, out: str) -> float:
 
 def train(runtime: str, model: str, manifest: str) -> None:
     with tempfile.TemporaryDirectory() as out:
-        if model == PARAKEET:
-            finish(seconds=(parakeet_minasr if "minasr" in runtime else parakeet_transformers)(Path(manifest), out))
+        if model in (PARAKEET, GRANITE):
+            steps = conformer_minasr if "minasr" in runtime else conformer_transformers
+            finish(seconds=steps(model, Path(manifest), out))
         elif "minasr" in runtime:
             finish(seconds=train_minasr(model, Path(manifest), out))
         else:
