@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from rapidfuzz.distance import LCSseq
 
 from minasr.core.seq2seq_decoding import Hypothesis
 from minasr.core.text import basic
@@ -26,6 +27,7 @@ MIN_COVERAGE = 0.8  # a retry must have this share of the first attempt's text, 
 USUAL_CHARACTERS_A_SECOND = 10
 MIN_SKIPPED_SECONDS = 0.8  # less speech than this between two words does not count as skipped
 WORD_CHARACTERS, SENTENCE_CHARACTERS = 5, 20
+MIN_KEPT_WORDS = 0.9  # as a share
 MIN_CUT_SECONDS = 1.0  # no shorter piece is decoded again
 MIN_HALVED_SECONDS = 8.0  # a shorter piece that has no words even after its retries is probably a noise
 WORD_MARGIN = 0.2  # seconds on either side of a word, whose times are not exact
@@ -190,7 +192,7 @@ def _cut_around_skips(piece: Piece, first_try: Decoded) -> list[Piece]:
 
 
 def _longer_text(first_try: Decoded, cuts: list[Piece], retried: list[Decoded]) -> Decoded:
-    """The cuts' transcripts joined, if they add a sentence; or a word or two, and the model is no less sure of them.
+    """The cuts' transcripts joined, if they add a sentence; or a word or two, and keep nearly all the others.
 
     Slow speech has gaps between its words too. Cut up, it loses its context, and the model writes more but worse.
     """
@@ -198,6 +200,7 @@ def _longer_text(first_try: Decoded, cuts: list[Piece], retried: list[Decoded]) 
     for cut, each in zip(cuts, retried, strict=True):
         second_try.words += shifted(each.words, cut.start)
         second_try.warnings += each.warnings
-    is_as_sure = _confidence(second_try) >= _confidence(first_try)
-    needed = WORD_CHARACTERS if is_as_sure else SENTENCE_CHARACTERS
+    before, after = basic(first_try.text).split(), basic(second_try.text).split()
+    keeps_words = LCSseq.similarity(before, after) >= MIN_KEPT_WORDS * len(before)
+    needed = WORD_CHARACTERS if keeps_words else SENTENCE_CHARACTERS
     return second_try if len(second_try.text) > len(first_try.text) + needed else first_try

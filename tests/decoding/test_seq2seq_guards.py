@@ -84,15 +84,15 @@ def test_speech_that_a_transcript_skipped_is_decoded_again():
 
 
 @pytest.mark.parametrize(
-    ("retry", "confidence", "is_taken"), [("so slow", 0.6, False), ("so slow", 0.95, True), ("so " * 8, 0.6, True)]
+    ("middle", "last", "is_taken"), [("slowly", "mi fa", True), ("slowly", "me far", False), ("so " * 8, "me", True)]
 )
-def test_a_few_more_words_from_the_cuts_count_only_if_the_model_is_as_sure(retry, confidence, is_taken):
-    first = Decoded("do re mi fa", [Word("do re", 0.2, 1, 0.9), Word("mi fa", 5.5, 6.5, 0.9)])
+def test_a_few_more_words_from_the_cuts_count_only_if_the_others_stay(middle, last, is_taken):
+    first = Decoded("do re mi fa", [Word("do re", 1.2, 2, 0.9), Word("mi fa", 5, 5.8, 0.9)])
 
     def decode(pieces):
-        return [Decoded(retry, [Word(retry, 0, 1, confidence)]) for _ in pieces]
+        return [Decoded(text) for _, text in zip(pieces, ("do re", middle, last), strict=True)]
 
-    piece = Piece(0, np.ones(7 * 16000, np.float32), speech=[(0, 7)])
+    piece = Piece(0, np.ones(7 * 16000, np.float32), speech=[(1.2, 5.8)])
     assert (with_skipped_speech([piece], [first], decode, rounds=1) != [first]) == is_taken
 
 
