@@ -30,10 +30,12 @@ def save_graph(
     from onnxscript.optimizer import optimize_ir
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    # One real pass comes first. Or else a cache, such as that of the mel filters, would keep the tracer's stand-ins.
+    module.eval().requires_grad_(False)(*inputs.values())
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                module.eval().requires_grad_(False),
+                module,
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=outputs,

@@ -101,12 +101,12 @@ def test_a_plugins_model_exports_from_the_command_line(tones, cli):
 
 @slow
 def test_sherpa_onnx_runs_a_transducer_whose_vocabulary_has_grown(folders):
-    rows = [row | {"text": "жук и ёж"} for row in SPEECH_ROWS]
+    rows = [row | {"text": "do re mi fa, the quick brown café"} for row in SPEECH_ROWS]
     corpora = {"train": write_jsonl(Path("train.jsonl"), rows[:2]), "valid": write_jsonl(Path("valid.jsonl"), rows[2:])}
     run_training(init=folders["tdt"], **corpora, out="run", max_steps=1, restyle=False)
     proof = export("run/last", to="sherpa-onnx", out="out", data=SPEECH_ROWS)
     tokens = Path("out/tokens.txt").read_text(encoding="utf-8").split()[::2]
-    assert "ж" in tokens and tokens[-1] == "<blk>"
+    assert "é" in tokens and tokens[-1] == "<blk>"
     assert all(proof.exported.hypotheses) and proof.changed < 0.1
 
 
