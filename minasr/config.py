@@ -110,7 +110,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     )
     start_share: float | None = setting(
         "Mix this share of the starting weights into the saved model, so that it forgets less",
-        auto="0.3 to 0.45 for wav2vec2 and 0.25 for others; 0.1 or 0 on a new language", least=0, below=1,
+        auto="0.25 to 0.5, by the model; 0.1 or 0 on a new language", least=0, below=1,
     )
     weight_decay: float | None = setting("AdamW's weight decay, which spares biases and norms", auto="0.01", least=0)
     clip_norm: float = setting("Clip the gradient to this norm", 1.0, above=0)

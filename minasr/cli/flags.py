@@ -98,7 +98,9 @@ class AuditFlags(Options):
 @dataclass(frozen=True, kw_only=True)
 class ExportFlags(Options):
     checkpoint: str = setting("A hub name, model folder or run folder", MISSING, positional=True)
-    to: str = setting("The runtime", MISSING, choices=("onnx", "sherpa-onnx", "faster-whisper", "whisper.cpp"))
+    to: str = setting(
+        "Write the model for this runtime", MISSING, choices=("onnx", "sherpa-onnx", "faster-whisper", "whisper.cpp")
+    )
     out: Path = setting("Write the export to this new folder", MISSING, metavar="FOLDER")
     precision: str = setting("Store the weights in this precision", "fp32", choices=("fp32", "int8"))
     data: list[str] | None = setting("Test the export on these corpora", auto="the run's validation set, or the sample")

@@ -27,7 +27,7 @@ class LazyWeight(Tensor):
 
     @staticmethod
     def __new__(cls: Any, shape: list[int], read: Callable[[], Tensor]) -> "LazyWeight":
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32)
+        weight = torch.empty(1).expand(shape).as_subclass(cls)  # which has the shape, and takes no memory
         weight.read = cache(read)
         return weight
 

@@ -220,19 +220,20 @@ def test_a_nemo_file_is_told_the_way_to_convert_it(cli, tmp_path):
     assert status == 2 and "convert_nemo_to_hf.py" in err
 
 
-@pytest.mark.parametrize("name", ["tdt", "parakeet-ctc", "w2v-bert"])
+@pytest.mark.parametrize("name", ["tdt", "parakeet-ctc", "granite", "w2v-bert"])
 def test_every_command_and_option_takes_the_conformers(folders, quick, cli, noises, name):
     general = tone_corpus(Path("general").absolute(), "g", 8, seed=7)
     settings = quick | {"init": folders[name], "max_steps": 1}
     options = {"lora": 2, "retain": general, "augment": True, "speed_perturb": True, "noise": noises}
     assert run_training(**settings | options)[-1].metrics["retain"]["best"]["utterances"]
     soundfile.write("long.wav", np.tile(sung("do re mi fa", gap=0.4), 26), 16000)
-    Path("script.txt").write_text("do re mi fa")
+    heard = minasr.load(folders[name]).transcribe("general/g0.wav").text
+    Path("script.txt").write_text(heard.replace("<unk>", "unk"))  # a script's tags are not spoken
     commands = [
         ["check", "--init", folders[name], quick["train"]],
         ["average", "run/last", folders[name], "--out", "mean"],
         ["transcribe", "--checkpoint", "mean", "long.wav", "--format", "srt,json", "--out", "."],
-        ["transcribe", "--checkpoint", "mean", "general/g0.wav", "--align", "script.txt"],
+        ["transcribe", "--checkpoint", folders[name], "general/g0.wav", "--align", "script.txt"],
         ["prepare", "long.wav", "--checkpoint", "mean", "--min-confidence", 0, "--out", "rows.jsonl"],
         ["tune", "--trials", 1, *flags_of(**settings | {"out": "search"})],
     ]

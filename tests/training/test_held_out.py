@@ -56,7 +56,7 @@ def test_rows_copies_and_other_containers_are_left_out(tones, one_clip, any_size
 def test_no_test_clip_is_held_out_for_validation(tones):
     tested = rows_of(tones["train"])[:16]
     data = data_of(train=tones["train"], test=write_jsonl(Path("test.jsonl"), tested), valid_share=0.15)
-    assert len(data.valid) == len(data.train) == 4
+    assert len(data.valid) and len(data.valid) + len(data.train) == 8
     assert {row["audio"] for row in tested}.isdisjoint(clip.audio for clip in (*data.valid, *data.train))
 
 

@@ -80,4 +80,4 @@ class GraniteFamily(CTCFamily):
             return Recipe(1e-4, batch_seconds, epochs=5, min_steps=400, train_layers=sizes.num_hidden_layers // 2)
         # With LoRA, the large matrices of the top layers are frozen too, and a CPU multiplies by them in int8.
         top = max(3 * sizes.num_hidden_layers // 8, 1)
-        return Recipe(3e-5, batch_seconds, epochs=3, min_steps=60, start_share=0.3, train_layers=top, lora=32)
+        return Recipe(3e-5, batch_seconds, epochs=3, min_steps=60, start_share=0.5, train_layers=top, lora=32)

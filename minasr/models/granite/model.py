@@ -129,7 +129,8 @@ class BlockAttention(RelativeAttention):
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         _, frames, width = x.shape
-        size = min(self.block_size, frames)
+        # A graph is traced far sooner if its blocks have one size.
+        size = self.block_size if torch.compiler.is_exporting() else min(self.block_size, frames)
 
         def in_blocks(y: Tensor) -> Tensor:
             """(B, T, D) -> (B * blocks, H, C, D/H)."""
