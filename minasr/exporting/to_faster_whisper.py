@@ -74,8 +74,8 @@ def set_stack(spec: Any, stack: Any) -> None:
 
 def set_linear(spec: Any, *layers: nn.Linear) -> None:
     """Layers that read the same input become one. Whisper's keys have no bias, so they are given zeros."""
-    biases = [torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers]
-    spec.weight, spec.bias = torch.cat([layer.weight.detach() for layer in layers]), torch.cat(biases).detach()
+    biases = [torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias.detach() for layer in layers]
+    spec.weight, spec.bias = torch.cat([layer.weight.detach() for layer in layers]), torch.cat(biases)
 
 
 def set_norm(spec: Any, norm: nn.LayerNorm) -> None:
