@@ -32,6 +32,8 @@ import helpers  # noqa: E402  # which writes model folders with no network
 SECONDS, TOKENS, STEPS, WARM_STEPS = 10, 32, 12, 4
 _CONFORMER = {"hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 4096}
 _PARAKEET = _CONFORMER | {"num_attention_heads": 8, "subsampling_conv_channels": 256, "conv_kernel_size": 9}
+_GRANITE = _CONFORMER | {"num_hidden_layers": 16, "num_attention_heads": 8, "subsample_layers": [0, 1]}
+_GRANITE |= {"context_size": 128, "max_position_embeddings": 512}
 _WAV2VEC2 = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
 
 
@@ -49,6 +51,7 @@ MODELS = {
     "whisper-small": (helpers.save_whisper, stacks(768, 12, 3072, 12, 12), {"max_target_positions": TOKENS}),
     "parakeet-tdt": (helpers.save_parakeet, _PARAKEET, {}),
     "parakeet-ctc": (helpers.save_parakeet, _PARAKEET, {"kind": "ctc"}),
+    "granite": (helpers.save_granite, _GRANITE, {}),
     "w2v-bert": (helpers.save_w2v_bert, _CONFORMER | {"num_attention_heads": 16}, {}),
 }
 
@@ -128,11 +131,8 @@ def main() -> None:
             settings |= {"batch_seconds": options.clips * SECONDS, "restyle": False, "freeze": "none", "lr": 1e-6}
             settings |= {"valid": write_shard(Path(scratch, "valid.tar"), 1)}
             settings |= {"train": [write_shard(Path(scratch, f"{at}.tar"), 2 * options.clips) for at in range(4)]}
-            settings |= (
-                {"train_layers": 2 if options.tiny else 24}
-                if "num_hidden_layers" in sizes and "conv_dim" not in sizes
-                else {}
-            )
+            if "num_hidden_layers" in sizes and "conv_dim" not in sizes:  # a Conformer, all of which is to be trained
+                settings |= {"train_layers": 2 if options.tiny else sizes["num_hidden_layers"], "lora": 0}
             settings |= {"language": "en"} if "whisper" in name else {}
             ways = [{"precision": "fp32"}, {"precision": half}, {"precision": half, "compile": True}]
             row = [

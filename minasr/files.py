@@ -173,6 +173,11 @@ def claimed(folder: Path, marker: str) -> Iterator[None]:
         yield
 
 
+def refuse_if_taken(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already. Choose a new or empty --out.")
+
+
 def _beside(target: Path, stage: str) -> Path:
     """A hidden name, since a user's own backup may well be called best.old."""
     return target.with_name(f".{target.name}.{stage}")

@@ -358,7 +358,7 @@ def save_parakeet(folder, kind="tdt", **changes):
     return folder
 
 
-def save_granite(folder, layers=2):
+def save_granite(folder, layers=2, **changes):
     """Blocks of six frames, so that a short clip has several. Its pieces fall back to bytes."""
     bpe = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
     bpe.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
@@ -375,6 +375,7 @@ def save_granite(folder, layers=2):
     encoder = {"hidden_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2, "intermediate_size": 48}
     encoder |= {"subsample_layers": list(range(layers // 2))}
     encoder |= {"num_mel_bins": 16, "context_size": 6, "max_position_embeddings": 8, "vocab_size": len(tokenizer)}
+    encoder |= changes
     torch.manual_seed(0)
     model = hf.GraniteSpeech5ForCTC(hf.GraniteSpeech5CTCConfig(encoder_config=encoder, vocab_size=len(tokenizer)))
     scrambled(model, 0.2)

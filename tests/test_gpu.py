@@ -9,6 +9,7 @@ from minasr.core.speech2text import Speech2Text, Speech2TextConfig
 from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.core.whisper import Whisper, WhisperConfig
 from minasr.devices import cuda_settings
+from minasr.models.granite.model import GraniteConfig, GraniteForCTC
 from minasr.models.parakeet.transducer import Transducer, TransducerConfig
 from minasr.models.w2v_bert import W2vBertConfig, W2vBertForCTC
 from minasr.training import memory
@@ -34,6 +35,7 @@ REAL_SIZES = {
     "s2t-small": lambda: Speech2Text(Speech2TextConfig()),
     "whisper-tiny": lambda: Whisper(WhisperConfig()),
     "parakeet-tdt": lambda: Transducer(TransducerConfig(encoder_config={"num_hidden_layers": 2})),
+    "granite": lambda: GraniteForCTC(GraniteConfig(encoder_config={"num_hidden_layers": 4})),
     "w2v-bert": lambda: W2vBertForCTC(W2vBertConfig(num_hidden_layers=2, add_adapter=True)),
 }
 

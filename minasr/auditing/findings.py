@@ -4,12 +4,10 @@ A transcript may differ because the model is wrong, as it often is with a strong
 unsure of its words, whatever the label says. So a difference counts only as far as the model is trusted.
 """
 
-import unicodedata
-from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
-from statistics import fmean
+from statistics import fmean, mode
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +18,10 @@ from minasr.auditing.shifts import UNRELATED, distance
 from minasr.data import audio
 from minasr.decoding.recognizer import Recognizer
 from minasr.records import Clip, Recording
-from minasr.scoring.error_rates import aligned_words, sampling_of
+from minasr.scoring.error_rates import aligned_words, numbered, sampling_of
 from minasr.scoring.terms import words_of
 from minasr.text.labels import looks_english
+from minasr.text.normalizers import scripts_of_letters
 
 FINDINGS = {
     "shifted": "The text belongs to a row nearby.",
@@ -66,8 +65,7 @@ def transcribe(
 
 def trust_in(hypotheses: Sequence[Hypothesis], clips: Sequence[Clip]) -> list[float]:
     """For each clip, from 0 to 1. An accent is a speaker's, so confidence is averaged over all that each one said."""
-    numbers: dict[Hashable, int] = {}
-    speakers = [numbers.setdefault(group, len(numbers)) for group in sampling_of(clips).groups]
+    speakers = numbered(sampling_of(clips).groups)
     words = np.bincount(speakers, [each.words for each in hypotheses])
     sums = np.bincount(speakers, [each.words * each.confidence for each in hypotheses])
     overall = sums.sum() / words.sum() if words.any() else 1.0
@@ -101,16 +99,10 @@ def are_unrelated(label: str, hypothesis: str) -> bool:
 
 def differ_in_language(label: str, hypothesis: str) -> bool:
     """As far as text alone shows it: their scripts differ, or only one of them is English."""
-    if len({_script_of(label), _script_of(hypothesis)} - {None}) > 1:
+    if len({mode(scripts) for text in (label, hypothesis) if (scripts := scripts_of_letters(text[:200]))}) > 1:
         return True
     are_long = min(len(label.split()), len(hypothesis.split())) >= LANGUAGE_WORDS
     return are_long and looks_english([label]) != looks_english([hypothesis])
-
-
-def _script_of(text: str) -> str | None:
-    """A letter's name in Unicode starts with its script's, as in LATIN SMALL LETTER A."""
-    scripts = Counter(unicodedata.name(letter, "?").split()[0] for letter in text[:200] if letter.isalpha())
-    return max(scripts, key=scripts.__getitem__, default=None)
 
 
 def _surpluses(label: str, hypothesis: str) -> list[int]:

@@ -33,9 +33,9 @@ def shifted_rows(labels: Sequence[str], hypotheses: Sequence[str]) -> dict[int, 
     own = distances[:, MAX_OFFSET]
 
     costs = np.minimum(distances + MARGIN * (np.array(OFFSETS) != 0), UNRELATED)
-    evidence = np.array(
-        [min(len(hypothesis.encode()), MOST_BYTES) for hypothesis in hypotheses]
-    )  # one word says little
+    # A short hypothesis could match any label by chance, so it weighs less.
+    evidence = np.array([min(len(hypothesis.encode()), MOST_BYTES) for hypothesis in hypotheses])
+
     sources = {}
     for row, column in enumerate(_cheapest_path(costs * evidence[:, None])):
         source = row + OFFSETS[column]

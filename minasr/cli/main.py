@@ -48,10 +48,10 @@ COMMANDS = {
     "check": ("tools", "Find what is wrong with a corpus before training on it", [
         "minasr check --model whisper calls.csv",
     ]),
-    "audit": ("audit", "Rank a corpus's rows by how likely the label is to be wrong", [
+    "audit": ("tools", "Rank a corpus's rows by how likely the label is to be wrong", [
         "minasr audit calls.csv --checkpoint ibm-granite/granite-speech-5.0-470m-turboctc --out audit.csv",
     ]),
-    "export": ("export", "Write a model for another runtime, and test it there", [
+    "export": ("tools", "Write a model for another runtime, and test it there", [
         "minasr export runs/ctc-calls --to onnx --precision int8 --out served",
     ]),
     "average": ("tools", "Average the weights of checkpoints", [

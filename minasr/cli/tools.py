@@ -1,4 +1,4 @@
-"""The commands that come before and after training: `minasr check`, `minasr lm` and `minasr average`."""
+"""The commands that come before and after training: `check`, `audit`, `lm`, `average` and `export`."""
 
 import unicodedata
 from argparse import Namespace
@@ -9,25 +9,27 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError
 
-from minasr.cli.flags import AverageFlags, LmFlags, given, parsed
-from minasr.cli.scores import checkpoint_name
+from minasr.auditing.audit import audit
+from minasr.cli.flags import AuditFlags, AverageFlags, ExportFlags, LmFlags, given, parsed
+from minasr.cli.scores import checkpoint_name, load_recognizer
 from minasr.cli.text import say, suggest, table
 from minasr.config import TrainConfig
 from minasr.core.types import UserError, cause_of
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import open_corpus
-from minasr.files import check_outputs, is_replaceable, replace_folder
+from minasr.exporting.export import export
+from minasr.files import check_outputs, is_replaceable, refuse_if_taken, replace_folder
 from minasr.lm import build
 from minasr.models.averaging import average
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained, starting_checkpoint
-from minasr.options import DecodeOptions, HardwareOptions, ReadOptions
+from minasr.options import CorpusOptions, DecodeOptions, HardwareOptions, ReadOptions
 from minasr.records import Clip
 from minasr.scoring.summary import percent
 from minasr.text.labels import count_characters
 from minasr.training.corpora import Checker, read_test_set, untagged, validation_sources
 from minasr.training.request import check_options, with_model
-from minasr.utils import human_time, plural
+from minasr.utils import human_time, plural, shell_command
 
 MOST_LISTED = 120  # characters of an alphabet
 HISTOGRAM_EDGES = (0, 1, 2, 5, 10, 15, 20, 30, 60, np.inf)
@@ -98,6 +100,23 @@ def _listed(characters: Counter[str]) -> str:
     return ", ".join(f"{visible(each)} {times:,}" for each, times in characters.most_common(MOST_LISTED)) + more
 
 
+def run_audit(arguments: Namespace) -> int:
+    flags = parsed(arguments, AuditFlags)
+    result = audit(
+        load_recognizer(arguments),
+        flags.corpus,
+        out=flags.out,
+        report=flags.report,
+        normalizer=arguments.normalizer,
+        letters=arguments.letters,
+        keep_case=arguments.keep_case,
+        **given(arguments, DecodeOptions),
+        **given(arguments, CorpusOptions),
+    )
+    say("\n".join(result.summary()))
+    return 0
+
+
 def run_lm(arguments: Namespace) -> int:
     flags, reading, name = parsed(arguments, LmFlags), parsed(arguments, ReadOptions), checkpoint_name(arguments)
     check_outputs(map(Clip, [*flags.text, *(flags.valid or ())]), out=flags.out)
@@ -127,15 +146,11 @@ def run_lm(arguments: Namespace) -> int:
 def run_average(arguments: Namespace) -> int:
     flags = parsed(arguments, AverageFlags)
 
-    def refuse_if_taken() -> None:
-        if flags.out.exists() and (not flags.out.is_dir() or any(flags.out.iterdir())):
-            raise UserError(f"{flags.out} exists already. Choose a new or empty --out.")
-
     def fill(folder: Path) -> None:
         checkpoint.save(folder)
-        refuse_if_taken()  # again, at the last moment
+        refuse_if_taken(flags.out)  # again, at the last moment
 
-    refuse_if_taken()
+    refuse_if_taken(flags.out)
     checkpoint = average(flags.checkpoints, flags.weights or [1.0] * len(flags.checkpoints))
     try:
         replace_folder(flags.out.resolve(), fill)
@@ -143,4 +158,20 @@ def run_average(arguments: Namespace) -> int:
         cause = getattr(error, "strerror", None) or cause_of(error)
         raise UserError(f"{flags.out} cannot be written: {cause}. Make room, or choose another --out.") from None
     say(f"Wrote {flags.out}. It has not been scored: compare it with its parts by `minasr eval --compare`.")
+    return 0
+
+
+def run_export(arguments: Namespace) -> int:
+    flags = parsed(arguments, ExportFlags)
+    proof = export(
+        flags.checkpoint,
+        to=flags.to,
+        out=flags.out,
+        data=flags.data,
+        precision=flags.precision,
+        language=arguments.language,
+        **given(arguments, CorpusOptions),
+    )
+    say("\n".join([f"Wrote {flags.out}, and ran it in {flags.to}.", *proof.lines()]))
+    say("\nNext:\n  " + shell_command("python", flags.out / "transcribe.py", "AUDIO"))
     return 0

@@ -82,12 +82,18 @@ class TokenModel:
     def _read(self, path: Path) -> int:
         """Returns the order."""
         order, code_of, ln10 = 0, self.codes.__getitem__, math.log(10)
+        listed = found = 0
         for line in _lines(path):
             if line.startswith("\\end\\"):
+                if found != listed:
+                    raise ValueError(f"it has {found:,} n-grams, and its header lists {listed:,}")
                 return order
-            if line.startswith("\\"):
+            if line.startswith("ngram "):
+                listed += int(line.partition("=")[2])
+            elif line.startswith("\\"):
                 order += line.rstrip().endswith("-grams:")
             elif order and (fields := line.split()):
+                found += 1
                 if order == 1:
                     self.codes[fields[1]] = chr(len(self.codes))
                 ngram = "".join(map(code_of, fields[1 : order + 1]))

@@ -276,6 +276,8 @@ def read_hotwords(value: str | os.PathLike) -> list[str]:
     terms = re.split(r"[,;，；、\r\n]", name)
     if os.path.exists(name) and not os.path.isdir(name):
         terms = [line for _, line in numbered_lines(Path(name))]
+        if not any(map(str.strip, terms)):
+            raise UserError(f"{value} is empty. Give --hotwords a file with a word or a phrase on each line.")
     elif not isinstance(value, str) or (len(terms) == 1 and re.fullmatch(FILE_NAME, name)):
         raise UserError(f"There is no file {value}. Give --hotwords a file with one on each line, or list them.")
     return [term.strip() for term in terms if term.strip()]

@@ -3,7 +3,6 @@
 A transcript that comes out in another script is searched again, with only the tokens of the language's own.
 """
 
-import unicodedata
 from functools import lru_cache
 
 import torch
@@ -14,6 +13,7 @@ from minasr.decoding.scorers import pieces_of
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.subwords import SubwordTokenizer
 from minasr.options import DecodeOptions
+from minasr.text.normalizers import scripts_of_letters
 
 LANGUAGES = {  # each script by the name that Unicode gives it
     "LATIN": "ca cs da de en es et fi fr hr hu it lt lv mt nl no pl pt ro sk sl sv tr",
@@ -34,7 +34,7 @@ def tokens_to_ban(text: str, checkpoint: Checkpoint, options: DecodeOptions) -> 
     """(V,) True for each token of another script; or None if this text is in the right one."""
     if not (script := script_for(checkpoint, options)):
         return None
-    scripts = _scripts_of_letters(text)
+    scripts = scripts_of_letters(text)
     # Every language writes some names in Latin letters, so those are wrong only if they are most of the text.
     is_right = set(scripts) <= {script, "LATIN"} and 2 * scripts.count(script) >= len(scripts)
     return None if is_right else _foreign_tokens(pieces_of(checkpoint), script)
@@ -42,12 +42,7 @@ def tokens_to_ban(text: str, checkpoint: Checkpoint, options: DecodeOptions) -> 
 
 @lru_cache(maxsize=2)
 def _foreign_tokens(pieces: tuple[bytes, ...], script: str) -> Tensor:
-    return torch.tensor([bool(set(_scripts_of_letters(each.decode(errors="ignore"))) - {script}) for each in pieces])
-
-
-def _scripts_of_letters(text: str) -> list[str]:
-    letters = filter(str.isalpha, unicodedata.normalize("NFKD", text))
-    return [unicodedata.name(letter, "").partition(" ")[0] for letter in letters]
+    return torch.tensor([bool(set(scripts_of_letters(each.decode(errors="ignore"))) - {script}) for each in pieces])
 
 
 def without_tokens(log_probs: Tensor, banned: Tensor, blank: int) -> Tensor:

@@ -18,7 +18,7 @@ from minasr.exporting.to_faster_whisper import FASTER_WHISPER
 from minasr.exporting.to_onnx import ONNX
 from minasr.exporting.to_sherpa_onnx import SHERPA_ONNX
 from minasr.exporting.to_whisper_cpp import WHISPER_CPP
-from minasr.files import rename
+from minasr.files import refuse_if_taken, rename
 from minasr.models.loading import load_trained
 from minasr.options import ReadOptions
 from minasr.scoring.error_rates import Evaluation
@@ -74,11 +74,6 @@ def export(
             out.rmdir()
         rename(folder, out)
     return proof
-
-
-def refuse_if_taken(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists already. Choose a new or empty --out.")
 
 
 def write_model(

@@ -9,6 +9,7 @@ import torch
 
 from minasr.core.features import slaney_filters
 from minasr.core.whisper import Whisper
+from minasr.decoding.scorers import pieces_of
 from minasr.exporting.target import Target, whisper_prompt
 from minasr.models.checkpoint import Checkpoint
 
@@ -44,8 +45,7 @@ def write(checkpoint: Checkpoint, folder: Path, precision: str) -> dict[str, Any
     encoder = config.max_source_positions, config.d_model, config.encoder_attention_heads, config.encoder_layers
     decoder = config.max_target_positions, config.d_model, config.decoder_attention_heads, config.decoder_layers
     filters = slaney_filters(config.num_mel_bins, torch.device("cpu")).T.numpy()
-    byte_of = bytes_by_letter()
-    tokens = [bytes(map(byte_of.__getitem__, tokenizer.bpe.id_to_token(token))) for token in range(tokenizer.end)]
+    tokens = pieces_of(checkpoint)[: tokenizer.end]
 
     with open(folder / "ggml-model.bin", "wb") as file:
         file.write(integers(MAGIC, config.vocab_size, *encoder, *decoder, config.num_mel_bins, FILE_TYPES[precision]))
@@ -78,13 +78,6 @@ def quantized(weights: np.ndarray) -> bytes:
     scales = np.abs(blocks).max(axis=1, keepdims=True) / 127
     steps = np.round(blocks / np.where(scales, scales, 1))
     return np.hstack([scales.astype(np.float16).view(np.int8), steps.astype(np.int8)]).tobytes()
-
-
-def bytes_by_letter() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as its Latin-1 letter, and the others as the letters from 256 on."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
 
 
 def integers(*values: int) -> bytes:

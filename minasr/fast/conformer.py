@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from minasr.core.masking import valid_mask
 from minasr.fast.int8 import Int8Linear, joined_projections
 from minasr.fast.kernels import OneDnnLinear, PackedLinear, conv1d_channels_last, mkl_is_slow, top_indices
-from minasr.models.conformer import PointwiseConv
+from minasr.models.conformer import PointwiseConv, relative_shift
 from minasr.models.granite import model as granite
 from minasr.models.parakeet import encoder as parakeet
 
@@ -57,7 +57,7 @@ class UnpaddedAttention(nn.Module):
         by_span = (each.split(spans, dim=2) for each in (*projected, distance_queries))
         for frames, queries, keys, values, own_distance_queries in zip(spans, *by_span, strict=True):
             own_distance_keys = distance_keys[:, zero_distance - frames + 1 : zero_distance + frames]
-            distance_scores = parakeet.relative_shift(own_distance_queries @ own_distance_keys.mT)
+            distance_scores = relative_shift(own_distance_queries @ own_distance_keys.mT)
             mixed.append(F.scaled_dot_product_attention(queries, keys, values, distance_scores).transpose(1, 2))
         return self.o_proj(torch.cat(mixed, dim=1).flatten(2))
 

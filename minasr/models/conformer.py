@@ -1,4 +1,4 @@
-"""What the Conformers share. Parakeet and w2v-BERT each put these parts into layers of their own.
+"""What the Conformers share. Parakeet, Granite and w2v-BERT each put these parts into layers of their own.
 
 A Conformer layer is a transformer layer with a convolution after its attention, and half of its feed-forward block on
 either side. Gulati et al., 2020, "Conformer: Convolution-augmented Transformer for Speech Recognition".
@@ -6,11 +6,44 @@ either side. Gulati et al., 2020, "Conformer: Convolution-augmented Transformer 
 Shapes: B batch, T frames, D model width, H heads.
 """
 
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minasr.core.layers import ACTIVATIONS
 from minasr.core.masking import attention_mask, zero_padding
+
+
+@dataclass
+class ConformerConfig:
+    """The settings that Parakeet's and Granite's encoders share. Names and defaults are Hugging Face's."""
+
+    num_mel_bins: int = 80
+    hidden_size: int = 1024
+    num_attention_heads: int = 8
+    intermediate_size: int = 4096
+    hidden_act: str = "silu"
+    attention_bias: bool = True  # despite its name, the feed-forward blocks follow it
+    activation_dropout: float = 0.0
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ConformerConfig) -> None:
+        super().__init__()
+        self.linear1 = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.attention_bias)
+        self.activation = ACTIVATIONS[config.hidden_act]()
+        self.dropout = nn.Dropout(config.activation_dropout)
+        self.linear2 = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.attention_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.dropout(self.activation(self.linear1(x))))
 
 
 class PointwiseConv(nn.Conv1d):
@@ -38,6 +71,31 @@ class Convolution(nn.Module):
         """(B, T, D) -> (B, T, D). A subclass goes on with its norm, its activation and `pointwise_conv2`."""
         gated = zero_padding(F.glu(self.pointwise_conv1(x)), lengths)
         return self.depthwise_conv(F.pad(gated, (0, 0, *self.padding)).transpose(1, 2)).transpose(1, 2)
+
+
+class FrozenBatchNorm(nn.BatchNorm1d):
+    """It keeps to its stored statistics while training too. A batch's own would make a clip depend on the others."""
+
+    def gain_and_bias(self) -> tuple[Tensor, Tensor]:
+        assert self.running_mean is not None and self.running_var is not None
+        gain = self.weight * torch.rsqrt(self.running_var + self.eps)
+        return gain, self.bias - gain * self.running_mean
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(B, T, D) -> (B, T, D)."""
+        gain, bias = self.gain_and_bias()
+        return torch.addcmul(bias, x, gain)
+
+
+def relative_shift(scores: Tensor) -> Tensor:
+    """(B, H, T, 2T - 1) scores for each distance -> (B, H, T, T) for each key.
+
+    Query i finds its keys from column T - 1 - i on. In rows that are cut one shorter, that is the same column for all.
+    """
+    frames = scores.shape[2]
+    if frames == 1:
+        return scores
+    return scores.flatten(2)[:, :, frames - 1 : -1].unflatten(2, (frames, 2 * frames - 2))[..., :frames]
 
 
 class RelativeAttention(nn.Module):

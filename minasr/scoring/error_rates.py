@@ -291,6 +291,12 @@ def sampling_of(clips: Sequence[Clip]) -> Sampling:
     return Sampling("clip", range(len(clips)), only)
 
 
+def numbered(groups: Sequence[Hashable]) -> list[int]:
+    """Each clip's group as a number from 0, for `np.bincount`."""
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(group, len(numbers)) for group in groups]
+
+
 def interval(clips: Sequence[Errors], groups: Sequence[Hashable] = ()) -> tuple[float, float] | None:
     """The 95% interval of the error rate. One clip is too few to give one."""
     if len(clips) < 2:
@@ -319,8 +325,7 @@ def paired_difference(first: Sequence[Errors], second: Sequence[Errors], groups:
 def _margin(errors: np.ndarray, lengths: np.ndarray, groups: Sequence[Hashable] = ()) -> float:
     """Half the width of a rate's 95% interval. `groups` has each clip's; with none, the clips are independent."""
     if groups:
-        numbers: dict[Hashable, int] = {}
-        index = [numbers.setdefault(group, len(numbers)) for group in groups]
+        index = numbered(groups)
         # A few speakers may agree by luck, so their interval is never narrower than that of their clips.
         return max(_margin(np.bincount(index, errors), np.bincount(index, lengths)), _margin(errors, lengths))
     rate = errors.sum() / max(lengths.sum(), 1)

@@ -93,6 +93,12 @@ def get_normalizer(name: str) -> Callable[[str], str]:
     raise UserError(f"There is no normaliser {name!r}. Choose from: {', '.join(NORMALIZERS)}.")
 
 
+def scripts_of_letters(text: str) -> list[str]:
+    """A letter's name in Unicode starts with its script's, as in LATIN SMALL LETTER A."""
+    letters = filter(str.isalpha, unicodedata.normalize("NFKD", text))
+    return [unicodedata.name(letter, "").partition(" ")[0] for letter in letters]
+
+
 def written_without_spaces(text: str) -> bool:
     """Whether most letters are from a script where a whole sentence counts as one word."""
     letters = "".join(filter(str.isalpha, text[:5000]))

@@ -53,7 +53,7 @@ def model_card(trainer: Trainer, test: dict[str, Any] | None) -> str:
         *([f"The start in this table is {trainer.initial.description}."] if trainer.initial.description else []),
     ]
     if teachers := [(clip.columns or {}).get("teacher") for clip in data.train if is_model_labelled(clip)]:
-        names = " and ".join(sorted(set(map(_public_name, set(teachers)))))
+        names = " and ".join(sorted({_public_name(name) if name else "an unnamed model" for name in set(teachers)}))
         paragraphs.append(f"Of the training clips, {len(teachers):,} are model-labelled, by {names}.")
     if trainer.state.metric == "agreement":
         paragraphs.append("Validation clips are model-labelled: `agreement` is with that model, and is no WER.")

@@ -78,6 +78,9 @@ def test_hotwords_are_listed_with_any_separator_or_in_a_file(folders, tmp_path):
     for missing in ("term.txt", "lists/names.TXT", "./terms", tmp_path / "other"):
         with pytest.raises(minasr.UserError, match="There is no file"):
             asr.options(hotwords=missing)
+    (tmp_path / "blank.txt").write_text(" \n")
+    with pytest.raises(minasr.UserError, match="blank.txt is empty"):
+        asr.options(hotwords="blank.txt")
 
 
 def test_hotwords_take_memory_in_proportion_to_their_text():

@@ -141,6 +141,10 @@ def test_a_model_for_other_tokens_or_a_cut_file_is_refused(folders, cli):
     Path("cut.arpa").write_text(Path("lm.arpa").read_text()[:-10])
     with pytest.raises(UserError, match="Make it again"):
         minasr.load(folders["layer"]).transcribe(sung("do"), 16000, lm="cut.arpa")
+    lines = Path("lm.arpa").read_text().splitlines(keepends=True)
+    Path("gap.arpa").write_text("".join(lines[:-3] + lines[-2:]))
+    with pytest.raises(UserError, match="its header lists"):
+        minasr.load(folders["layer"]).transcribe(sung("do"), 16000, lm="gap.arpa")
 
 
 def test_a_loop_under_a_language_model_gives_way_to_greedy_search(folders, cli, monkeypatch):

@@ -9,7 +9,7 @@ Shapes: B batch, S samples, T frames, C frames in a block, D model width, H head
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -22,30 +22,20 @@ from minasr.core.features import HOP, LOG_MEL_FLOOR, WINDOW, whisper_scale
 from minasr.core.layers import LayerStack
 from minasr.core.masking import SpecAugmentConfig, spec_augment, to_device, valid_mask, zero_padding
 from minasr.core.types import SAMPLE_RATE
-from minasr.models.conformer import RelativeAttention
-from minasr.models.parakeet.encoder import FeedForward, FrozenBatchNorm, relative_shift
+from minasr.models.conformer import ConformerConfig, FeedForward, FrozenBatchNorm, RelativeAttention, relative_shift
 
 FFT_SIZE = 512
 
 
 @dataclass
-class EncoderConfig:
-    """Names and defaults are Hugging Face's."""
-
-    num_mel_bins: int = 80
-    hidden_size: int = 1024
+class EncoderConfig(ConformerConfig):
     num_hidden_layers: int = 16
     subsample_layers: Sequence[int] = (0, 1)  # each of these halves the number of frames
-    num_attention_heads: int = 8
     context_size: int = 128  # the frames in a block
     max_position_embeddings: int = 512
-    intermediate_size: int = 4096
     conv_kernel_size: int = 7
     conv_expansion_factor: int = 2
-    hidden_act: str = "silu"
-    attention_bias: bool = True  # despite its name, of the feed-forward blocks
     attention_dropout: float = 0.0
-    activation_dropout: float = 0.0
 
     def subsampling_before(self, layer: int) -> int:
         """How many frames of features have become one on their way to this layer."""
@@ -65,8 +55,7 @@ class GraniteConfig(SpecAugmentConfig):
 
     @property
     def encoder(self) -> EncoderConfig:
-        known = {each.name for each in fields(EncoderConfig)}
-        return EncoderConfig(**{name: value for name, value in self.encoder_config.items() if name in known})
+        return EncoderConfig.from_dict(self.encoder_config)
 
 
 @cache
@@ -166,10 +155,10 @@ class Layer(nn.Module):
         super().__init__()
         width, self.halves = config.hidden_size, index in config.subsample_layers
         self.subsampling, self.is_middle = config.subsampling_before(index), index + 1 == config.num_hidden_layers // 2
-        self.norm_feed_forward1, self.feed_forward1 = nn.LayerNorm(width), FeedForward(config)  # type: ignore[arg-type]
+        self.norm_feed_forward1, self.feed_forward1 = nn.LayerNorm(width), FeedForward(config)
         self.norm_self_att, self.self_attn = nn.LayerNorm(width), BlockAttention(config)
         self.norm_conv, self.conv = nn.LayerNorm(width), ConvolutionBlock(config, stride=2 if self.halves else 1)
-        self.norm_feed_forward2, self.feed_forward2 = nn.LayerNorm(width), FeedForward(config)  # type: ignore[arg-type]
+        self.norm_feed_forward2, self.feed_forward2 = nn.LayerNorm(width), FeedForward(config)
         self.norm_out = nn.LayerNorm(width)
 
     def forward(self, x: Tensor, feature_counts: Tensor, self_condition: Callable[[Tensor], Tensor]) -> Tensor:
@@ -207,9 +196,8 @@ class Encoder(nn.Module):
         x = features(audio, lengths, self.bins, frames)
         if self.training and self.config.apply_spec_augment:
             x = spec_augment(x, feature_counts, self.config)
-        return self.layers(
-            self.input_linear(x).float(), feature_counts, self.self_condition, states=states
-        ), feature_counts
+        x = self.input_linear(x).float()
+        return self.layers(x, feature_counts, self.self_condition, states=states), feature_counts
 
 
 class GraniteForCTC(CTCModel):

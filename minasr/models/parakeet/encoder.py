@@ -7,7 +7,7 @@ Shapes: B batch, S samples, T frames, C convolution channels, D model width, H h
 """
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,25 +18,25 @@ from minasr.core.ctc import CTCModel
 from minasr.core.features import HOP, WINDOW, slaney_filters
 from minasr.core.layers import ACTIVATIONS, LayerStack
 from minasr.core.masking import SpecAugmentConfig, has_padding, spec_augment, to_device, valid_mask, zero_padding
-from minasr.models.conformer import Convolution, PointwiseConv, RelativeAttention
+from minasr.models.conformer import (
+    ConformerConfig,
+    Convolution,
+    FeedForward,
+    FrozenBatchNorm,
+    PointwiseConv,
+    RelativeAttention,
+    relative_shift,
+)
 
 FFT_SIZE, PREEMPHASIS = 512, 0.97
 
 
 @dataclass
-class EncoderConfig:
-    """Names and defaults are Hugging Face's."""
-
-    num_mel_bins: int = 80
+class EncoderConfig(ConformerConfig):
     subsampling_factor: int = 8
     subsampling_conv_channels: int = 256
-    hidden_size: int = 1024
     num_hidden_layers: int = 24
-    num_attention_heads: int = 8
-    intermediate_size: int = 4096
     conv_kernel_size: int = 9
-    hidden_act: str = "silu"
-    attention_bias: bool = True  # the feed-forward blocks follow it too
     convolution_bias: bool = True
     scale_input: bool = True
     dropout: float = 0.1
@@ -57,8 +57,7 @@ class ParakeetConfig(SpecAugmentConfig):
 
     @property
     def encoder(self) -> EncoderConfig:
-        known = {each.name for each in fields(EncoderConfig)}
-        return EncoderConfig(**{name: value for name, value in self.encoder_config.items() if name in known})
+        return EncoderConfig.from_dict(self.encoder_config)
 
 
 def features(audio: Tensor, lengths: Tensor, bins: int) -> tuple[Tensor, Tensor]:
@@ -101,35 +100,12 @@ class Subsampling(nn.Module):
         return self.linear(x.transpose(1, 2).flatten(2)), lengths
 
 
-class FeedForward(nn.Module):
-    def __init__(self, config: EncoderConfig) -> None:
-        super().__init__()
-        self.linear1 = nn.Linear(config.hidden_size, config.intermediate_size, bias=config.attention_bias)
-        self.activation = ACTIVATIONS[config.hidden_act]()
-        self.dropout = nn.Dropout(config.activation_dropout)
-        self.linear2 = nn.Linear(config.intermediate_size, config.hidden_size, bias=config.attention_bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.linear2(self.dropout(self.activation(self.linear1(x))))
-
-
 def relative_positional_encoding(x: Tensor) -> Tensor:
     """(B, T, D) -> (1, 2T - 1, D): sinusoids for each distance from a key to a query, from T - 1 down to 1 - T."""
     _, frames, width = x.shape
     distances = torch.arange(frames - 1, -frames, -1, device=x.device)
     angles = distances[:, None] * 10_000 ** (-torch.arange(0, width, 2, device=x.device) / width)
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)[None]
-
-
-def relative_shift(scores: Tensor) -> Tensor:
-    """(B, H, T, 2T - 1) scores for each distance -> (B, H, T, T) for each key.
-
-    Query i finds its keys from column T - 1 - i on. In rows that are cut one shorter, that is the same column for all.
-    """
-    frames = scores.shape[2]
-    if frames == 1:
-        return scores
-    return scores.flatten(2)[:, :, frames - 1 : -1].unflatten(2, (frames, 2 * frames - 2))[..., :frames]
 
 
 class SelfAttention(RelativeAttention):
@@ -152,20 +128,6 @@ class SelfAttention(RelativeAttention):
         distance_keys = self.split_heads(self.relative_k_proj(distances))  # (1, H, 2T - 1, D/H)
         distance_scores = relative_shift((queries + self.bias_v[:, None]) * self.scale @ distance_keys.mT)
         return self.o_proj(self.attend(queries + self.bias_u[:, None], keys, values, distance_scores, lengths))
-
-
-class FrozenBatchNorm(nn.BatchNorm1d):
-    """It keeps to its stored statistics while training too. A batch's own would make a clip depend on the others."""
-
-    def gain_and_bias(self) -> tuple[Tensor, Tensor]:
-        assert self.running_mean is not None and self.running_var is not None
-        gain = self.weight * torch.rsqrt(self.running_var + self.eps)
-        return gain, self.bias - gain * self.running_mean
-
-    def forward(self, x: Tensor) -> Tensor:
-        """(B, T, D) -> (B, T, D)."""
-        gain, bias = self.gain_and_bias()
-        return torch.addcmul(bias, x, gain)
 
 
 class ConvolutionBlock(Convolution):
