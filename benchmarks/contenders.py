@@ -22,6 +22,7 @@ from harness import finish, read_manifest, since_launch
 Transcribe = Callable[[list[str]], list[str]]
 PARAKEET, GRANITE = "nvidia/parakeet-tdt-0.6b-v3", "ibm-granite/granite-speech-5.0-470m-turboctc"
 TRAINING = {"lr": 2e-5, "clips": 4}  # the same for both sides; minasr's budget is that many mean clips
+BATCH_SECONDS = {PARAKEET: 33, GRANITE: 66}  # their defaults on 20 minutes of speech
 
 
 def read(path: str) -> Any:
@@ -233,8 +234,7 @@ def conformer_minasr(model: str, manifest: Path, out: str) -> float:
     import minasr
 
     one = manifest.with_name("one.jsonl")
-    settings = {"epochs": 3, "batch_seconds": 33, "restyle": False, "eval_every": 10**6}
-    settings |= {"freeze": "decoder"} if model == PARAKEET else {}
+    settings = {"epochs": 3, "batch_seconds": BATCH_SECONDS[model], "restyle": False, "eval_every": 10**6}
     config = minasr.TrainConfig(init=model, train=manifest, valid=one, out=out, device="cpu", **settings)
     return seconds_of_steps(minasr.train(config))
 
@@ -249,15 +249,17 @@ def conformer_transformers(model: str, manifest: Path, out: str) -> float:
 
     kind = hf.ParakeetForTDT if model == PARAKEET else hf.GraniteSpeech5ForCTC
     processor, network = hf.AutoProcessor.from_pretrained(model), kind.from_pretrained(model, dtype=torch.float32)
-    top = network.requires_grad_(False).encoder.layers[-6:]
-    if model == PARAKEET:
-        torch.nn.ModuleList([*top, network.encoder_projector]).requires_grad_()
-    else:  # what PEFT would do
-        replace_modules(top, lambda each: LoraLinear(each, 32) if isinstance(each, torch.nn.Linear) else None)
+    layers = network.requires_grad_(False).encoder.layers
+    if model == PARAKEET:  # LoRA, as PEFT would add it
+        replace_modules(layers[-6:], lambda each: LoraLinear(each, 32) if isinstance(each, torch.nn.Linear) else None)
+        network.encoder_projector.requires_grad_()
+    else:
+        layers[-4:].requires_grad_()
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, 1e-4, fused=True)
     rows = sorted(read_manifest(manifest), key=lambda row: row["duration"])
-    size, began = round(33 * len(rows) / sum(row["duration"] for row in rows)), time.perf_counter()
+    size = round(BATCH_SECONDS[model] * len(rows) / sum(row["duration"] for row in rows))
+    began = time.perf_counter()
     for some in [rows[at : at + size] for at in range(0, len(rows), size)] * 3:
         waves, texts = [read(row["audio"]) for row in some], [row["text"] for row in some]
         inputs = processor(waves, texts, sampling_rate=16000, padding=True, return_tensors="pt")

@@ -106,7 +106,7 @@ class TrainConfig(CorpusOptions, LanguageOptions, HardwareOptions):
     )
     lora: int | None = setting(
         "Train LoRA matrices of this rank, or with 0 the weights themselves",
-        auto="0, but for Granite on a small corpus", least=0,
+        auto="0, but for Parakeet's transducer on a small corpus", least=0,
     )
     start_share: float | None = setting(
         "Mix this share of the starting weights into the saved model, so that it forgets less",

@@ -1,14 +1,20 @@
-"""The subword vocabulary of Parakeet and Granite."""
+"""The subword vocabulary of Parakeet and Granite, and the base of their families."""
 
 import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from minasr.config import TrainConfig
 from minasr.core.hf_files import ModelFiles
+from minasr.core.hf_weights import Weights
 from minasr.core.text import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATION, CharacterMap, is_punctuation
 from minasr.core.types import UserError
+from minasr.data.corpus import Corpus
+from minasr.models.checkpoint import Checkpoint
+from minasr.models.family import Family, Recipe, scaled_batch_seconds
 
 BRACKETED = re.compile("<.+>")  # the name of a control token, or of a byte
 UNKNOWN_MARK = "⁇"  # for <unk>, as SentencePiece writes it
@@ -88,3 +94,25 @@ def _piece(token: str) -> bytes:
     if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
         return bytes.fromhex(byte[1])
     return b"" if BRACKETED.fullmatch(token) else token.replace("▁", " ").encode()
+
+
+class SubwordFamily(Family):
+    """Large Conformers that were trained on much speech, with case and punctuation."""
+
+    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
+        checkpoint = super().build(files, weights)
+        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals and weights is not None)
+
+    def recipe(
+        self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
+    ) -> Recipe:
+        """A few hours can teach only the top layers, and the others' outputs need then be computed only once."""
+        sizes, hours = checkpoint.model.config.encoder, float(corpus.seconds.sum()) / 3600
+        batch_seconds = scaled_batch_seconds(corpus.seconds, 32, min_clips=4)
+        if checkpoint.random_weights == "all":
+            lr = min(0.3 / sizes.hidden_size, 2e-3)
+            return Recipe(lr, batch_seconds, epochs=25, min_steps=1500, augment=hours >= 1)
+        if hours >= 20:
+            return Recipe(3e-5, batch_seconds, epochs=5, min_steps=100, augment=True)
+        top_quarter = max(sizes.num_hidden_layers // 4, 1)
+        return Recipe(1e-4, batch_seconds, epochs=3, min_steps=60, layerdrop=0.0, train_layers=top_quarter)

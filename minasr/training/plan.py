@@ -93,7 +93,7 @@ def _start_share(config: TrainConfig, recipe: Recipe, checkpoint: Checkpoint, er
     if config.start_share is not None:
         return config.start_share
     builds_on_a_round = config.unlabelled and checkpoint.meta.step is not None
-    if (config.lora and not recipe.lora) or builds_on_a_round or not checkpoint.family.needs_text:
+    if config.lora or builds_on_a_round or not checkpoint.family.needs_text:
         return 0.0
     if recipe.start_share is not None:
         return recipe.start_share

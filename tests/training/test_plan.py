@@ -67,3 +67,9 @@ def test_the_default_epochs_follow_from_the_settings_as_the_user_gave_them(folde
 
     monkeypatch.setattr(family, "recipe", recipe)
     assert plan_of(**tones, init=folders["layer"], out="run").settings.epochs == 7
+
+
+@pytest.mark.parametrize(("given", "rank"), [({}, 32), ({"lora": 0}, 0), ({"freeze": "encoder"}, None)])
+def test_a_transducer_gets_lora_unless_the_user_says_what_to_train(folders, tones, monkeypatch, given, rank):
+    monkeypatch.setattr("minasr.training.train.starting_error_rate", lambda probed: 0.2)
+    assert plan_of(**tones, **given, init=folders["tdt"], out="run", restyle=False).tuning.lora == rank

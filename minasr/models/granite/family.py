@@ -15,11 +15,11 @@ from minasr.models.ctc import CTCFamily
 from minasr.models.family import UNKNOWN_LANGUAGE, Recipe, scaled_batch_seconds
 from minasr.models.frozen import EncoderParts
 from minasr.models.granite.model import FFT_SIZE, EncoderConfig, GraniteConfig, GraniteForCTC
-from minasr.models.subwords import read_subwords
+from minasr.models.subwords import SubwordFamily, read_subwords
 from minasr.text.labels import survey_markup
 
 
-class GraniteFamily(CTCFamily):
+class GraniteFamily(SubwordFamily, CTCFamily):
     """Its subwords fall back to bytes, so they spell any label, and the vocabulary stays as it is."""
 
     model_types = ("granite_speech5_ctc",)
@@ -47,10 +47,6 @@ class GraniteFamily(CTCFamily):
             weights = weights | {name.replace("encoder.out", "ctc_head"): each for name, each in head.items()}
         return build_model(lambda: GraniteForCTC(config), files, weights), tokenizer
 
-    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
-        checkpoint = super().build(files, weights)
-        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals and weights is not None)
-
     def encoder_parts(self, model: Any) -> EncoderParts:
         """The middle layer calls the head, so it stays in the lower part, and the upper part needs no such call."""
         middle = model.config.encoder.num_hidden_layers // 2
@@ -68,16 +64,9 @@ class GraniteFamily(CTCFamily):
     def recipe(
         self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
     ) -> Recipe:
-        """A few hours can teach only the top layers, and the others' outputs need then be computed only once."""
-        sizes, hours = checkpoint.model.config.encoder, float(corpus.seconds.sum()) / 3600
-        batch_seconds = scaled_batch_seconds(corpus.seconds, 32, min_clips=4)
-        if checkpoint.random_weights == "all":
-            lr = min(0.3 / sizes.hidden_size, 2e-3)
-            return Recipe(lr, batch_seconds, epochs=25, min_steps=1500, augment=hours >= 1)
-        if hours >= 20:
-            return Recipe(3e-5, batch_seconds, epochs=5, min_steps=100, augment=True)
+        chosen = super().recipe(checkpoint, corpus, config, error_rate)
+        if not chosen.train_layers:
+            return chosen
         if error_rate() >= UNKNOWN_LANGUAGE:
-            return Recipe(1e-4, batch_seconds, epochs=5, min_steps=400, train_layers=sizes.num_hidden_layers // 2)
-        # With LoRA, the large matrices of the top layers are frozen too, and a CPU multiplies by them in int8.
-        top = max(3 * sizes.num_hidden_layers // 8, 1)
-        return Recipe(3e-5, batch_seconds, epochs=3, min_steps=60, start_share=0.5, train_layers=top, lora=32)
+            return replace(chosen, epochs=5, min_steps=400, train_layers=2 * chosen.train_layers)
+        return replace(chosen, batch_seconds=scaled_batch_seconds(corpus.seconds, 64, min_clips=4), start_share=0.3)

@@ -14,7 +14,7 @@ from minasr.core.types import SAMPLE_RATE, Batch, UserError
 from minasr.data.corpus import Corpus
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.ctc import CTCFamily
-from minasr.models.family import UNKNOWN_LANGUAGE, Family, Recipe, scaled_batch_seconds
+from minasr.models.family import UNKNOWN_LANGUAGE, Recipe
 from minasr.models.frozen import EncoderParts
 from minasr.models.parakeet import vocabulary
 from minasr.models.parakeet.encoder import (
@@ -26,7 +26,7 @@ from minasr.models.parakeet.encoder import (
     layer_inputs,
 )
 from minasr.models.parakeet.transducer import Transducer, TransducerConfig
-from minasr.models.subwords import SubwordTokenizer, read_subwords
+from minasr.models.subwords import SubwordFamily, SubwordTokenizer, read_subwords
 from minasr.records import Clip
 from minasr.text.labels import survey_folding, survey_labels, survey_markup
 
@@ -50,16 +50,12 @@ def load_parakeet(
     return build_model(lambda: model_class(config), files, weights), tokenizer
 
 
-class ParakeetFamily(Family):
+class ParakeetFamily(SubwordFamily):
     """What the transducer and the CTC model share."""
 
     freezable = {"front-end": r"encoder\.subsampling\.", "encoder": r"encoder\."}
     space = {"dropout": {"low": 0.0, "high": 0.2}}
     token_weights: tuple[str, ...] = ()  # those with a row for each token
-
-    def build(self, files: ModelFiles, weights: Weights | None, language: str | None = None) -> Checkpoint:
-        checkpoint = super().build(files, weights)
-        return replace(checkpoint, has_own_style=checkpoint.tokenizer.has_capitals and weights is not None)
 
     def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
         checkpoint = self.build(files, weights)
@@ -74,21 +70,6 @@ class ParakeetFamily(Family):
 
     def encoder_parts(self, model: Any) -> EncoderParts:
         return EncoderParts("encoder", layer_inputs)
-
-    def recipe(
-        self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
-    ) -> Recipe:
-        """A few hours can teach only the top layers, and the others' outputs need then be computed only once."""
-        sizes, hours = checkpoint.model.config.encoder, float(corpus.seconds.sum()) / 3600
-        batch_seconds = scaled_batch_seconds(corpus.seconds, 32, min_clips=4)
-        if checkpoint.random_weights == "all":
-            return Recipe(
-                min(0.3 / sizes.hidden_size, 2e-3), batch_seconds, epochs=25, min_steps=1500, augment=hours >= 1
-            )
-        if hours >= 20:
-            return Recipe(3e-5, batch_seconds, epochs=5, min_steps=100, augment=True)
-        top_quarter = max(sizes.num_hidden_layers // 4, 1)
-        return Recipe(1e-4, batch_seconds, epochs=3, min_steps=60, layerdrop=0.0, train_layers=top_quarter)
 
 
 class TransducerFamily(ParakeetFamily):
@@ -118,6 +99,9 @@ class TransducerFamily(ParakeetFamily):
             return chosen
         if chosen.train_layers and config.train_layers != 0 and error_rate() < UNKNOWN_LANGUAGE:
             chosen.freeze = "decoder"  # the prediction network would memorise a small corpus's sentences
+            if config.lora is None and config.freeze is None:
+                # It learns as much, and the large matrices are then all frozen, so a CPU multiplies by them in int8.
+                chosen.lora, chosen.lr = 32, 5e-5
         return chosen
 
     def targets(self, checkpoint: Checkpoint, clip: Clip) -> list[int]:
