@@ -12,7 +12,7 @@ import torch
 from hypothesis import settings
 
 from minasr.cli.main import main
-from minasr.decoding import vad
+from minasr.decoding import guards, vad
 from minasr.models.wav2vec2.family import PRESETS
 from minasr.utils import log
 
@@ -30,6 +30,10 @@ THIN_ENCODER = {"encoder_layers": 1, "encoder_attention_heads": 1}  # attention 
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# Tiny models gain nothing from more threads, and the other core runs another test.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -62,6 +66,14 @@ def no_plots(request, monkeypatch):
     """Drawing the curves takes several times as long as training a tiny model."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("minasr.training.reports.plot_curves", lambda folder, history: None)
+
+
+@pytest.fixture(autouse=True)
+def one_retry_of_each_kind(request, monkeypatch):
+    """A random model's text sets off every guard, 24 searches for one clip. Tests of decoding keep them all."""
+    if request.path.parent.name != "decoding" and not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(guards, "TEMPERATURES", guards.TEMPERATURES[:1])
+        monkeypatch.setattr(guards, "PAUSES_AND_NOISE", guards.PAUSES_AND_NOISE[:1])
 
 
 SILERO = vad.speech_probs

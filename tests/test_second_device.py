@@ -134,7 +134,6 @@ def test_decoding(folders, name, monkeypatch):
         waves = [noise(24_000), noise(12_000)] if name == "rnnt" else WAVES  # it writes few tokens a second
         return [result.text for result in asr.transcribe(waves, 16000, beam=2, guards=False, words=True)]
 
-    monkeypatch.setattr("minasr.decoding.guards.TEMPERATURES", (0.2,))  # one retry meets all the code that five do
     wanted = texts(recognizer(torch.device("cpu")))
     with SecondDevice():
         asr = recognizer(DEVICE)

@@ -36,9 +36,9 @@ def test_trials_start_alike_fail_alone_and_leave_one_model(quick, cli, monkeypat
     assert "on purpose" in out and len({trial["params"]["lr"] for trial in trials}) == 10
     assert len({read_jsonl(path)[0]["loss"] for path in quick["out"].glob("trials/*/metrics.jsonl")}) == 1
     assert list(quick["out"].rglob("*.safetensors")) == [quick["out"] / "best" / "model.safetensors"]
-    assert cli(*shlex.split(out.splitlines()[-1])[1:])[0] == 0 and same_weights(
-        quick["out"] / "best", f"{quick['out']}-best/best"
-    )
+    suggested = shlex.split(out.splitlines()[-1])
+    assert cli(*suggested[suggested.index("train") :])[0] == 0
+    assert same_weights(quick["out"] / "best", f"{quick['out']}-best/best")
 
 
 def test_the_lowest_wer_wins_and_poor_trials_are_pruned(quick, cli, monkeypatch):

@@ -69,4 +69,4 @@ class GraniteFamily(SubwordFamily, CTCFamily):
             return chosen
         if error_rate() >= UNKNOWN_LANGUAGE:
             return replace(chosen, epochs=5, min_steps=400, train_layers=2 * chosen.train_layers)
-        return replace(chosen, batch_seconds=scaled_batch_seconds(corpus.seconds, 64, min_clips=4), start_share=0.3)
+        return replace(chosen, batch_seconds=scaled_batch_seconds(corpus.seconds, 64, min_clips=4), start_share=0.5)
