@@ -2,7 +2,7 @@
 
 It needs no network: the audio is noise, and the weights are random, at the published models' sizes. Random weights
 never stop writing, so Whisper's and Speech2Text's transcripts are cut at TOKENS. With several GPUs, it also trains on
-all of them, plain and with --shard, from tar shards. It prints the table for docs/performance.md.
+all of them, plain and with --shard, from tar shards. It prints a table of speeds and memory.
 """
 
 import argparse
