@@ -76,13 +76,6 @@ def one_retry_of_each_kind(request, monkeypatch):
         monkeypatch.setattr(guards, "PAUSES_AND_NOISE", guards.PAUSES_AND_NOISE[:1])
 
 
-@pytest.fixture(autouse=True)
-def short_probe(request, monkeypatch):
-    """Each run first decodes up to 48 training clips, which takes longer than its steps. Tests of that keep them."""
-    if request.path.parent.name != "auditing" and not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr("minasr.training.probe.PROBE_CLIPS", 2)
-
-
 SILERO = vad.speech_probs
 
 
