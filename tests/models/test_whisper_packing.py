@@ -119,7 +119,7 @@ def test_earlier_text_is_read_but_not_learnt(folders):
 
 
 @pytest.mark.parametrize(("changes", "kept"), [({}, True), ({"packing": False}, False)])
-def test_packing_keeps_timestamps_and_the_model_card_says_so(whisper, changes, kept, monkeypatch):
+def test_packing_keeps_timestamps_and_the_model_card_says_so(whisper, changes, kept):
     run_training(**whisper | changes | {"max_steps": 3, "lr": 0.03})
     run = whisper["out"]
     assert json.loads((run / "last" / "minasr.json").read_text())["timestamps"] == kept

@@ -100,7 +100,7 @@ class TransducerFamily(ParakeetFamily):
         if chosen.train_layers and config.train_layers != 0 and error_rate() < UNKNOWN_LANGUAGE:
             chosen.freeze = "decoder"  # the prediction network would memorise a small corpus's sentences
             if config.lora is None and config.freeze is None:
-                # It learns as much, and the large matrices are then all frozen, so a CPU multiplies by them in int8.
+                # LoRA learns nearly as much, and leaves the large matrices frozen, so a CPU can use them in int8.
                 chosen.lora, chosen.lr = 32, 5e-5
         return chosen
 
