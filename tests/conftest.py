@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from minasr.cli.main import main
@@ -38,6 +39,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or every collection walks through all that torch and Transformers imported
+    gc.set_threshold(20_000)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
@@ -74,6 +76,14 @@ def one_retry_of_each_kind(request, monkeypatch):
     if request.path.parent.name != "decoding" and not request.node.get_closest_marker("slow"):
         monkeypatch.setattr(guards, "TEMPERATURES", guards.TEMPERATURES[:1])
         monkeypatch.setattr(guards, "PAUSES_AND_NOISE", guards.PAUSES_AND_NOISE[:1])
+
+
+@pytest.fixture(autouse=True)
+def short_probe(request, monkeypatch):
+    """Each run first decodes up to 48 training clips, which takes longer than its steps. Tests of that keep them."""
+    if request.path.parent.name != "auditing" and not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr("minasr.training.probe.PROBE_CLIPS", 2)
+        monkeypatch.setattr("minasr.training.probe.PROBE_CHARACTERS", 20)
 
 
 SILERO = vad.speech_probs
@@ -123,6 +133,7 @@ def folders(tmp_path_factory):
         "s2t": helpers.save_s2t,
         "s2t-untied": lambda folder: helpers.save_s2t(folder, tie_word_embeddings=False, scale_embedding=False),
         "whisper": lambda folder: helpers.save_whisper(folder, **THIN_ENCODER),
+        "whisper-3s": lambda folder: helpers.save_whisper(folder, max_source_positions=150),
         "whisper-deep": helpers.save_whisper,
         "whisper-448": lambda folder: helpers.save_whisper(folder, max_target_positions=448, **THIN_ENCODER),
         "whisper-448-deep": lambda folder: helpers.save_whisper(folder, max_target_positions=448),
@@ -164,13 +175,16 @@ def quick(folders, tones, tmp_path):
 @pytest.fixture(scope="session")
 def tone_model(tmp_path_factory):
     """A CTC model that has really learnt to write the tones down."""
-    folder = tmp_path_factory.mktemp("learnt")
-    corpora = {"train": helpers.tone_corpus(folder, "train", 120), "valid": helpers.tone_corpus(folder, "valid", 12, 1)}
-    # With no attention, what it learns from short clips holds for long ones.
-    init = helpers.save_pretrained_wav2vec2(folder / "init", **PRESETS["small"] | {"num_hidden_layers": 0})
-    helpers.run_training(
-        init=init, freeze="none", **corpora, out=folder / "run", max_steps=300, eval_every=300, batch_seconds=4
-    )
+    # The test processes share it. The second to ask finds the run finished.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "learnt"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "run" / "summary.json").exists():
+            train, valid = helpers.tone_corpus(folder, "train", 120), helpers.tone_corpus(folder, "valid", 12, 1)
+            # With no attention, what it learns from short clips holds for long ones.
+            init = helpers.save_pretrained_wav2vec2(folder / "init", **PRESETS["small"] | {"num_hidden_layers": 0})
+            settings = {"freeze": "none", "max_steps": 300, "eval_every": 300, "batch_seconds": 4}
+            helpers.run_training(init=init, train=train, valid=valid, out=folder / "run", **settings)
     return folder / "run"
 
 

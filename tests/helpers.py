@@ -153,7 +153,8 @@ def save_s2t(folder, **changes):
     tokenizer = hf.Speech2TextTokenizer(str(folder / "vocab.json"), str(folder / "sentencepiece.bpe.model"))
     hf.Speech2TextProcessor(hf.Speech2TextFeatureExtractor(), tokenizer).save_pretrained(folder)
     torch.manual_seed(0)
-    config = hf.Speech2TextConfig(**{"vocab_size": len(pieces), "conv_channels": 32, **_LAYERS, **changes})
+    sizes = {"vocab_size": len(pieces), "conv_channels": 32, "max_target_positions": 24}  # it writes until that limit
+    config = hf.Speech2TextConfig(**sizes | _LAYERS | changes)
     model = scrambled(hf.Speech2TextForConditionalGeneration(config), 0.12)
     with torch.no_grad():  # large tied embeddings would only repeat the start token, which also ends the text
         model.model.decoder.embed_tokens.weight.mul_(0.2)
@@ -255,7 +256,7 @@ def assert_same_gradients(ours, theirs):
 NO_RANDOMNESS = {"dropout": 0.0, "layerdrop": 0.0, "augment": False, "restyle": False}
 
 
-MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper")]
+MODELS = [("ctc", "group"), ("s2t", "s2t"), ("whisper", "whisper-3s")]
 
 
 # Sends itself a signal at the Nth call of a function, once training is under way.

@@ -138,9 +138,12 @@ def test_decoding(folders, name, monkeypatch):
     with SecondDevice():
         asr = recognizer(DEVICE)
         assert texts(asr) == wanted and all(wanted)
-        if name in ("tdt", "rnnt", "s2t"):  # the stand-in is slow, and these models take a window of any length
-            asr.decoder.window_seconds = 2.0
-        long = np.resize(WAVES[0], round((asr.decoder.one_pass_seconds(asr.options()) + 1) * 16000))
+        if name != "whisper-deep":  # the stand-in is slow, and these models take a window of any length
+            monkeypatch.setattr(asr.decoder, "window_seconds", 1.0, raising=False)
+            monkeypatch.setattr(asr.decoder, "one_pass_seconds", lambda options: 1.0)
+            monkeypatch.setattr("minasr.decoding.ctc.WINDOW_SECONDS", 1)
+            monkeypatch.setattr("minasr.decoding.ctc.MARGIN_SECONDS", 0)
+        long = np.resize(WAVES[0], round((asr.decoder.one_pass_seconds(asr.options()) + 0.7) * 16000))
         assert asr.transcribe(long, 16000).text
         if name == "whisper-deep":
             assert asr.transcribe(long, 16000, long_form="timestamps").text

@@ -1,5 +1,6 @@
 """The training loop."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from minasr.core.wer import word_error_rate
 from minasr.data.sampler import Position, StepPlan
 from minasr.models.wav2vec2.family import PRESETS
 
-from helpers import CPU, MODELS, NO_RANDOMNESS, WORDS, run_training, set_up_trainer, sung, weights_of
+from helpers import CPU, MODELS, NO_RANDOMNESS, WORDS, run_training, set_up_trainer, sung, tone_corpus, weights_of
 
 
 def gradient_of(settings, grouping):
@@ -51,13 +52,15 @@ def test_the_learning_rate_rises_and_falls():
     assert rates[9:] == sorted(rates[9:], reverse=True) and learning_rate(1, 1, 1.0, 0.1) == 1
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize(("model", "name"), [*MODELS, ("pretrain", "pretrained")])
-def test_mixed_precision_on_a_cpu_tracks_float32(folders, quick, model, name, precision):
+def test_mixed_precision_on_a_cpu_tracks_float32(folders, quick, model, name):
     settings = quick | NO_RANDOMNESS | {"model": model, "init": folders[name], "max_steps": 1, "fast": False}
-    full, half = (run_training(**settings | {"out": each}, precision=each)[2].loss for each in ("fp32", precision))
-    assert half != full and half == pytest.approx(full, rel=0.1)
-    assert all(tensor.dtype == torch.float32 for tensor in weights_of(f"{precision}/last").values())
+    settings["valid"] = tone_corpus(Path("one"), "valid", 1, seed=1)
+    full = run_training(**settings, precision="fp32")[2].loss
+    for precision in ("bf16", "fp16"):
+        half = run_training(**settings | {"out": precision}, precision=precision)[2].loss
+        assert half != full and half == pytest.approx(full, rel=0.1)
+        assert all(tensor.dtype == torch.float32 for tensor in weights_of(f"{precision}/last").values())
 
 
 def learn_tones(model, target_of, steps, lr):

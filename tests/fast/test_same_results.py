@@ -152,7 +152,7 @@ class Recorder:
         self.outputs.append(output[0] if isinstance(output, tuple) else getattr(output, "logits", output))
 
 
-@pytest.mark.parametrize("name", ["group", "whisper"])
+@pytest.mark.parametrize("name", ["group", "whisper-3s"])
 @torch.no_grad()
 def test_a_hook_on_any_module_sees_what_it_would_in_the_plain_model(folders, name):
     model, waves = load_checkpoint(folders[name]).model, [noise(40_000), noise(9000, 1)]

@@ -53,7 +53,7 @@ def batches_of(settings, steps):
 
 
 @pytest.mark.parametrize(
-    ("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper"), ("pretrain", "pretrained")]
+    ("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper-3s"), ("pretrain", "pretrained")]
 )
 def test_augmented_runs_resume_exactly_and_leave_validation_clean(folders, quicker, noises, model, name):
     plain = quicker | {"model": model, "init": folders[name], "language": "en", "restyle": False}
@@ -79,7 +79,7 @@ def test_with_noise_whisper_also_gets_noise_alone_with_no_text(folders, quick, n
     )
 
 
-@pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper")])
+@pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper-3s")])
 def test_empty_transcripts_are_trained_on_only_when_asked(folders, quicker, noises, tmp_path, model, name):
     empty = write_jsonl(tmp_path / "empty.jsonl", [{"audio": "noises/short.wav", "text": ""}] * 12)
     settings = quicker | {"model": model, "init": folders[name], "train": [quicker["train"], empty], "language": "en"}

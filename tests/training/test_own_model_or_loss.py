@@ -29,7 +29,7 @@ def reports(settings, **own):
     return minasr.train(minasr.TrainConfig(**settings | {"init": None}, device="cpu"), **own)
 
 
-@pytest.mark.parametrize("name", ["layer", "s2t", "whisper"])
+@pytest.mark.parametrize("name", ["layer", "s2t", "whisper-3s"])
 def test_a_checkpoint_and_its_own_loss_train_as_its_folder_does(folders, quick, one_clip, name):
     settings = quick | {"init": folders[name], "test": quick["valid"], "language": "en", "restyle": False}
     settings |= {"valid": one_clip, "max_steps": 3}

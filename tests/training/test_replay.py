@@ -40,7 +40,7 @@ def test_retain_keeps_what_fine_tuning_alone_forgets(tone_model, tmp_path, cli):
     assert "retain WER" in out and "see --retain" not in out and summary["retain"]["start"]["utterances"] == 8
 
 
-@pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper")])
+@pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("s2t", "s2t"), ("whisper", "whisper-3s")])
 def test_a_run_with_retain_resumes_exactly(folders, quicker, tmp_path, model, name):
     settings = quicker | {"model": model, "init": folders[name], "language": "en", "restyle": False}
     settings["retain"] = tone_corpus(tmp_path / "general", "g", 12, seed=4)

@@ -31,14 +31,14 @@ def interrupted_at(step, **settings):
     [
         {"augment": True, "layerdrop": 0.3, "accumulate": 2},
         {"model": "s2t", "init": "scratch"},
-        {"model": "whisper", "init": "whisper", "lora": 2, "batch_seconds": 90},
+        {"model": "whisper", "init": "whisper-3s", "lora": 2, "batch_seconds": 9},
         {"model": "pretrain", "init": "pretrained", "max_seconds": 0.4},
         {"precision": "fp16"},
     ],
     ids=lambda changes: "-".join(map(str, changes.values())),
 )
-def test_a_resumed_run_equals_an_unbroken_one(folders, quick, changes):
-    settings = quick | {"max_steps": 7} | changes
+def test_a_resumed_run_equals_an_unbroken_one(folders, quick, one_clip, changes):
+    settings = quick | {"valid": one_clip} | {"max_steps": 7} | changes
     if changes.get("init", "scratch") != "scratch":
         settings["init"] = folders[changes["init"]]
     run_training(**settings | {"out": "whole"})

@@ -19,8 +19,8 @@ from helpers import (
     [
         ("ctc", "group", "front-end", "wav2vec2.feature_extractor."),
         ("s2t", "s2t", "encoder", "model.encoder."),
-        ("whisper", "whisper", "encoder", "model.encoder."),
-        ("whisper", "whisper", "none", "model.encoder.embed_positions."),
+        ("whisper", "whisper-3s", "encoder", "model.encoder."),
+        ("whisper", "whisper-3s", "none", "model.encoder.embed_positions."),
     ],
 )
 def test_frozen_parts_and_position_tables_do_not_move(folders, quicker, model, name, freeze, fixed):

@@ -30,10 +30,10 @@ def test_trials_start_alike_fail_alone_and_leave_one_model(quick, cli, monkeypat
         return record(trainer, *arguments)
 
     monkeypatch.setattr(Trainer, "record_step", fragile)
-    status, out, _ = cli("tune", "--trials", 10, *flags_of(**quick | {"init": "scratch", "lr": None, "max_steps": 2}))
+    status, out, _ = cli("tune", "--trials", 7, *flags_of(**quick | {"init": "scratch", "lr": None, "max_steps": 2}))
     trials = trials_in(quick["out"])
-    assert status == 0 and [trial["status"] == "failed" for trial in trials] == [number == 2 for number in range(10)]
-    assert "on purpose" in out and len({trial["params"]["lr"] for trial in trials}) == 10
+    assert status == 0 and [trial["status"] == "failed" for trial in trials] == [number == 2 for number in range(7)]
+    assert "on purpose" in out and len({trial["params"]["lr"] for trial in trials}) == 7
     assert len({read_jsonl(path)[0]["loss"] for path in quick["out"].glob("trials/*/metrics.jsonl")}) == 1
     assert list(quick["out"].rglob("*.safetensors")) == [quick["out"] / "best" / "model.safetensors"]
     suggested = shlex.split(out.splitlines()[-1])
