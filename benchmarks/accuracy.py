@@ -21,12 +21,12 @@ from minasr.data.augmentation import draw_noise, mix
 from minasr.data.checks import measure
 from minasr.data.formats.sources import open_corpus
 from minasr.decoding.recordings import audio_files
-from minasr.models.frozen import ActivationCache, split
+from minasr.models.frozen import split
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import aligned_words
 from minasr.scoring.summary import percent, span
-from minasr.training.activation_cache import CachedLayers
+from minasr.training.activation_cache import ActivationCache, CachedLayers
 
 from harness import print_table, read_manifest
 

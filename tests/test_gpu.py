@@ -9,7 +9,7 @@ from minasr.core.speech2text import Speech2Text, Speech2TextConfig
 from minasr.core.wav2vec2 import Wav2Vec2Config, Wav2Vec2ForCTC
 from minasr.core.whisper import Whisper, WhisperConfig
 from minasr.devices import cuda_settings
-from minasr.models.granite.model import GraniteConfig, GraniteForCTC
+from minasr.models.granite import GraniteConfig, GraniteForCTC
 from minasr.models.parakeet.transducer import Transducer, TransducerConfig
 from minasr.models.w2v_bert import W2vBertConfig, W2vBertForCTC
 from minasr.training import memory

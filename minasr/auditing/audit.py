@@ -8,8 +8,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from minasr.auditing.findings import FINDINGS, Hypothesis, finding_for, transcribe, trust_in, word_distance
-from minasr.auditing.shifts import distance, shifted_rows
+from minasr.auditing.findings import (
+    FINDINGS,
+    Hypothesis,
+    distance,
+    finding_for,
+    shifted_rows,
+    transcribe,
+    trust_in,
+    word_distance,
+)
 from minasr.core.types import UserError
 from minasr.data.checks import Digests, identity, measure
 from minasr.data.formats.rows import Row

@@ -9,9 +9,9 @@ from minasr import prepare, transcribe
 from minasr.align.passages import refuse_other_text
 from minasr.align.retiming import SubtitleFile
 from minasr.align.transcripts import read_lines
+from minasr.cli import say, short_path, suggest, table
 from minasr.cli.flags import given, parsed
 from minasr.cli.scores import checkpoint_name, load_recognizer
-from minasr.cli.text import say, short_path, suggest, table
 from minasr.core.hf_files import SMALL_FILES
 from minasr.core.hf_weights import weight_files
 from minasr.decoding.recognizer import Transcript

@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 
 from minasr import devices
+from minasr.cli import say, table
 from minasr.cli.flags import EvalFlags, ReportFlags, ScoreFlags, given, parsed
-from minasr.cli.text import say, table
 from minasr.data.formats.sources import open_corpus, sample_folder
 from minasr.decoding.recognizer import Recognizer, load
 from minasr.distributed import join_world

@@ -10,9 +10,9 @@ import numpy as np
 from safetensors import SafetensorError
 
 from minasr.auditing.audit import audit
+from minasr.cli import say, suggest, table
 from minasr.cli.flags import AuditFlags, AverageFlags, ExportFlags, LmFlags, given, parsed
 from minasr.cli.scores import checkpoint_name, load_recognizer
-from minasr.cli.text import say, suggest, table
 from minasr.config import TrainConfig
 from minasr.core.types import UserError, cause_of
 from minasr.data.corpus import Corpus

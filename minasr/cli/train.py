@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import minasr
+from minasr.cli import say, short_path, suggest, table
 from minasr.cli.flags import TuneFlags, parsed, train_config
-from minasr.cli.text import say, short_path, suggest, table
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
 from minasr.files import claimed, read_json

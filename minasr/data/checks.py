@@ -135,7 +135,7 @@ def is_model_labelled(clip: Clip) -> bool:
 def warn_of_model_labels(references: Iterable[Clip]) -> None:
     if count := sum(map(is_model_labelled, references)):
         log.warning(
-            "A model wrote %s of the references, so the score is agreement with that model, and no true WER. "
-            "Correct them by hand, and then change their labelled_by.",
-            f"{count:,}",
+            "A model wrote %s, so the score is agreement with that model. For an error rate, correct its labels by "
+            "hand, and then change their labelled_by.",
+            plural(count, "reference"),
         )

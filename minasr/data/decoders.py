@@ -86,8 +86,9 @@ def _with_soundfile(parts: list[Any], start: float) -> Sound:
                     sound.seek(skip)
                 else:  # GSM
                     sound.read(skip, "int16")
+                size = min(sound.samplerate * BLOCK_SECONDS, sound.frames)
                 while not whole.cut_short or sound.format != "FLAC":
-                    block = np.full((sound.samplerate * BLOCK_SECONDS, sound.channels), np.nan, np.float32)
+                    block = np.full((size, sound.channels), np.nan, np.float32)
                     try:
                         block = sound.read(out=block)
                     except soundfile.LibsndfileError:  # which is how a FLAC file that is cut short ends

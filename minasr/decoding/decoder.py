@@ -19,7 +19,7 @@ from minasr.decoding.scorers import scorers_for
 from minasr.decoding.word_times import shifted
 from minasr.models.checkpoint import Checkpoint
 from minasr.options import DecodeOptions
-from minasr.records import Clip, Decoded, Progress, Recording, Results, TimedWarning
+from minasr.records import Decoded, Progress, Recording, Results, TimedWarning
 from minasr.text.normalizers import join_texts
 from minasr.utils import return_freed_memory, warn_no_effect
 
@@ -54,9 +54,9 @@ class Decoder:
         """The options whose defaults a fine-tune stores with this kind of model. None where this one has none."""
         return {}
 
-    def stand_in_languages(self, clips: list[Clip], asked: str | None) -> dict[str, str]:
-        """Each of the rows' languages that the model lacks -> the one to decode them as."""
-        return {}
+    def language_for(self, own: str | None, asked: str | None) -> str | None:
+        """The language to decode a recording in, given its row's own and --language."""
+        return own or asked
 
     def one_pass_seconds(self, options: DecodeOptions) -> float:
         """A longer recording goes to `decode_long`."""

@@ -185,11 +185,7 @@ class Recognizer:
         passages = passages_of(phrases, words)
         if tags and explain:
             listed = ", ".join(map(repr, dict.fromkeys(tag.strip() for tag in tags)))
-            log.warning(
-                "Leaving out %s, as not spoken: %s",
-                f"{len(tags):,} tags or names" if len(tags) > 1 else "a tag or a name",
-                listed[:1000],
-            )
+            log.warning("Leaving out tags and speakers' names (%d in all), as not spoken: %s", len(tags), listed[:1000])
         for reason, start, end, text in faults(passages) if explain else ():
             times = "" if start is None else f", from {start:.1f} to {end:.1f} s"
             log.warning("%s%s%s", reason.capitalize(), times, f": {text[:200]!r}" if text else ".")
@@ -230,7 +226,8 @@ class Recognizer:
         decoder.check(options)
         if self.checkpoint.meta.vad is False:
             options = replace(options, vad=False)
-        left = {at: replace(each, language=each.language or options.language) for at, each in enumerate(recordings)}
+        language_for = partial(decoder.language_for, asked=options.language)
+        left = {at: replace(each, language=language_for(each.language)) for at, each in enumerate(recordings)}
         total = sum(recording.seconds for recording in recordings)
         with progress_bar(label, total, "s of audio") as bar:
             while left:

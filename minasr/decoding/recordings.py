@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.data import audio
 from minasr.data.formats.folders import walk
-from minasr.records import Recording, Spans
+from minasr.records import Clip, Recording, Spans
 
 FRAME = SAMPLE_RATE // 100
 PAUSE_FRAMES = 20  # 0.2 s: longer than the silence inside a word
@@ -52,6 +53,11 @@ def audio_files(paths: Iterable[str | os.PathLike]) -> list[Path]:
         else:
             raise UserError(f"{path} has no audio files in it. Check the path.")
     return files
+
+
+def recording_of(clip: Clip) -> Recording:
+    """For a row of a corpus."""
+    return Recording(partial(audio.stream, clip), clip.seconds or 0.0, clip.language)
 
 
 def as_recording(

@@ -24,7 +24,7 @@ from minasr.decoding.word_times import from_attention, shifted
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.whisper import detect_language
 from minasr.options import DecodeOptions
-from minasr.records import AudioStream, Clip, Decoded, Progress, Recording, Results, TimedWarning
+from minasr.records import AudioStream, Decoded, Progress, Recording, Results, TimedWarning
 
 NO_SPEECH_THRESHOLD = 0.6
 MIN_DETECTION_SECONDS = 4.0  # a shorter segment of a recording takes the language of its first
@@ -81,10 +81,10 @@ class WhisperDecoder(Seq2SeqDecoder):
         task = None if generation.task == "transcribe" else generation.task
         return {"language": generation.language, "task": task} if self.tokenizer.multilingual else {"language": "en"}
 
-    def stand_in_languages(self, clips: list[Clip], asked: str | None) -> dict[str, str]:
+    def language_for(self, own: str | None, asked: str | None) -> str | None:
+        """A language that Whisper lacks takes the token of --language, or else the one that it was fine-tuned with."""
         stand_in = asked or self.model.generation.language
-        lacking = filter(self.tokenizer.lacks, {clip.language or "" for clip in clips})
-        return dict.fromkeys(lacking, stand_in) if stand_in else {}
+        return stand_in if stand_in and self.tokenizer.lacks(own) else own or asked
 
     def languages(self, batch: Sequence[Piece], memory: Tensor, frames: Tensor) -> list[str | None]:
         languages = [self.known_language(piece.language) for piece in batch]

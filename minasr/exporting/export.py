@@ -1,6 +1,8 @@
 """`minasr.export`: write the model and its script beside the folder, test them there, and only then name the folder."""
 
 import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,22 +13,41 @@ from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import Sources, open_corpus, sample_folder
 from minasr.decoding.recognizer import load
-from minasr.exporting.graphs import quantize
+from minasr.exporting import to_faster_whisper, to_onnx, to_sherpa_onnx, to_whisper_cpp
 from minasr.exporting.proof import Proof, own_validation_set, rerun
-from minasr.exporting.target import Target
-from minasr.exporting.to_faster_whisper import FASTER_WHISPER
-from minasr.exporting.to_onnx import ONNX
-from minasr.exporting.to_sherpa_onnx import SHERPA_ONNX
-from minasr.exporting.to_whisper_cpp import WHISPER_CPP
 from minasr.files import refuse_if_taken, rename
+from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained
 from minasr.options import ReadOptions
 from minasr.scoring.error_rates import Evaluation
 from minasr.scoring.evaluation import score_corpus
 from minasr.utils import log, require, return_freed_memory
 
-TARGETS = {target.name: target for target in (ONNX, SHERPA_ONNX, FASTER_WHISPER, WHISPER_CPP)}
 PRECISIONS = ("fp32", "int8")
+# Writes a model's files into a folder, in a precision, and returns the values that the runtime's templates need.
+Writer = Callable[[Checkpoint, Path, str], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # for --to, and of its script in templates/
+    package: str  # the runtime, as pip knows it
+    modules: tuple[str, ...]  # that writing and running import
+    writers: Mapping[Any, Writer]  # by the model's class
+
+    def writer_for(self, checkpoint: Checkpoint) -> Writer | None:
+        return next((writer for kind, writer in self.writers.items() if isinstance(checkpoint.model, kind)), None)
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("onnx", "onnxruntime", ("onnxscript", "onnxruntime"), to_onnx.WRITERS),
+        Target("sherpa-onnx", "sherpa-onnx", ("onnxscript", "onnxruntime", "sherpa_onnx"), to_sherpa_onnx.WRITERS),
+        Target("faster-whisper", "faster-whisper", ("faster_whisper",), to_faster_whisper.WRITERS),
+        Target("whisper.cpp", "pywhispercpp", ("pywhispercpp.model",), to_whisper_cpp.WRITERS),
+    )
+}
 
 
 def export(
@@ -57,7 +78,7 @@ def export(
         folder.mkdir()
         values = write_model(model, language, target, folder, precision)
         for graph in sorted(folder.glob("*.onnx")) if precision == "int8" else ():
-            quantize(graph)  # only now that the model is out of memory
+            to_onnx.quantize(graph)  # only now that the model is out of memory
         render(f"{target.name}.jinja", folder / "transcribe.py", values)
         size = sum(file.stat().st_size for file in folder.iterdir())
 
@@ -89,11 +110,8 @@ def write_model(
     for module in target.modules:
         require(module, "export")
     log.info("Writing the model for %s.", target.name)
-    return write(checkpoint, folder, precision) | {
-        "target": target,
-        "architecture": architecture,
-        "precision": precision,
-    }
+    values = write(checkpoint, folder, precision)
+    return values | {"target": target, "architecture": architecture, "precision": precision}
 
 
 def score_in_minasr(model: str | os.PathLike, language: str | None, corpus: Corpus | None) -> Evaluation:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from minasr.core.types import UserError
 from minasr.core.whisper import Whisper
-from minasr.exporting.target import Target, whisper_prompt
 from minasr.files import write_json
 from minasr.models.checkpoint import Checkpoint
 
@@ -39,6 +39,18 @@ def write(checkpoint: Checkpoint, folder: Path, precision: str) -> dict[str, Any
     tokenizer.bpe.save(str(folder / "tokenizer.json"))
     write_json(folder / "preprocessor_config.json", {"feature_size": config.num_mel_bins})
     return prompt | {"compute_type": compute_type}
+
+
+def whisper_prompt(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The language and the task. Neither of Whisper's runtimes stores them with the model, so its script has them."""
+    tokenizer, generation = checkpoint.tokenizer, checkpoint.model.generation
+    if tokenizer.added:
+        raise UserError(
+            "This Whisper has added tokens, which other runtimes take for timestamps. "
+            "Fine-tune one with the original vocabulary, which can spell any text."
+        )
+    language = generation.language and tokenizer.resolve_language(generation.language)
+    return {"language": language, "task": generation.task}
 
 
 def set_weights(spec: Any, model: Any) -> None:
@@ -82,4 +94,4 @@ def set_norm(spec: Any, norm: nn.LayerNorm) -> None:
     spec.gamma, spec.beta = norm.weight.detach(), norm.bias.detach()
 
 
-FASTER_WHISPER = Target("faster-whisper", "faster-whisper", ("faster_whisper",), {Whisper: write})
+WRITERS = {Whisper: write}

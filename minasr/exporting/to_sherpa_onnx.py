@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from minasr.core.features import HOP
 from minasr.core.masking import zero_padding
 from minasr.decoding.word_times import token_bytes
-from minasr.exporting.graphs import save_graph
-from minasr.exporting.target import Target
+from minasr.exporting.to_onnx import save_graph
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.parakeet.encoder import Encoder, ParakeetForCTC, layer_inputs
 from minasr.models.parakeet.transducer import Transducer
@@ -138,4 +137,3 @@ def write_tokens(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 WRITERS = {Transducer: write_transducer, ParakeetForCTC: write_parakeet_ctc, W2vBertForCTC: write_w2v_bert}
-SHERPA_ONNX = Target("sherpa-onnx", "sherpa-onnx", ("onnxscript", "onnxruntime", "sherpa_onnx"), WRITERS)

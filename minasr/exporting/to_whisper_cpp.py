@@ -10,7 +10,7 @@ import torch
 from minasr.core.features import slaney_filters
 from minasr.core.whisper import Whisper
 from minasr.decoding.scorers import pieces_of
-from minasr.exporting.target import Target, whisper_prompt
+from minasr.exporting.to_faster_whisper import whisper_prompt
 from minasr.models.checkpoint import Checkpoint
 
 MAGIC = 0x67676D6C  # "ggml"
@@ -84,4 +84,4 @@ def integers(*values: int) -> bytes:
     return struct.pack(f"<{len(values)}i", *values)
 
 
-WHISPER_CPP = Target("whisper.cpp", "pywhispercpp", ("pywhispercpp.model",), {Whisper: write})
+WRITERS = {Whisper: write}

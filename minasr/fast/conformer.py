@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from minasr.core.masking import valid_mask
 from minasr.fast.int8 import Int8Linear, joined_projections
 from minasr.fast.kernels import OneDnnLinear, PackedLinear, conv1d_channels_last, mkl_is_slow, top_indices
+from minasr.models import granite
 from minasr.models.conformer import PointwiseConv, relative_shift
-from minasr.models.granite import model as granite
 from minasr.models.parakeet import encoder as parakeet
 
 SHORT_CLIP = 128  # frames, whose distances' keys take 25 MB in Parakeet

@@ -16,9 +16,8 @@ from minasr.fast.kernels import ChannelsLastConv, mkl_is_slow, onednn_linear
 from minasr.fast.replace import compile_layers, init_from, is_all_known, is_known
 from minasr.fast.wav2vec2 import FrozenPositionalConv, TiledFrontEnd
 from minasr.fast.whisper import DirectDecoder, SilenceMergingEncoder, SilenceSkippingEncoder
-from minasr.models import w2v_bert
+from minasr.models import granite, w2v_bert
 from minasr.models.conformer import PointwiseConv
-from minasr.models.granite import model as granite
 from minasr.models.lazy_weights import read_remaining
 from minasr.models.lora import merged
 from minasr.models.parakeet import encoder as parakeet

@@ -10,8 +10,7 @@ from torch import nn
 
 from minasr.core import layers, speech2text, wav2vec2, whisper
 from minasr.core.types import cause_of
-from minasr.models import conformer, frozen, w2v_bert
-from minasr.models.granite import model as granite
+from minasr.models import conformer, frozen, granite, w2v_bert
 from minasr.models.lora import LoraLinear
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet import transducer

@@ -16,9 +16,8 @@ from minasr.fast import inference
 from minasr.fast.int8 import Int8Linear, cpu_supports
 from minasr.fast.kernels import ChannelsLastConv, OneDnnLinear, conv1d_channels_last, mkl_is_slow
 from minasr.fast.replace import compile_layers, init_from, is_all_known, is_known
-from minasr.models import w2v_bert
+from minasr.models import granite, w2v_bert
 from minasr.models.conformer import PointwiseConv
-from minasr.models.granite import model as granite
 from minasr.models.parakeet import encoder as parakeet
 from minasr.models.parakeet.transducer import JointNetwork
 from minasr.models.surgery import copy_sharing_weights, replace_modules

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from minasr import devices
-from minasr.align.transcripts import SUBTITLES, read_lines, split_word
+from minasr.align.transcripts import SUBTITLES, read_lines
 from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
@@ -30,6 +30,7 @@ from minasr.options import HardwareOptions, ReadOptions
 from minasr.records import Clip
 from minasr.scoring.error_rates import Evaluation
 from minasr.scoring.evaluation import score_corpus
+from minasr.scoring.terms import words_of
 from minasr.text.labels import commonest, in_style, style_of
 from minasr.training.activation_cache import with_cached_layers
 from minasr.utils import log, plural
@@ -76,7 +77,7 @@ def _lines_in(path: Path, options: ReadOptions) -> Iterator[str]:
 
 def _units(text: str) -> list[str]:
     """Its normalised words, or the graphemes of a script without spaces."""
-    return " ".join(split_word(basic(text))).split()
+    return words_of(basic(text))
 
 
 class Sentences:

@@ -3,14 +3,11 @@
 Shapes: B batch, T frames, D model width.
 """
 
-import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from minasr.core.layers import LayerStack
 from minasr.core.masking import SpecAugmentConfig, spec_augment
@@ -119,59 +116,3 @@ def mask_frozen_output(model: nn.Module, frame_seconds: float) -> None:
                 mask_feature_prob=CHANNEL_SHARE,
                 mask_feature_length=SPAN_CHANNELS,
             )
-
-
-@dataclass
-class ActivationCache:
-    """Frozen layers' outputs, in memory. Once it is full, further clips are computed each time."""
-
-    free_bytes: float
-    outputs: dict[tuple[str, bytes], tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def __deepcopy__(self, memo: dict) -> "ActivationCache":
-        return self  # copies of a model share it
-
-    def keep_only(self, weights: str) -> None:
-        """Drop what other weights than these computed, since a run's second round may freeze other layers."""
-        for key in [key for key in self.outputs if not key[0].startswith(weights)]:
-            self.free_bytes += self.outputs.pop(key)[0].nbytes
-
-
-class Variant(NamedTuple):
-    """The lower part in one precision."""
-
-    compute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-    key: str  # tells these weights and this precision from any others in the cache
-
-
-class CachedEncoder(nn.Module):
-    """Replaces the lower part, and runs it only on clips that the cache lacks.
-
-    Each goes through alone, so that its output is the same to the last bit whatever batch it first came in. A resumed
-    run, whose cache starts empty, depends on that.
-    """
-
-    def __init__(self, plain: nn.Module, in_training: Variant, in_eval: Variant, cache: ActivationCache) -> None:
-        super().__init__()
-        self.plain, self.in_training, self.in_eval, self.cache = plain, in_training, in_eval, cache
-
-    def forward(self, x: Tensor, lengths: Tensor, states: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        if states is not None:  # only the last layer's output is kept
-            return self.plain(x, lengths, states)
-        rows = zip(x, x.cpu(), lengths.tolist(), strict=True)
-        outputs, counts = zip(*(self._encode_clip(row, on_cpu, length) for row, on_cpu, length in rows), strict=True)
-        return pad_sequence(list(outputs), batch_first=True).to(x.device), torch.cat(counts)
-
-    @torch.inference_mode(False)  # what validation has put into the cache may be trained on
-    @torch.no_grad()
-    def _encode_clip(self, row: Tensor, on_cpu: Tensor, length: int) -> tuple[Tensor, Tensor]:
-        variant = self.in_training if self.training else self.in_eval
-        key = variant.key, hashlib.sha1(on_cpu[:length].contiguous().numpy().tobytes()).digest()
-        if found := self.cache.outputs.get(key):
-            return found
-        output, count = variant.compute(row[None, : max(length, 1)].clone(), torch.tensor([length]))
-        found = output[0].float().cpu(), count
-        if found[0].nbytes <= self.cache.free_bytes:
-            self.cache.free_bytes -= found[0].nbytes
-            self.cache.outputs[key] = found
-        return found

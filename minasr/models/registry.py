@@ -21,7 +21,7 @@ BUILT_IN = {
         "wav2vec2.family:Wav2Vec2Family",
         "w2v_bert:W2vBertFamily",
         "parakeet.family:ParakeetCTCFamily",
-        "granite.family:GraniteFamily",
+        "granite:GraniteFamily",
     ],
     "transducer": ["parakeet.family:TransducerFamily"],
     "s2t": ["speech2text:Speech2TextFamily"],

@@ -96,6 +96,11 @@ def _piece(token: str) -> bytes:
     return b"" if BRACKETED.fullmatch(token) else token.replace("▁", " ").encode()
 
 
+def as_own_folder(encoder_config: dict[str, Any], files: ModelFiles) -> ModelFiles:
+    """config.json nests the encoder's settings. As a config.json of their own, they are checked like any others."""
+    return ModelFiles(files.source, {"config.json": json.dumps(encoder_config).encode()})
+
+
 class SubwordFamily(Family):
     """Large Conformers that were trained on much speech, with case and punctuation."""
 

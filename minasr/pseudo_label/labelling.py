@@ -19,6 +19,7 @@ from minasr.data import audio, leaks
 from minasr.data.checks import Digests, identity
 from minasr.data.corpus import Corpus
 from minasr.decoding.recognizer import SORTED_TOGETHER, Recognizer
+from minasr.decoding.recordings import recording_of
 from minasr.distributed import World
 from minasr.options import DecodeOptions
 from minasr.records import Clip, Recording, Spans
@@ -111,13 +112,9 @@ def _file_version(clip: Clip) -> tuple:
     return identity(clip), status.st_size, status.st_mtime_ns
 
 
-def _recording(clip: Clip) -> Recording:
-    return Recording(partial(audio.stream, clip), clip.seconds or 0.0, clip.language)
-
-
 def _label_short_clips(clips: list[Clip], asr: Recognizer, options: DecodeOptions) -> list[list[Row]]:
     found: list[list[Row]] = [[] for _ in clips]
-    for at, result in asr.decode(list(map(_recording, clips)), options, None):
+    for at, result in asr.decode(list(map(recording_of, clips)), options, None):
         if result.words and not result.warnings and not is_runaway(result.text, clips[at].seconds or 0):
             score = round(fmean(word.confidence for word in result.words), 3)
             found[at] = [{"start": clips[at].start, "end": clips[at].end, "text": result.text, "score": score}]
@@ -125,11 +122,12 @@ def _label_short_clips(clips: list[Clip], asr: Recognizer, options: DecodeOption
 
 
 def _label_long_recording(clip: Clip, asr: Recognizer, options: DecodeOptions, longest: float) -> list[Row]:
-    phrases, _ = asr.phrases(_recording(clip), options)
+    phrases, _ = asr.phrases(recording_of(clip), options)
     speech = longest - 2 * long_rows.MARGIN
     passages = long_rows.model_labelled(phrases, min_confidence=0.0, longest=speech)
     rows = long_rows.rows_of(passages, clip.seconds or 0.0, by_model=True, longest=speech)
-    return [row._replace(start=clip.start + row.start, end=clip.start + row.end)._asdict() for row in rows]
+    moved = (row._replace(start=round(clip.start + row.start, 3), end=round(clip.start + row.end, 3)) for row in rows)
+    return [row._asdict() for row in moved]
 
 
 def _measure_disagreement(clips: list[Clip], found: list[list[Row]], asr: Recognizer, options: DecodeOptions) -> None:
@@ -162,14 +160,3 @@ def trusted(rows: list[Clip], trust: str) -> list[Clip]:
         most = max(MOST_DISAGREEMENT, np.median([figure(clip, "disagreement") for clip in rows]))
         return [clip for clip in rows if figure(clip, "disagreement") <= most]
     return rows
-
-
-def manifest_line(clip: Clip, teacher: str) -> dict[str, Any]:
-    """A row that `--train` reads."""
-    line: dict[str, Any] = {"audio": clip.audio, "text": clip.text, "duration": round(clip.seconds or 0, 3)}
-    line |= {"start": round(clip.start, 3), "end": round(clip.end, 3)} if clip.end else {}
-    line |= {"start": clip.start} if clip.start and not clip.end else {}
-    others = {"speaker": clip.speaker, "language": clip.language, "channel": clip.channels, "embedded": clip.embedded}
-    line |= {name: value for name, value in others.items() if value}
-    line |= {} if clip.track is None else {"track": clip.track}
-    return line | (clip.columns or {}) | {"labelled_by": "model", "teacher": teacher}

@@ -32,6 +32,7 @@ from minasr.options import ReadOptions
 from minasr.pseudo_label import labelling
 from minasr.records import Clip
 from minasr.scoring.evaluation import score_corpus
+from minasr.scoring.table import corpus_row
 from minasr.training.activation_cache import cache_frozen_layers
 from minasr.training.corpora import Checker, label_problem, read_corpora, read_test_set, read_validation_set
 from minasr.training.folder import RunFolder, audio_checksums
@@ -191,7 +192,7 @@ def _write_teachers_labels(request: Request, human: HumanLabels, folder: RunFold
 
     usable, counts = _filter_labels(labelled, config, human, cer)
     facts |= {"teacher_wer": wer, "teacher_cer": cer} | counts
-    manifest = json_lines(labelling.manifest_line(clip, name) for clip in usable)
+    manifest = json_lines(corpus_row(clip, {"labelled_by": "model", "teacher": name}) for clip in usable)
     folder.on_rank_zero(lambda: write_atomically(folder.path / MANIFEST, manifest))
     folder.write(
         LABELLING_RECORD, {"key": key, "audio": folder.on_rank_zero(partial(_audio_key, config)), "facts": facts}

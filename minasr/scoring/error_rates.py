@@ -16,7 +16,7 @@ from rapidfuzz.distance import Levenshtein
 
 from minasr.core.types import UserError
 from minasr.core.wer import Errors, count_errors, total
-from minasr.data.checks import is_model_labelled
+from minasr.data.checks import is_model_labelled, warn_of_model_labels
 from minasr.data.formats.rows import NO_AUDIO
 from minasr.records import Clip
 from minasr.text.labels import count_tags
@@ -256,12 +256,7 @@ def warn_of_references(result: Evaluation) -> None:
     if blank := [row.clip.where for row in result.rows if not row.words.length]:
         count, names = plural(len(blank), "clip"), "\n  ".join(blank[:5])
         log.warning("The reference has no words for %s, so any word there is an insertion:\n  %s", count, names)
-    if result.model_labelled:
-        log.warning(
-            "A model wrote %s, so the score is agreement with that model. For an error rate, correct its labels by "
-            "hand, and then change their labelled_by.",
-            plural(result.model_labelled, "reference"),
-        )
+    warn_of_model_labels(row.clip for row in result.rows)
 
 
 def warn_of_idle_orthography(normalizer: str | None, orthography: Orthography) -> None:

@@ -22,7 +22,7 @@ from minasr.decoding.recognizer import Recognizer, load
 from minasr.distributed import World
 from minasr.files import check_outputs, write_output
 from minasr.models.checkpoint import Meta
-from minasr.options import DecodeOptions, ReadOptions
+from minasr.options import CorpusOptions, DecodeOptions, ReadOptions
 from minasr.records import Clip, Recording
 from minasr.scoring.error_rates import Evaluation, score_clip, totalled, warn_of_idle_orthography, warn_of_references
 from minasr.scoring.report import Details, column_names, columns_named, compared, evaluation_page, explained, seen_from
@@ -46,29 +46,19 @@ def evaluate(
     report: str | os.PathLike | None = None,
     normalizer: str | None = None,
     max_unusable: float = 0.0,
-    audio_column: str | None = None,
-    text_column: str | None = None,
-    encoding: str | None = None,
-    precut: bool | None = None,
-    text_suffix: str | None = None,
-    tier: str | None = None,
     letters: str | None = None,
     keep_case: bool | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Decode every clip of a corpus, or of rows in memory, and count the errors. `options` are `transcribe`'s."""
-    reading = ReadOptions(
-        audio_column=audio_column,
-        text_column=text_column,
-        encoding=encoding,
-        precut=precut,
-        text_suffix=text_suffix,
-        tier=tier,
-    )
+    """Decode every clip of a corpus, or of rows in memory, and count the errors.
+
+    `options` are `transcribe`'s, and those that say how to read a corpus, such as `text_column`.
+    """
+    reading = ReadOptions(**{name: options.pop(name, None) for name in CorpusOptions.__dataclass_fields__})
     corpus = open_corpus(data, "test", reading)
     present = column_names(corpus) | {"duration"}  # decoding measures every clip
     columns = columns_named([by] if isinstance(by, str) else by, present, reading)
-    details = Details(columns, () if terms is None else read_terms(terms, encoding), confusions, confusion_unit)
+    details = Details(columns, () if terms is None else read_terms(terms, reading.encoding), confusions, confusion_unit)
     table, page = (Path(path).expanduser() if path else None for path in (per_clip, report))
     check_outputs(corpus, per_clip=table, report=page)
 
@@ -168,8 +158,7 @@ def score_corpus(
     if len(unusable.rows) > max_unusable * len(corpus):  # stop now, and not after decoding the rest
         unusable.enforce_limit(0, len(corpus), max_unusable, "evaluation", None)
 
-    fallbacks = asr.decoder.stand_in_languages(clips, options.language)
-    mine = _decode(asr, clips, fallbacks, _indices_for_rank(clips, world), options)
+    mine = _decode(asr, clips, _indices_for_rank(clips, world), options)
     shares = world.gather(list(takewhile(lambda _: not interrupted(), mine)))
     results = sorted(_ClipResult(*result) for share in shares for result in share)
     decode_seconds = time.perf_counter() - began
@@ -189,7 +178,7 @@ def score_corpus(
         rows.append(score_clip(clip, result.text, normalizer, result.alternatives, orthography))
     evaluation = totalled(rows, normalizer, orthography, len(unusable.rows), decode_seconds)
     if warn:
-        _warn_of_decoding(clips, results, fallbacks)
+        _warn_of_decoding(asr, clips, results, options)
         warn_of_references(evaluation)
     return evaluation
 
@@ -221,9 +210,7 @@ class _ClipResult(NamedTuple):
     alternatives: list[Any]
 
 
-def _decode(
-    asr: Recognizer, clips: list[Clip], fallbacks: dict[str, str], indices: list[int], options: DecodeOptions
-) -> Iterator[_ClipResult]:
+def _decode(asr: Recognizer, clips: list[Clip], indices: list[int], options: DecodeOptions) -> Iterator[_ClipResult]:
     seconds, audio_errors = dict[int, float](), dict[int, str]()
 
     def stream(index: int) -> Iterator[np.ndarray]:
@@ -237,8 +224,7 @@ def _decode(
             raise
         seconds[index] = samples / SAMPLE_RATE
 
-    languages = [fallbacks.get(clip.language or "", clip.language) for clip in clips]
-    recordings = [Recording(partial(stream, at), clips[at].seconds or 0.0, languages[at]) for at in indices]
+    recordings = [Recording(partial(stream, at), clips[at].seconds or 0.0, clips[at].language) for at in indices]
     for place, found in asr.decode(recordings, options, "Decoding"):
         index = indices[place]
         if found.error and index not in audio_errors:
@@ -247,9 +233,10 @@ def _decode(
         yield _ClipResult(index, audio_errors.get(index), seconds.get(index, 0.0), found.text, *details)
 
 
-def _warn_of_decoding(clips: list[Clip], results: list[_ClipResult], fallbacks: dict[str, str]) -> None:
+def _warn_of_decoding(asr: Recognizer, clips: list[Clip], results: list[_ClipResult], options: DecodeOptions) -> None:
     if flagged := [result for result in results if result.warnings]:
         where, warning = clips[flagged[0].number].where, flagged[0].warnings[0]
         log.warning("Decoding flagged %s. The first is %s: %s.", plural(len(flagged), "transcript"), where, warning)
-    for language, fallback in fallbacks.items():
-        log.warning("The model has no language %r, so those rows are decoded as %r.", language, fallback)
+    for own in sorted({clip.language for clip in clips if clip.language}):
+        if (used := asr.decoder.language_for(own, options.language)) != own:
+            log.warning("The model has no language %r, so those rows are decoded as %r.", own, used)

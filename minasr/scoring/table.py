@@ -23,6 +23,8 @@ def corpus_row(clip: Clip, results: Row) -> Row:
     row |= {"duration": clip.seconds and round(clip.seconds, 3), "speaker": clip.speaker, "language": clip.language}
     if clip.channels and not chosen_channels(own):
         row["channel"] = ",".join(map(str, clip.channels))
+    if clip.track is not None and "track" not in map(simplified, own):
+        row["track"] = clip.track
     if clip.embedded:
         row["embedded"] = json.dumps(clip.embedded)
 

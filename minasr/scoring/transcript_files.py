@@ -10,7 +10,7 @@ from itertools import product
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
-from minasr.align.transcripts import SUBTITLES, read_lines, split_word
+from minasr.align.transcripts import SUBTITLES, read_lines
 from minasr.core.text import basic
 from minasr.core.types import UserError
 from minasr.data.audio import AUDIO_SUFFIXES
@@ -22,6 +22,7 @@ from minasr.data.formats.tables import DELIMITERS, MAX_TITLE_LINES
 from minasr.data.formats.textfile import format_suffix, looks_like_json, numbered_lines
 from minasr.options import ReadOptions
 from minasr.records import Clip
+from minasr.scoring.terms import words_of
 from minasr.utils import log, plural
 
 REFERENCE_NAMES = ("reference", "references", "ref", "refs", "truth", "groundtruth", "gold", "target", "referencetext")
@@ -105,20 +106,15 @@ def _refuse_copy_of_references(texts: Texts, references: Texts, used: str) -> No
     known, given = ({basic(clip.text) for clip in side.clips} for side in (references, texts))
     if not (given <= known or known <= given):  # either file may have more rows
         return
-    vocabulary = {word for word in _words_of(" ".join(known | given)) if not word.isdigit()}
+    vocabulary = {word for word in words_of(" ".join(known | given)) if not word.isdigit()}
     for name in texts.clips[0].columns or ():
         cells = ((clip.columns or {}).get(name, "") for clip in texts.clips[:500])
-        words = _words_of(" ".join(cell for cell in cells if not cell.startswith("[{")))  # not a list of timed words
+        words = words_of(basic(" ".join(cell for cell in cells if not cell.startswith("[{"))))  # not timed words
         if name != used and words and sum(word in vocabulary for word in words) >= 0.2 * len(words):
             raise UserError(
                 f"{texts.origin} holds the references themselves. If {name!r} has the transcripts to score, use "
                 f"--hypothesis-column {name}."
             )
-
-
-def _words_of(text: str) -> list[str]:
-    """Words, or the graphemes of a script without spaces."""
-    return [unit for word in basic(text).split() for unit in split_word(word)]
 
 
 def _read(source: str, options: ReadOptions, *more_names: str) -> tuple[list[Clip], str]:

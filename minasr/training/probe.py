@@ -10,8 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minasr.auditing.findings import CONFIDENT, Hypothesis, are_unrelated, differ_in_language, transcribe
-from minasr.auditing.shifts import MARGIN, MAX_OFFSET, UNRELATED, distance, shifted_rows
+from minasr.auditing.findings import (
+    CONFIDENT,
+    MARGIN,
+    MAX_OFFSET,
+    UNRELATED,
+    Hypothesis,
+    are_unrelated,
+    differ_in_language,
+    distance,
+    shifted_rows,
+    transcribe,
+)
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus

@@ -12,10 +12,10 @@ from minasr.data import leaks
 from minasr.data.corpus import Corpus
 from minasr.data.formats.sources import as_list
 from minasr.models.checkpoint import Checkpoint
-from minasr.models.frozen import ActivationCache
 from minasr.models.loading import families_for
 from minasr.models.registry import families, family_named, plugin_flags
 from minasr.options import flag, refuse_flags
+from minasr.training.activation_cache import ActivationCache
 from minasr.training.corpora import Data
 from minasr.training.folder import STATE, RunFolder
 from minasr.training.initial import CallersModel, InitialModel

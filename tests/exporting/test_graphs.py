@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from minasr.core.types import UserError
-from minasr.exporting.graphs import quantize, save_graph
+from minasr.exporting.to_onnx import quantize, save_graph
 from minasr.models.conformer import PointwiseConv
 
 pytestmark = pytest.mark.slow

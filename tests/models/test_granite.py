@@ -6,7 +6,7 @@ import transformers as hf
 
 import minasr
 from minasr.core.masking import pad
-from minasr.models.granite.model import feature_count, features
+from minasr.models.granite import feature_count, features
 
 from helpers import SPEECH, assert_same_gradients, noise, run_training, same_weights, weights_of
 

@@ -5,11 +5,11 @@ import torch
 
 import minasr
 from minasr.core.types import UserError
-from minasr.models import frozen
+from minasr.training.activation_cache import CachedLayers
 
 from helpers import NO_RANDOMNESS, read_jsonl, run_training, same_weights, set_up_trainer, weights_of
 
-NAMES = ["layer", "group", "wavlm", "s2t", "whisper-deep", "tdt", "parakeet-ctc", "w2v-bert", "granite"]
+NAMES = ["layer", "group", "wavlm", "s2t", "whisper-3s", "tdt", "parakeet-ctc", "w2v-bert", "granite"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -32,7 +32,7 @@ def test_frozen_weights_have_no_gradient_or_optimiser_state(folders, quick):
 
 
 def test_each_clip_is_computed_once_and_a_full_cache_changes_nothing(folders, quick, monkeypatch):
-    computed, one = [], frozen.CachedEncoder._encode_clip
+    computed, one = [], CachedLayers.encode_clip
 
     def counted(self, *arguments):
         before = len(self.cache.outputs)
@@ -40,7 +40,7 @@ def test_each_clip_is_computed_once_and_a_full_cache_changes_nothing(folders, qu
         computed.append(len(self.cache.outputs) > before)
         return found
 
-    monkeypatch.setattr(frozen.CachedEncoder, "_encode_clip", counted)
+    monkeypatch.setattr(CachedLayers, "encode_clip", counted)
     settings = quick | {"init": folders["tdt"], "max_steps": None, "epochs": 2, "eval_every": 50, "restyle": False}
     run_training(**settings)
     different = len({path.read_bytes() for path in quick["train"].parent.glob("*.wav")})

@@ -1,5 +1,7 @@
 """Granite Speech 5: a Conformer that attends in blocks, and reads its own first guess halfway up. Its loss is CTC.
 
+The model comes first, from the features up; and then its family, which loads and fine-tunes it.
+
 Saon et al., 2025, "Granite-speech: open-source speech-aware LLMs with strong English ASR capabilities".
 Relative positions: Shaw et al., 2018. Self-conditioning: Nozaki and Komatsu, 2021, "Relaxing the Conditional
 Independence Assumption of CTC-based ASR by Conditioning on Intermediate Predictions".
@@ -9,7 +11,7 @@ Shapes: B batch, S samples, T frames, C frames in a block, D model width, H head
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -17,12 +19,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minasr.config import TrainConfig
 from minasr.core.ctc import CTCModel
 from minasr.core.features import HOP, LOG_MEL_FLOOR, WINDOW, whisper_scale
+from minasr.core.hf_files import ModelFiles
+from minasr.core.hf_weights import Weights, build_model
 from minasr.core.layers import LayerStack
 from minasr.core.masking import SpecAugmentConfig, spec_augment, to_device, valid_mask, zero_padding
-from minasr.core.types import SAMPLE_RATE
+from minasr.core.types import SAMPLE_RATE, UserError
+from minasr.data.corpus import Corpus
+from minasr.models.checkpoint import Checkpoint
 from minasr.models.conformer import ConformerConfig, FeedForward, FrozenBatchNorm, RelativeAttention, relative_shift
+from minasr.models.ctc import CTCFamily
+from minasr.models.family import UNKNOWN_LANGUAGE, Recipe, scaled_batch_seconds
+from minasr.models.frozen import EncoderParts
+from minasr.models.subwords import SubwordFamily, as_own_folder, read_subwords
+from minasr.text.labels import survey_markup
 
 FFT_SIZE = 512
 
@@ -219,3 +231,55 @@ class GraniteForCTC(CTCModel):
 
     def classify(self, hidden: Tensor) -> Tensor:
         return self.ctc_head(hidden)
+
+
+class GraniteFamily(SubwordFamily, CTCFamily):
+    """Its subwords fall back to bytes, so they spell any label, and the vocabulary stays as it is."""
+
+    model_types = ("granite_speech5_ctc",)
+    freezable = {"front-end": r"encoder\.input_linear\."}
+    heads = ()  # its head is large, and the lower layers depend on it
+
+    def load(self, files: ModelFiles, weights: Weights | None) -> tuple[Any, Any]:
+        config = files.config(GraniteConfig)
+        encoder_files = as_own_folder(config.encoder_config, files)
+        sizes = encoder_files.config(EncoderConfig)
+        encoder_files.require("config.json", num_key_value_heads=sizes.num_attention_heads)
+        files.require("config.json", tie_word_embeddings=True)
+        files.update("config.json", architectures=["GraniteSpeech5ForCTC"])
+
+        settings = {"num_mel_bins": sizes.num_mel_bins, "n_fft": FFT_SIZE, "win_length": WINDOW, "hop_length": HOP}
+        files.require("preprocessor_config.json", **settings, delta_win_length=3, logmel_floor_db=8)
+        files.update(
+            "preprocessor_config.json", (), **settings, feature_extractor_type="GraniteSpeech5FeatureExtractor"
+        )
+        tokenizer = read_subwords(files, config.pad_token_id, config.vocab_size)
+
+        if weights is not None:  # the head has two names, and a file holds only one of them
+            head = {name: each for name, each in weights.items() if name.startswith("encoder.out.")}
+            weights = weights | {name.replace("encoder.out", "ctc_head"): each for name, each in head.items()}
+        return build_model(lambda: GraniteForCTC(config), files, weights), tokenizer
+
+    def encoder_parts(self, model: Any) -> EncoderParts:
+        """The middle layer calls the head, so it stays in the lower part, and the upper part needs no such call."""
+        middle = model.config.encoder.num_hidden_layers // 2
+        return EncoderParts("encoder", lambda x, feature_counts: (feature_counts, None), fewest_lower_layers=middle)
+
+    def start(self, files: ModelFiles, weights: Weights | None, corpus: Corpus, config: TrainConfig) -> Checkpoint:
+        survey_markup(clip.text for clip in corpus)
+        return self.build(files, weights)
+
+    def check(self, checkpoint: Checkpoint, train: Corpus, valid: Corpus, config: TrainConfig) -> None:
+        super().check(checkpoint, train, valid, config)
+        if config.layerdrop:
+            raise UserError("Granite cannot skip layers, since some of them halve the frames. Leave --layerdrop out.")
+
+    def recipe(
+        self, checkpoint: Checkpoint, corpus: Corpus, config: TrainConfig, error_rate: Callable[[], float]
+    ) -> Recipe:
+        chosen = super().recipe(checkpoint, corpus, config, error_rate)
+        if not chosen.train_layers:
+            return chosen
+        if error_rate() >= UNKNOWN_LANGUAGE:
+            return replace(chosen, epochs=5, min_steps=400, train_layers=2 * chosen.train_layers)
+        return replace(chosen, batch_seconds=scaled_batch_seconds(corpus.seconds, 64, min_clips=4), start_share=0.5)

@@ -1,1 +1,0 @@
-"""Granite Speech 5: a Conformer with CTC over subwords."""
