@@ -40,6 +40,15 @@ INFERENCE = {
     "tiny-clip": (TINY, 1, [], [("faster-whisper", "int8")]),
     "small": ("openai/whisper-small", 1, *_WHISPER),
 }
+# The jobs and the peers of docs/performance.md, which are the default. Naming --runtimes gives the others.
+USUAL_PEERS = {
+    "granite": [("onnx", "fp32"), ("onnx", "dynamic-int8")],
+    "parakeet": [("sherpa-onnx", "dynamic-int8")],
+    "ctc": [("onnxruntime", "float32"), ("onnxruntime", "int8")],
+    "tiny": [("faster-whisper", "int8"), ("transformers", "16")],
+    "tiny-clip": [("faster-whisper", "int8")],
+    "tiny-long": [("faster-whisper-batched", "int8")],
+}
 # job -> model, and the longest clip
 TRAINING = {"train-ctc": (WAV2VEC2, float("inf")), "train-whisper": (TINY, 12)}
 TRAINING |= {"train-parakeet": (PARAKEET, 12), "train-granite": (GRANITE, 12)}
@@ -69,7 +78,11 @@ def minasr_versions(options: argparse.Namespace, round_number: int) -> list[tupl
 def inference(job: str, options: argparse.Namespace) -> None:
     model, beam, sizes, peers = INFERENCE[job]
     sizes, runs = options.batch_sizes or sizes, defaultdict(list)
-    peers = [peer for peer in peers if peer[0] in (options.runtimes or peer)]
+    if options.runtimes:
+        peers = [peer for peer in peers if peer[0] in options.runtimes]
+        sizes = sizes if "transformers" in options.runtimes else []
+    elif job in USUAL_PEERS:
+        peers, sizes = USUAL_PEERS[job], []
     peers = [peer for peer in peers if peer[1] in (options.peer_precisions or peer)]
     clips = read_manifest(options.manifest)[: options.clips]
     rows = rows_for(job, clips, options.converted)
@@ -95,10 +108,10 @@ def inference(job: str, options: argparse.Namespace) -> None:
             continue
         for peer in peers:
             run(*peer)
-        if sizes and options.transformers:
+        if sizes:
             sizes = [min(sizes, key=lambda size: run("transformers", str(size)))]  # only the best goes on
         if options.allocator:
-            for peer in peers + [("transformers", str(size)) for size in sizes if options.transformers]:
+            for peer in peers + [("transformers", str(size)) for size in sizes]:
                 run(*peer, ", allocator", **ALLOCATOR)
     print_inference(job, runs, rows, "whisper-english" if "whisper" in model else "basic")
 
@@ -145,13 +158,12 @@ def training(job: str, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
-    parser.add_argument("--jobs", nargs="+", choices=[*INFERENCE, *TRAINING], default=[*INFERENCE, *TRAINING])
+    parser.add_argument("--jobs", nargs="+", choices=[*INFERENCE, *TRAINING], default=list(USUAL_PEERS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--clips", type=int, metavar="N", help="take only the first N clips")
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"], help="minasr's")
     parser.add_argument("--peer-precisions", nargs="+", help="only these")
-    parser.add_argument("--runtimes", nargs="+", help="only these peers, besides Transformers in float32")
-    parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--runtimes", nargs="+", help="these peers, such as transformers or openvino")
     parser.add_argument("--batch-sizes", nargs="+", type=int, help="to try for Transformers")
     parser.add_argument(
         "--allocator",
