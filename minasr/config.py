@@ -11,7 +11,7 @@ from typing import Any
 
 from minasr import options
 from minasr.core.types import UserError
-from minasr.data.formats.sources import absolute_source, as_list, parse_source, sample_folder
+from minasr.data.formats.sources import absolute_source, as_list, is_local, parse_source, sample_folder
 from minasr.data.formats.textfile import numbered_lines
 from minasr.options import CorpusOptions, HardwareOptions, LanguageOptions, ReadOptions, flag, setting
 from minasr.text.normalizers import NORMALIZERS, Orthography
@@ -302,9 +302,9 @@ def known_setting(name: str) -> str:
 
 def _beside(config_file: Path, name: str, value: Any) -> Any:
     """A path in a config file starts from that file's folder. One that is not there may be a hub name, and stays."""
-    if name not in (*PATH_LISTS, *MODEL_PATHS, "out") or value == "scratch":
+    if name not in (*PATH_LISTS, *MODEL_PATHS, "hotwords", "out") or value == "scratch":
         return value
     if isinstance(value, list):
         return [_beside(config_file, name, each) for each in value]
     candidate = str(config_file.parent / os.path.expanduser(value.replace("\\", "/")))
-    return candidate if name == "out" or os.path.exists(parse_source(candidate)[0]) else value
+    return candidate if name == "out" or is_local(candidate) else value

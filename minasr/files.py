@@ -190,7 +190,7 @@ def replace_folder(target: Path, fill: Callable[[Path], object]) -> None:
     try:
         partial.mkdir(parents=True)
         fill(partial)
-        for path in partial.iterdir():
+        for path in filter(Path.is_file, partial.iterdir()):
             with open(path, "rb+") as file:
                 os.fsync(file.fileno())
     except BaseException:

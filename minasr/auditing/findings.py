@@ -65,7 +65,7 @@ def transcribe(
 
 def trust_in(hypotheses: Sequence[Hypothesis], clips: Sequence[Clip]) -> list[float]:
     """For each clip, from 0 to 1. An accent is a speaker's, so confidence is averaged over all that each one said."""
-    speakers = numbered(sampling_of(clips).groups)
+    speakers = numbered([clip.speaker or group for clip, group in zip(clips, sampling_of(clips).groups, strict=True)])
     words = np.bincount(speakers, [each.words for each in hypotheses])
     sums = np.bincount(speakers, [each.words * each.confidence for each in hypotheses])
     overall = sums.sum() / words.sum() if words.any() else 1.0

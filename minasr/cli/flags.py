@@ -180,9 +180,10 @@ def _argparse_keywords(declared: Field) -> dict[str, Any]:
     return parsing
 
 
-def given(arguments: Namespace, group: type[Options]) -> dict[str, Any]:
-    """Those of a group's flags that the user gave."""
-    return {each.name: value for each in fields(group) if (value := getattr(arguments, each.name, None)) is not None}
+def given(arguments: Namespace, *groups: type[Options]) -> dict[str, Any]:
+    """Those of these groups' flags that the user gave."""
+    names = (each.name for group in groups for each in fields(group))
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def parsed(arguments: Namespace, group: type[T]) -> T:

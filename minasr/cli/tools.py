@@ -23,7 +23,7 @@ from minasr.lm import build
 from minasr.models.averaging import average
 from minasr.models.checkpoint import Checkpoint
 from minasr.models.loading import load_trained, starting_checkpoint
-from minasr.options import CorpusOptions, DecodeOptions, HardwareOptions, ReadOptions
+from minasr.options import CorpusOptions, DecodeOptions, HardwareOptions, LanguageOptions, ReadOptions
 from minasr.records import Clip
 from minasr.scoring.summary import percent
 from minasr.text.labels import count_characters
@@ -102,17 +102,9 @@ def _listed(characters: Counter[str]) -> str:
 
 def run_audit(arguments: Namespace) -> int:
     flags = parsed(arguments, AuditFlags)
-    result = audit(
-        load_recognizer(arguments),
-        flags.corpus,
-        out=flags.out,
-        report=flags.report,
-        normalizer=arguments.normalizer,
-        letters=arguments.letters,
-        keep_case=arguments.keep_case,
-        **given(arguments, DecodeOptions),
-        **given(arguments, CorpusOptions),
-    )
+    options = given(arguments, DecodeOptions, CorpusOptions)
+    options |= {name: getattr(arguments, name) for name in ("normalizer", "letters", "keep_case")}
+    result = audit(load_recognizer(arguments), flags.corpus, out=flags.out, report=flags.report, **options)
     say("\n".join(result.summary()))
     return 0
 
@@ -162,16 +154,8 @@ def run_average(arguments: Namespace) -> int:
 
 
 def run_export(arguments: Namespace) -> int:
-    flags = parsed(arguments, ExportFlags)
-    proof = export(
-        flags.checkpoint,
-        to=flags.to,
-        out=flags.out,
-        data=flags.data,
-        precision=flags.precision,
-        language=arguments.language,
-        **given(arguments, CorpusOptions),
-    )
+    flags, options = parsed(arguments, ExportFlags), given(arguments, LanguageOptions, CorpusOptions)
+    proof = export(flags.checkpoint, to=flags.to, out=flags.out, data=flags.data, precision=flags.precision, **options)
     say("\n".join([f"Wrote {flags.out}, and ran it in {flags.to}.", *proof.lines()]))
     say("\nNext:\n  " + shell_command("python", flags.out / "transcribe.py", "AUDIO"))
     return 0

@@ -100,7 +100,7 @@ class SubwordCTCDecoder(SegmentDecoder, CTCDecoder):
     """Granite, and Parakeet's CTC models. Like a transducer, they may leave out a whole sentence of a window."""
 
     def one_pass_seconds(self, options: DecodeOptions) -> float:
-        return self.window_seconds if options.guards else CTCDecoder.one_pass_seconds(self, options)
+        return self.window_seconds if options.guards else CTCDecoder.window_seconds
 
 
 @dataclass(kw_only=True)

@@ -31,6 +31,7 @@ MIN_WORD_SECONDS = 0.15  # a shorter sound is a click or a breath, and alone it 
 class Decoder:
     """There is a subclass for each kind of model. This class itself serves a family that does its own decoding."""
 
+    window_seconds = 60.0  # the most audio that the model takes at once
     fusion_beam = 5  # the default beam with --lm or --hotwords
     hotword_weight = 1.0  # the default reward for each letter
     times_from_attention = False  # whether word times come from cross-attention, which can stray into music
@@ -60,7 +61,7 @@ class Decoder:
 
     def one_pass_seconds(self, options: DecodeOptions) -> float:
         """A longer recording goes to `decode_long`."""
-        return 60.0
+        return self.window_seconds
 
     def default_batch_seconds(self) -> float:
         device = self.checkpoint.device
@@ -98,7 +99,8 @@ class Decoder:
         def decode(some: list[Piece], how: DecodeOptions) -> list[Decoded]:
             return [result for batch in self.batches(some, how) for result in self.decode_batch(batch, how)]
 
-        return with_retries(pieces, decode(pieces, options), partial(decode, how=replace(options, words=True)))
+        with_word_times = partial(decode, how=replace(options, words=True))
+        return with_retries(pieces, decode(pieces, options), with_word_times, self.window_seconds)
 
     def decode_long(self, recordings: dict[int, Recording], options: DecodeOptions, progress: Progress) -> Results:
         return self.checkpoint.family.decode_long(self.checkpoint, recordings, options, progress)
@@ -114,12 +116,9 @@ def seconds_that_fit(gpu: torch.device, bytes_a_second: float, at_least: float, 
 class SegmentDecoder(Decoder):
     """For a model that has learnt whole utterances, and may skip a part of longer audio. That is cut at pauses."""
 
-    window_seconds = 30.0  # the most audio that the model takes at once
+    window_seconds = 30.0
     # A pause this long ends a segment. Another speaker may follow, and features are normalised over a whole segment.
     turn_pause_seconds = 0.75
-
-    def one_pass_seconds(self, options: DecodeOptions) -> float:
-        return self.window_seconds
 
     def segments(self, index: int, recording: Recording) -> Iterator[Piece]:
         """A model that was trained on short clips gets segments of about their length."""

@@ -91,15 +91,19 @@ def mean_log_prob(hypothesis: Hypothesis) -> float:
 # never so: they had pauses at their ends, and some noise throughout. A blank penalty would only make it invent words.
 
 
-def with_retries(pieces: list[Piece], first_tries: list[Decoded], decode: Decode) -> list[Decoded]:
-    """Decode speech that got no text again, between noisy pauses, or else flag it. `decode` must time its words."""
+def with_retries(pieces: list[Piece], first_tries: list[Decoded], decode: Decode, max_seconds: float) -> list[Decoded]:
+    """Decode speech that got no text again, between noisy pauses, or else flag it.
+
+    `decode` must time its words. It takes up to `max_seconds`, so a long piece gets shorter pauses.
+    """
     results = list(first_tries)
     empty = [at for at, piece in enumerate(pieces) if piece.speech and not basic(results[at].text)]
-    for pause, decibels in PAUSES_AND_NOISE:
-        retries = decode([_between_pauses(pieces[at], pause, decibels) for at in empty])
+    for longest_pause, decibels in PAUSES_AND_NOISE:
+        pauses = {at: min(longest_pause, max(max_seconds - pieces[at].seconds, 0) / 2) for at in empty}
+        retries = decode([_between_pauses(pieces[at], pauses[at], decibels) for at in empty])
         for at, retry in zip(empty, retries, strict=True):
             if basic(retry.text) and _confidence(retry) >= MIN_RETRY_CONFIDENCE:
-                results[at] = replace(retry, words=_within(shifted(retry.words, -pause), pieces[at].seconds))
+                results[at] = replace(retry, words=_within(shifted(retry.words, -pauses[at]), pieces[at].seconds))
         empty = [at for at in empty if not basic(results[at].text)]
     for at in empty:
         results[at].warnings.append("there seems to be speech, but the model writes no words for it")
@@ -116,7 +120,7 @@ def _between_pauses(piece: Piece, seconds: float, decibels: float) -> Piece:
     first, last = sounding[[0, -1]] if len(sounding) else (0, 0)
     samples = np.arange(last + 1)
     fade = np.minimum(samples - first, last - samples).clip(0, FADE_SAMPLES) / FADE_SAMPLES
-    wave = np.pad(piece.wave[: last + 1] * fade, round(seconds * SAMPLE_RATE))
+    wave = np.pad(piece.wave[: last + 1] * fade, int(seconds * SAMPLE_RATE))
     noise = np.random.default_rng(0).standard_normal(len(wave)) * wave.std() * 10 ** (-decibels / 20)
     return replace(piece, wave=(wave + noise).astype(np.float32))
 

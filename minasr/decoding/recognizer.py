@@ -179,7 +179,9 @@ class Recognizer:
     ) -> dict[int, list[Word]]:
         """The timed words of each line that has any, by the line's number. `explain` logs what does not match."""
         phrases, _ = self.phrases(recording, options)
-        if options.vad and not phrases:  # the transcript says that there is speech, such as a song or one cut word
+        if (
+            self._uses_vad(options) and not phrases
+        ):  # the transcript says that there is speech, such as a song or one cut word
             phrases, _ = self.phrases(recording, replace(options, vad=False))
         words, tags = written_words(lines)
         passages = passages_of(phrases, words)
@@ -193,7 +195,7 @@ class Recognizer:
 
     def phrases(self, recording: Recording, options: DecodeOptions) -> tuple[list[Phrase], str | None]:
         """The recognised words from pause to pause, and their language."""
-        speech = vad.find_speech(recording.stream) if options.vad else None
+        speech = vad.find_speech(recording.stream) if self._uses_vad(options) else None
         options = replace(options, words=True)
         ((_, result),) = self.decode([replace(recording, speech=speech)], options, "Recognising")
         if result.error:
@@ -224,8 +226,7 @@ class Recognizer:
         """A bad file sets `error`. When memory runs out, the recordings that are left go on in smaller batches."""
         decoder = self._for_language(options.language).decoder
         decoder.check(options)
-        if self.checkpoint.meta.vad is False:
-            options = replace(options, vad=False)
+        options = replace(options, vad=self._uses_vad(options))
         language_for = partial(decoder.language_for, asked=options.language)
         left = {at: replace(each, language=language_for(each.language)) for at, each in enumerate(recordings)}
         total = sum(recording.seconds for recording in recordings)
@@ -245,6 +246,10 @@ class Recognizer:
                     if not devices.is_out_of_memory(error):
                         raise
                     options = _halve_batch_seconds(decoder, options)
+
+    def _uses_vad(self, options: DecodeOptions) -> bool:
+        """Never for a model that has learnt from audio which the VAD would skip, such as song."""
+        return options.vad and self.checkpoint.meta.vad is not False
 
     def _for_language(self, language: str | None) -> "Recognizer":
         """This recogniser; or for MMS, one with that language's adapter."""

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ from minasr.files import read_json
 from minasr.models.loading import locate
 from minasr.options import CorpusOptions, ReadOptions
 from minasr.records import Clip
-from minasr.scoring.error_rates import Difference, Evaluation, paired_difference, score_clip, totalled
+from minasr.scoring.error_rates import Difference, Evaluation, paired_difference, scored
 from minasr.training.corpora import validation_sources
 from minasr.utils import human_time, log, plural, progress_bar, quiet
 
@@ -111,9 +111,8 @@ def rerun(script: Path, original: Evaluation) -> Evaluation:
                 began = time.perf_counter()
                 hypotheses += run_script(script, names, Path(scratch), bar.update)
                 seconds += time.perf_counter() - began
-    pairs = zip(clips, hypotheses, strict=True)
-    rows = [score_clip(clip, text, original.normalizer, orthography=original.orthography) for clip, text in pairs]
-    return totalled(rows, original.normalizer, original.orthography, original.skipped, seconds)
+    result = scored(clips, hypotheses, original.normalizer, original.orthography)
+    return replace(result, skipped=original.skipped, decode_seconds=seconds)
 
 
 def write_waves(clips: list[Clip], folder: Path) -> list[str]:

@@ -69,10 +69,10 @@ def starting_checkpoint(config: TrainConfig, corpus: Corpus, device: torch.devic
         files = family.new_files(corpus, config)
     else:
         family, files, weights = _open(init, config.model, may_be_random=True)
-    if weights is not None and config.letters is None and config.keep_case is None:
-        # The run keeps the --letters and --keep-case that its starting model was trained with.
+    if weights is not None:  # the run keeps its starting model's --letters and --keep-case, unless it gives its own
         earlier = files.record(Meta, META)
-        config = replace(config, letters=earlier.letters, keep_case=earlier.keep_case)
+        inherited = {name: getattr(earlier, name) for name in ("letters", "keep_case") if getattr(config, name) is None}
+        config = replace(config, **inherited)
     return adapted(family.start(files, weights, corpus, config), corpus, config, device)
 
 

@@ -102,7 +102,7 @@ class WhisperFamily(Seq2SeqFamily):
         elif not packing:
             # A few hours cannot teach the encoder much, and freezing it more than halves the work. Doing without the
             # padding is the exception: that is the encoder's to learn.
-            freeze = "encoder" if hours < 5 and checkpoint.meta.padding else "none"
+            freeze = "encoder" if hours < 5 and checkpoint.meta.padding and not config.train_layers else "none"
             batch_seconds = round((8 if hours < 20 else 16) * float(Windows(checkpoint).cost(corpus.seconds).mean()))
             chosen = Recipe(2e-5, batch_seconds, epochs=2 if hours < 1 else 3, min_steps=40, freeze=freeze)
         # The token embeddings are also the output layer, where each step pushes down every word that the corpus lacks.

@@ -5,7 +5,7 @@ a cluster jackknife: MacKinnon, Nielsen and Webb, 2023, "Fast and Reliable Jackk
 Cluster-Robust Inference".
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -208,6 +208,12 @@ def totalled(
     )
 
 
+def scored(clips: Iterable[Clip], hypotheses: Iterable[str], normalizer: str, orthography: Orthography) -> Evaluation:
+    pairs = zip(clips, hypotheses, strict=True)
+    rows = [score_clip(clip, hypothesis, normalizer, (), orthography) for clip, hypothesis in pairs]
+    return totalled(rows, normalizer, orthography)
+
+
 def capped_count(errors: Errors) -> int:
     """A clip's errors, but no more than its reference has words or characters."""
     return min(errors.count, max(errors.length, 1))
@@ -243,11 +249,7 @@ def score_systems(
 ) -> list[Evaluation]:
     """Each system has one hypothesis for each clip."""
     warn_of_idle_orthography(normalizer, orthography)
-    results = []
-    for hypotheses in systems:
-        pairs = zip(clips, hypotheses, strict=True)
-        rows = [score_clip(clip, hypothesis, normalizer, (), orthography) for clip, hypothesis in pairs]
-        results.append(totalled(rows, normalizer, orthography))
+    results = [scored(clips, hypotheses, normalizer, orthography) for hypotheses in systems]
     warn_of_references(results[0])
     return results
 

@@ -25,7 +25,7 @@ from minasr.models.registry import family_named
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.text.labels import count_tags, without_tags
-from minasr.utils import log, plural
+from minasr.utils import digest, log, plural
 
 LOSS_CLIPS = 48  # of the validation set, for the loss that is logged beside the WER
 VAD_CLIPS = 50
@@ -43,6 +43,7 @@ class Data:
     vocabulary_source: Corpus  # the rows that the starting model was built for
     noises: Corpus | None
     fingerprint: str
+    channels_key: str  # changes with a row's channel or track, which the fingerprint leaves out
     checker: "Checker"
     rows_read: int
     test: "TestSet | None"
@@ -182,10 +183,12 @@ def read_corpora(
         fingerprint += f", noise: {noises.fingerprint()}"
     if config.retain:
         fingerprint += f", retained: {open_corpus(config.retain, 'train', config.read_options()).fingerprint()}"
+    choices = ((list(clip.channels), clip.track) for clip in chain(train, valid))
+    channels = digest([(at, choice) for at, choice in enumerate(choices) if choice != ([], None)])
     valid_names = [] if "valid" in rows else as_list(valid_sources or config.train)
     loss_clips = valid.sample(LOSS_CLIPS) if checker.needs_text else valid
     rows_read = valid_rows_read + checker.rows_read
-    return Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, checker, rows_read, test)
+    return Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, channels, checker, rows_read, test)
 
 
 def _split(corpus: Corpus, test: TestSet | None, checker: Checker) -> tuple[Corpus, Corpus, str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minasr import devices, migrate
+from minasr.core.hf_files import SMALL_FILES
 from minasr.core.types import UserError
 from minasr.data.corpus import Corpus
 from minasr.distributed import World
@@ -214,6 +215,10 @@ def copy_model(source: Path, target: Path) -> None:
                     os.link(path, folder / path.name)
             if path.name not in (STATE, TENSORS) and not (folder / path.name).exists():
                 shutil.copyfile(path, folder / path.name)
+        for path in target.glob("*"):  # what the user has put there stays, such as a language model
+            is_ours = path.name in (*SMALL_FILES, "README.md") or path.suffix == ".safetensors"
+            if not is_ours and not (folder / path.name).exists():
+                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)
 
     replace_folder(target, fill)
 

@@ -29,7 +29,7 @@ from minasr.decoding.recognizer import Recognizer
 from minasr.distributed import World
 from minasr.files import read_json
 from minasr.models.checkpoint import Checkpoint
-from minasr.scoring.error_rates import score_clip, totalled
+from minasr.scoring.error_rates import scored
 from minasr.text.normalizers import normalized
 from minasr.training.corpora import Data, labelled_sample
 from minasr.training.folder import RunFolder
@@ -67,8 +67,8 @@ def probe(config: TrainConfig, checkpoint: Checkpoint, train: Corpus, world: Wor
 
         right = [index for index in sample if index not in wrong] or sample
         normalizer, orthography = normalizer_for(checkpoint, train, config.task), checkpoint.meta.orthography
-        scores = [score_clip(train[at], rows.hypotheses[at].text, normalizer, (), orthography) for at in right]
-        result = totalled(scores, normalizer, orthography)
+        texts = [rows.hypotheses[at].text for at in right]
+        result = scored([train[at] for at in right], texts, normalizer, orthography)
         measured = f"{result.main_metric.upper()} on {plural(len(right), 'training clip')}"
         return Probed(getattr(result, f"capped_{result.main_metric}"), measured, sorted(wrong.items()))
 

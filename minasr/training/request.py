@@ -111,7 +111,7 @@ def check_options(config: TrainConfig) -> None:
 def resume_keys(request: Request, data: Data) -> dict[str, Any]:
     """What a run stores, so that it can tell whether a later request is for the same run."""
     own_parts = {"own_model": isinstance(request.initial, CallersModel), "own_loss": bool(request.loss)}
-    return {"given": asdict(request.config), "corpus": data.fingerprint, **own_parts}
+    return {"given": asdict(request.config), "corpus": data.fingerprint, "channels": data.channels_key, **own_parts}
 
 
 def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
@@ -160,6 +160,8 @@ def check_same_corpus(config: TrainConfig, data: Data, stored: dict[str, Any], f
         raise different_run_error(config, f"its corpus has lost or changed {recordings}: {', '.join(changed[:8])}")
     if data.fingerprint != stored["corpus"]:
         raise different_run_error(config, f"its corpus was ({stored['corpus']}) and is now ({data.fingerprint})")
+    if stored.get("channels", data.channels_key) != data.channels_key:
+        raise different_run_error(config, "its rows had other channels or sound tracks")
     test = data.test.clips if data.test else Corpus(())
     if test and (known := folder.on_rank_zero(lambda: leaks.trained_on(folder.path, test))):
         count, first = plural(len(known), "clip"), test[known[0]].where
@@ -169,6 +171,8 @@ def check_same_corpus(config: TrainConfig, data: Data, stored: dict[str, Any], f
 def different_run_error(config: TrainConfig, difference: str) -> UserError:
     new_out = next(name for number in count(2) if not Path(name := f"{config.out}-{number}").exists())
     meant = replace(config, init=str(Path(config.out or "", "best")), out=new_out, size=None, vocab_size=None)
+    if config.weights:  # a teacher's labels have a weight too, which the user did not give
+        meant = replace(meant, weights=config.weights[: len(as_list(config.train))] or None)
     return UserError(
         f"{config.out} holds a run that differs from this one: {difference}. To start from its best model with "
         f"the new settings, run:\n  {shell_command('minasr', 'train', *meant.as_flags(), *plugin_flags())}\n"

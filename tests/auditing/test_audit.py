@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import minasr
-from minasr.auditing.findings import FINDINGS
+from minasr.auditing.findings import FINDINGS, Hypothesis, trust_in
 from minasr.data.formats.sources import open_corpus
 from minasr.options import ReadOptions
+from minasr.records import Clip
+from minasr.scoring.table import corpus_row
 
 from helpers import ROOT, read_jsonl, write_jsonl
 
@@ -136,3 +138,13 @@ def test_every_kind_of_model_can_audit(folders, tones, name, caplog):
 def test_every_finding_is_documented():
     page = (ROOT / "docs" / "auditing.md").read_text(encoding="utf-8")
     assert [name for name in FINDINGS if f"| `{name}` |" not in page] == []
+
+
+def test_one_speakers_clips_share_their_trust():
+    clips = [Clip(f"{number}.wav", speaker="Ada") for number in range(2)]
+    sure, unsure = trust_in([Hypothesis("a", 20, 0.99), Hypothesis("b", 20, 0.8)], clips)
+    assert sure == unsure < 1
+
+
+def test_a_row_keeps_a_sound_track_that_no_column_named():
+    assert corpus_row(Clip("film.mkv", "text", track=1), {})["track"] == 1

@@ -194,3 +194,12 @@ def test_an_empty_path_a_share_over_one_and_huge_weights(folders, cli):
 def test_a_number_of_5000_digits_can_be_scored(cli):
     Path("both.csv").write_text(f"reference,hypothesis\n{'7' * 5000} do,do\n")
     assert cli("score", "both.csv", "--normalizer", "whisper-english")[0] == 0
+
+
+def test_a_config_files_shards_and_hotwords_start_from_its_folder():
+    Path("project").mkdir()
+    for name in ("train-0.tar", "terms.txt"):
+        Path("project", name).touch()
+    Path("project/run.toml").write_text('train = "train-{0..1}.tar"\nhotwords = "terms.txt"\n')
+    wanted = {"train": str(Path("project/train-{0..1}.tar")), "hotwords": str(Path("project/terms.txt"))}
+    assert read_toml(Path("project/run.toml")) == wanted

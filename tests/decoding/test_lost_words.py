@@ -11,11 +11,12 @@ from minasr.core.text import basic
 from minasr.data import audio
 from minasr.data.corpus import Corpus
 from minasr.decoding import transducer, vad
+from minasr.decoding.recordings import as_recording
 from minasr.decoding.scripts import tokens_to_ban, without_tokens
 from minasr.models.loading import starting_checkpoint
 from minasr.records import Clip, Decoded, Word
 
-from helpers import SPEECH, noise
+from helpers import SPEECH, noise, sung
 
 PARAKEET, GRANITE = "nvidia/parakeet-tdt-0.6b-v3", "ibm-granite/granite-speech-5.0-470m-turboctc"
 
@@ -168,3 +169,19 @@ def test_many_speakers_joined_score_as_they_do_one_by_one(corpora, name):
     waves = [np.pad(audio.read(Clip(str(folder / "clips" / row["path"]))), (0, 4800)) for row in rows]
     joined = {"audio": np.concatenate(waves), "sample_rate": 16000, "text": " ".join(row["sentence"] for row in rows)}
     assert minasr.evaluate(asr, [joined]).wer < minasr.evaluate(asr, folder).wer + 0.01
+
+
+@pytest.mark.parametrize("seconds", [28.5, 29.99, 30])
+def test_a_retry_fits_whispers_window(folders, monkeypatch, seconds):
+    asr = minasr.load(folders["whisper"])
+    seen = decoding_with(asr, monkeypatch, lambda piece: Decoded("..."))
+    assert asr.transcribe(noise(round(seconds * 16000)), 16000).warnings
+    assert len(seen) == 4 and max(map(len, seen)) <= 30 * 16000
+
+
+def test_a_model_that_does_without_the_vad_keeps_its_words_in_phrases(tone_model, monkeypatch):
+    monkeypatch.setattr(vad, "speech_probs", lambda wave: np.zeros(len(wave) // vad.FRAME + 1))
+    asr = minasr.load(tone_model)
+    asr.checkpoint.meta.vad = False
+    phrases, _ = asr.phrases(as_recording(sung("do re mi"), 16000), asr.options())
+    assert [word.text for phrase in phrases for word in phrase.words] == ["do", "re", "mi"]

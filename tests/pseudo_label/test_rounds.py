@@ -177,3 +177,18 @@ def test_rows_of_a_long_recording_keep_to_max_seconds(taught):
     run_training(**taught | {"unlabelled": "long.wav", "max_seconds": 5})
     rows = labels_of(taught)
     assert sum(len(row["text"].split()) for row in rows) >= 44 and all(row["duration"] <= 5 for row in rows)
+
+
+def test_the_command_that_is_suggested_for_a_changed_run_has_no_weight_for_the_teacher(taught, tones, cli):
+    settings = taught | {"train": tones["train"], "max_steps": 1}
+    run_training(**settings)
+    status, _, err = cli("train", *flags_of(**settings | {"lr": 0.5}))
+    command = next(line for line in err.splitlines() if line.startswith("  minasr")).split()[1:]
+    assert status == 2 and cli(*command)[0] == 0
+
+
+def test_a_whisper_labels_rows_whose_language_it_lacks(taught, folders, tmp_path):
+    rows = [{"audio": f"raw/raw{number}.wav", "language": "mboshi"} for number in range(2)]
+    changes = {"teacher": folders["whisper-3s"], "language": "en", "max_steps": 0}
+    reports = run_training(**taught | changes | {"unlabelled": write_jsonl(tmp_path / "raw.jsonl", rows)})
+    assert reports[-1].metrics["unlabelled"]["seconds"] > 0

@@ -61,3 +61,10 @@ def test_score_takes_them_and_counts_confused_characters(cli, tmp_path):
 def test_an_unknown_language_says_to_name_a_related_one(folders, tones, cli):
     status, _, err = cli("train", "--init", folders["whisper"], "--train", tones["train"], "--language", "mboshi")
     assert status == 2 and "related" in err
+
+
+def test_a_later_run_keeps_the_one_that_it_does_not_give(quick, respelt):
+    settings = quick | respelt | {"max_steps": 0}
+    run_training(**settings, letters="':!")
+    run_training(**settings | {"init": quick["out"], "out": "second"}, keep_case=True)
+    assert minasr.load_checkpoint("second").meta.orthography == Orthography("':!", keep_case=True)

@@ -6,6 +6,7 @@ import pytest
 
 from minasr.core.types import UserError
 from minasr.records import TrainingError
+from minasr.training.folder import copy_model
 
 from helpers import run_training, same_weights
 
@@ -44,3 +45,14 @@ def test_trained_weights_with_no_state_are_not_started_over(quicker):
     with pytest.raises(UserError, match="trained last/"):
         run_training(**settings)
     assert same_weights("before", quicker["out"] / "last")
+
+
+def test_files_that_the_user_puts_in_best_outlive_its_replacement(quicker):
+    run_training(**quicker | {"max_steps": 3})
+    best, names = quicker["out"] / "best", ["lm.arpa", "onnx/config.json"]
+    for name in (*names, "added_tokens.json"):  # the last would be taken for the new model's
+        (best / name).parent.mkdir(exist_ok=True)
+        (best / name).write_text("mine")
+    copy_model(quicker["out"] / "last", best)
+    assert [(best / name).read_text() for name in names] == ["mine", "mine"]
+    assert not (best / "added_tokens.json").exists() and same_weights(best, quicker["out"] / "last")

@@ -15,7 +15,18 @@ from minasr.core.types import UserError
 from minasr.records import TrainingError
 from minasr.training.trainer import Trainer
 
-from helpers import DYING, edit_json, flags_of, noise, posix_only, read_jsonl, run_python, run_training, same_weights
+from helpers import (
+    DYING,
+    edit_json,
+    flags_of,
+    noise,
+    posix_only,
+    read_jsonl,
+    run_python,
+    run_training,
+    same_weights,
+    write_jsonl,
+)
 
 SIGKILL = 9  # Windows has no name for it, and must still be able to import this file
 
@@ -178,3 +189,13 @@ def test_recordings_that_change_before_a_resume_are_named(quicker, change):
     change("c/train5.wav")
     with pytest.raises(UserError, match=r"1 recording: train5.wav"):
         run_training(**settings)
+
+
+def test_another_channel_is_another_corpus(quicker):
+    def on_channel(channel):
+        rows = [row | {"audio": str(quicker["train"].parent / row["audio"])} for row in read_jsonl(quicker["train"])]
+        return quicker | {"train": write_jsonl(Path("calls.jsonl"), [row | {"channel": channel} for row in rows])}
+
+    run_training(**on_channel(0) | {"max_steps": 1})
+    with pytest.raises(UserError, match="other channels"):
+        run_training(**on_channel(1))

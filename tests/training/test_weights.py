@@ -4,12 +4,14 @@ import pytest
 import torch
 
 import minasr
+from minasr.models.frozen import encoder_stack
 from minasr.models.loading import load_checkpoint
 
 from helpers import (
     MODELS,
     read_jsonl,
     run_training,
+    set_up_trainer,
     weights_of,
 )
 
@@ -50,3 +52,11 @@ def test_lora_trains_little_and_saves_plain_weights(folders, quick, model, name)
         minasr.evaluate(minasr.load(quick["out"] / "last"), quick["valid"]).cer
         == read_jsonl(quick["out"] / "metrics.jsonl")[-1]["cer"]
     )
+
+
+@pytest.mark.parametrize(("name", "changes"), [("whisper-3s", {"packing": False, "language": "en"}), ("mms", {})])
+def test_no_default_freezes_the_layers_that_are_asked_for(folders, quick, name, changes):
+    with set_up_trainer(**quick | changes | {"init": folders[name], "train_layers": 1, "restyle": False}) as trainer:
+        _, (bottom, top) = encoder_stack(trainer.checkpoint.model)
+        assert all(each.requires_grad for each in top.parameters())
+        assert not any(each.requires_grad for each in bottom.parameters())

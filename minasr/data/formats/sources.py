@@ -79,10 +79,15 @@ def parse_source(source: str) -> tuple[str, str | None]:
     return location, split
 
 
+def is_local(source: str) -> bool:
+    """Whether it names something on this machine. If not, it may be a name on the hub."""
+    location, _ = parse_source(source)
+    return os.path.exists(location) or os.path.exists(expand_braces(location)[0])
+
+
 def absolute_source(source: str) -> str:
     location, split = parse_source(source)
-    is_local = os.path.exists(location) or os.path.exists(expand_braces(location)[0])
-    return (os.path.abspath(location) if is_local else location) + (f":{split}" if split else "")
+    return (os.path.abspath(location) if is_local(source) else location) + (f":{split}" if split else "")
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -118,8 +123,8 @@ def _locate(source: str, use: str) -> list[Path]:
         return splits[choose_split(sorted(splits))] if splits or split else [path]
     if (shards := expand_braces(location)) != [location]:
         return [path for shard in shards for path in _locate(shard, use)]
-    is_local = format_suffix(path) in FILE_READERS or os.path.isdir(location.partition("/")[0])
-    if location.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", location) and not is_local):
+    is_path = format_suffix(path) in FILE_READERS or os.path.isdir(location.partition("/")[0])
+    if location.startswith("hf:") or (re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", location) and not is_path):
         return tables.download_dataset(*parse_source(location.removeprefix("hf:")), choose_split)
     raise UserError(f"{location} does not exist (looked from {Path.cwd()}). Check the path.")
 

@@ -144,7 +144,8 @@ class Wav2Vec2Family(CTCFamily):
     ) -> Recipe:
         chosen = super().recipe(checkpoint, corpus, config, error_rate)
         is_trained_mms = has_adapters(checkpoint.files) and checkpoint.random_weights != "all"
-        if is_trained_mms and config.freeze in (None, "all-but-adapter") and not config.lora:
+        wants_adapters = config.freeze == "all-but-adapter" or not (config.freeze or config.train_layers)
+        if is_trained_mms and wants_adapters and not config.lora:
             chosen.freeze, chosen.lr = "all-but-adapter", 1e-3
         elif checkpoint.random_weights == "none" and not config.lora and error_rate() < NOTHING_RIGHT:
             chosen = _keeping_what_it_knew(chosen, checkpoint, corpus, config)
