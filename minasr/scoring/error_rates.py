@@ -52,6 +52,8 @@ class ClipScore:
             line |= {"start": self.clip.start, "end": self.clip.end}
         if self.clip.channels:
             line["channel"] = self.clip.channels
+        if self.clip.embedded:
+            line["embedded"] = self.clip.embedded
         # With these, `minasr score` gives the file the same normaliser, intervals and wording.
         line |= {name: value for name in ("speaker", "language") if (value := getattr(self.clip, name))}
         if is_model_labelled(self.clip):

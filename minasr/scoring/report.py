@@ -16,7 +16,7 @@ import regex
 from minasr.core.types import SAMPLE_RATE, UserError
 from minasr.core.wer import Errors, total
 from minasr.data import audio
-from minasr.data.formats.rows import role_of
+from minasr.data.formats.rows import role_of, simplified
 from minasr.data.libsndfile import soundfile
 from minasr.decoding.recordings import StreamReader
 from minasr.files import path_from
@@ -49,7 +49,8 @@ def column_names(clips: Iterable[Clip]) -> set[str]:
 
 def columns_named(wanted: Iterable[str], names: set[str], options: ReadOptions) -> list[str]:
     """The `names` that --by means. A column also goes by its role: client_id, say, was read as the speaker."""
-    columns = {name: name.casefold() if name.casefold() in names else role_of(name, options) or "" for name in wanted}
+    known = {simplified(name): name for name in names}
+    columns = {name: known.get(simplified(name)) or role_of(name, options) or "" for name in wanted}
     if unknown := [name for name, column in columns.items() if column not in names]:
         raise UserError(f"The corpus has no column {unknown[0]!r} to group by. It has: {', '.join(sorted(names))}.")
     return list(columns.values())

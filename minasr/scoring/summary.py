@@ -69,7 +69,7 @@ def headline(figures: dict[str, Any], compared: str | None) -> list[str]:
         if difference["real"]:
             verdict = f"The difference is real: this model {better if difference['value'] < 0 else worse}."
         theirs = percent(other[metric]) + span(other[f"{metric}_interval"])
-        gap = f"{100 * difference['value']:+.2f} points{span(difference['interval'])}"
+        gap = f"{100 * difference['value']:+.2f} points{span(figures['wer_interval'] and difference['interval'])}"
         lines.append(f"{compared} has a {rate_name(figures, metric)} of {theirs}.")
         if other["looped"]:
             lines.append(f"For that model, {loops(other, metric)}.")

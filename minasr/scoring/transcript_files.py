@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from minasr.data.formats.textfile import format_suffix, looks_like_json, numbere
 from minasr.options import ReadOptions
 from minasr.records import Clip
 from minasr.scoring.terms import words_of
+from minasr.text.normalizers import join_texts, written_without_spaces
 from minasr.utils import log, plural
 
 REFERENCE_NAMES = ("reference", "references", "ref", "refs", "truth", "groundtruth", "gold", "target", "referencetext")
@@ -30,6 +31,7 @@ HYPOTHESIS_NAMES = (
     *("hypothesis", "hypotheses", "hyp", "hyps", "prediction", "predictions", "predicted", "pred", "preds"),
     *("predtext", "predstr", "predictedtext", "predictedtranscription", "output", "asr", "asrtext", "decoded"),
 )
+FIGURE = r"\W?\d[\d.,:]*[^\W\d]{0,2}\W?"  # such as 20, $5, 3rd and 10:30
 Key = Callable[[Clip], Hashable]  # gives the same value for a reference and its hypothesis
 
 
@@ -157,7 +159,8 @@ def _transcript_folder(folder: Path, options: ReadOptions) -> list[Clip]:
 def _is_table(lines: list[str], options: ReadOptions) -> bool:
     first = next(filter(str.strip, lines), "")
     headers = (line.split(delimiter) for line in lines[:MAX_TITLE_LINES] for delimiter in DELIMITERS)
-    has_header = any(sum(bool(role_of(cell.strip(' "'), options)) for cell in cells) >= 2 for cells in headers)
+    roles = ([role_of(cell.strip(' "'), options) for cell in cells] for cells in headers)
+    has_header = any("text" in own and sum(map(bool, own)) >= 2 for own in roles)
     return has_header or "|" in first or looks_like_json("\n".join(lines))
 
 
@@ -168,6 +171,7 @@ def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
     # An id has a digit or an underscore, unless the file's name says that it is Kaldi's.
     pattern = r"\S+" if path.name == "text" else r"[^\t]+\.\w{3,4}(?=\t)|(?=\S*[\d_])\S+"
     kaldi = [(number, re.fullmatch(rf"\s*(?P<id>{pattern})(\s+|$)(?P<text>.*)", line)) for number, line in filled]
+    kaldi = [(number, None if found and _is_spoken(found, len(filled)) else found) for number, found in kaldi]
     for rows, kind in ((sclite, "sclite's text and id"), (kaldi, "an id and its text")):
         clips = [Clip(found["id"], found["text"].strip(), source=str(path), line=at) for at, found in rows if found]
         cure = "Give every line an id, or make the file a table"
@@ -182,8 +186,17 @@ def _from_lines(path: Path, lines: list[str]) -> tuple[list[Clip], str]:
     return clips, ", line by line"
 
 
+def _is_spoken(found: re.Match, line_count: int) -> bool:
+    """What looks like an id may be a Chinese sentence that holds a digit, or a figure that opens a lone line."""
+    if "_" in found["id"] or "\t" in found[0]:
+        return False
+    return written_without_spaces(found["id"]) or (line_count == 1 and bool(re.fullmatch(FIGURE, found["id"])))
+
+
 def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     """One hypothesis for each reference. A missing one is an error: leaving its clip out would flatter the system."""
+    if _are_timed(hypotheses) and not _are_timed(references) and len(hypotheses) > len(references):
+        hypotheses = _joined_by_recording(hypotheses)
     have_ids = NO_AUDIO not in (references[0].audio, hypotheses[0].audio)
     matched = _by_audio_or_id(references, hypotheses) if have_ids else _by_shared_column(references, hypotheses)
     if matched is None:
@@ -191,6 +204,16 @@ def paired(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
     if extra := len(hypotheses) - len(references):
         log.warning("Leaving out %s with no reference.", plural(extra, "transcript"))
     return matched
+
+
+def _are_timed(clips: list[Clip]) -> bool:
+    return any(clip.start or clip.end for clip in clips)
+
+
+def _joined_by_recording(segments: list[Clip]) -> list[Clip]:
+    """As `transcribe --format csv` writes them, a recording's segments follow each other. Each becomes one row."""
+    groups = [list(group) for _, group in groupby(segments, lambda clip: (clip.audio, clip.channels, clip.embedded))]
+    return [group[0]._replace(text=join_texts(clip.text for clip in group)) for group in groups]
 
 
 def _by_audio_or_id(references: list[Clip], hypotheses: list[Clip]) -> list[Clip]:
@@ -259,7 +282,7 @@ def _keys(references: list[Clip], hypotheses: list[Clip]) -> Iterator[Key]:
 
 def _with_times(key: Key, references: list[Clip], hypotheses: list[Clip]) -> Key:
     """Times and channels must agree too, unless one file has none."""
-    timed = all(any(clip.start or clip.end for clip in side) for side in (references, hypotheses))
+    timed = _are_timed(references) and _are_timed(hypotheses)
     by_channel = all(any(clip.channels for clip in side) for side in (references, hypotheses))
 
     def stricter(clip: Clip) -> Hashable:

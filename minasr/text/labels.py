@@ -13,7 +13,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from minasr.core.text import MEANINGFUL_PUNCTUATION, basic, is_punctuation
+from minasr.core.text import MEANINGFUL_PUNCTUATION, basic, is_punctuation, with_turkish_i
 from minasr.utils import log, plural
 
 _SENTENCE_ENDS = tuple(".?!")
@@ -22,11 +22,12 @@ by but what we can out were all there when up your how said an she which their i
 has more could my not do me our its been who now please yes no stop go left right down off thank hello
 zero one two three four five six seven eight nine ten"""
 _COMMON_WORDS = frozenset(_COMMON_ENGLISH.split())
-_BRACKETED = re.compile(r" ?(<[^<>]{1,40}>|\[[^][]{1,40}]|\{[^{}]{1,40}}|\([^()]{1,40}\))")
+_BRACKETS = ("<>", "[]", "{}", "()", "（）", "【】", "［］")
+_BRACKETED = re.compile(" ?(" + "|".join(rf"\{a}[^\{a}\{b}]{{1,40}}\{b}" for a, b in _BRACKETS) + ")")
 # How transcribers' words for a sound, or for speech that they could not make out, begin.
 _SOUNDS = """applau beep breath cheer chuckl clap cough crosstalk exhal gasp giggl groan inaudib indistin inhal laugh
 lipsmack musi nois overlap pause sigh silen sneez sniff speech static throat unclear unintellig yawn
-bruit geräusch lach rire risa ruido musí músi смех шум музык 笑 音楽 音乐 噪"""
+bruit geräusch lach rire risa ruido musí músi смех шум музык 笑 音楽 音乐 噪 拍手 掌声"""
 
 
 def without_tags(text: str) -> str:
@@ -51,7 +52,7 @@ def _is_tag(bracketed: str) -> bool:
         return False
     names_a_sound = len(words) <= 3 and any(word.startswith(tuple(_SOUNDS.split())) for word in words)
     is_code = re.fullmatch(r"[/A-Za-z][\w/:-]+", inside, re.ASCII) and not inside.istitle()
-    return names_a_sound or bool(is_code and bracket != "(")
+    return names_a_sound or bool(is_code and bracket not in "(（")
 
 
 def foreign_style(texts: Sequence[str], letters: str = "") -> str | None:
@@ -87,6 +88,8 @@ def _as_sentence(label: str) -> str:
 
 def _capitalised(word: str, label: str) -> str:
     """A Latin alphabet may borrow a letter such as Greek ε, whose capital only looks like E. That one stays small."""
+    if word[0] == "i" and ("ı" in label or "İ" in label):  # Turkish
+        return "İ" + word[1:]
     is_latin = 2 * len(re.findall("[a-zA-Z]", label)) > sum(map(str.isalpha, label))
     return word if is_latin and "LATIN" not in unicodedata.name(word[0], "") else word[0].title() + word[1:]
 
@@ -135,7 +138,7 @@ def restyle_together(references: Sequence[str], transcript: str) -> list[str]:
 
 def restyle(reference: str, transcript: str) -> str:
     """The reference's words, with the case and punctuation of the transcript's words that align with them."""
-    words = (reference.lower() if reference.isupper() else reference).split()
+    words = (with_turkish_i(reference).lower() if reference.isupper() else reference).split()
     written = _words_of(transcript)
     # The transcript's last mark ends the label, whichever word it follows.
     ending = _split_marks(written[-1])[2] if written else ""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from minasr.core.languages import language_code
-from minasr.core.text import APOSTROPHES, INVISIBLE, CharacterMap, basic, is_punctuation
+from minasr.core.text import APOSTROPHES, INVISIBLE, CharacterMap, basic, is_punctuation, with_turkish_i
 from minasr.core.types import UserError
 from minasr.records import Clip
 from minasr.text.labels import looks_english, without_tags
@@ -49,11 +49,13 @@ def is_written(texts: Iterable[str]) -> bool:
 
 
 def are_english(clips: Sequence[Clip]) -> bool:
-    """Whether over 90% are: by the rows' languages, and by the text of those that name none."""
+    """Whether over 90% are: by the rows' languages, and by the text of each corpus's rows that name none."""
     sample = [clips[at] for at in range(0, len(clips), len(clips) // ENGLISH_SAMPLE + 1)]
-    unnamed = [without_tags(clip.text)[:1000] for clip in sample if not clip.language]
     english = sum(language_code(clip.language) in ("en", "eng") for clip in sample if clip.language)
-    return english + len(unnamed) * looks_english(unnamed) > 0.9 * len(sample)
+    for corpus in {clip.corpus for clip in sample}:
+        unnamed = [without_tags(clip.text)[:1000] for clip in sample if clip.corpus == corpus and not clip.language]
+        english += len(unnamed) * looks_english(unnamed)
+    return english > 0.9 * len(sample)
 
 
 def normalized(text: str, normalizer: str, orthography: "Orthography") -> str:
@@ -96,7 +98,8 @@ def get_normalizer(name: str) -> Callable[[str], str]:
 def scripts_of_letters(text: str) -> list[str]:
     """A letter's name in Unicode starts with its script's, as in LATIN SMALL LETTER A."""
     letters = filter(str.isalpha, unicodedata.normalize("NFKD", text))
-    return [unicodedata.name(letter, "").partition(" ")[0] for letter in letters]
+    names = (unicodedata.name(letter, "").partition(" ")[0] for letter in letters)
+    return ["CJK" if name.startswith(("HIRAGANA", "KATAKANA")) else name for name in names]  # Japanese mixes them
 
 
 def written_without_spaces(text: str) -> bool:
@@ -138,8 +141,9 @@ class Orthography:
         return text.replace(_MINUS, "-").replace(_POINT, ".").replace(_PERCENT, "%")
 
     def _fold(self, text: str) -> str:
-        text = unicodedata.normalize("NFC", text if self.keep_case else unicodedata.normalize("NFD", text).casefold())
-        return " ".join(text.translate(self._without_punctuation).split())
+        if not self.keep_case:
+            text = unicodedata.normalize("NFD", with_turkish_i(unicodedata.normalize("NFC", text))).casefold()
+        return " ".join(unicodedata.normalize("NFC", text).translate(self._without_punctuation).split())
 
     @cached_property
     def _without_punctuation(self) -> CharacterMap:

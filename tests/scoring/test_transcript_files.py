@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 REFERENCES = "id,text\nu1,do re\nu2,mi fa\n"
+KALDI = {"k/wav.scp": "r r.wav", "k/segments": "u1 r 0 1\nu2 r 1 2", "k/text": "u1 do re\nu2 mi fa"}
 
 
 @pytest.fixture
@@ -107,3 +108,26 @@ def test_references_in_a_code_page_against_transcripts_in_unicode(cli, encoding,
     status, _, err = cli("score", "r.txt", "h.txt")
     assert status == 2 and "--encoding" in err
     assert json.loads(cli("score", "r.txt", "h.txt", "--encoding", encoding, "--json")[1])["cer"] == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "wer"),
+    [
+        ({"r.txt": "thirty do re mi", "h.txt": "30 do re mi fa"}, 0.5),
+        ({"r.txt": "会議は3時です\n雨が5日続く\n", "h.txt": "会議は3時です\n雨が6日続く\n"}, 0.5),
+        ({"r.txt": "Stop, stop\ndo re\n", "h.txt": "Stop, stop\ndo mi\n"}, 0.25),
+        (
+            {"r.csv": "audio,text\na.wav,do re mi fa", "h.csv": "audio,start,end,text\na.wav,0,1,do re\na.wav,1,2,mi"},
+            0.25,
+        ),
+        (KALDI | {"h": "u2 mi\nu1 do re"}, 0.25),
+    ],
+    ids=["a figure first", "no spaces", "no header", "segments", "kaldi's segments"],
+)
+def test_speech_is_no_id_and_segments_find_their_references(score, files, wer):
+    assert score(files) == wer
+
+
+def test_a_column_to_group_by_may_be_spelt_loosely(score):
+    files = {"r.csv": "id,text,Age Group\nu1,do re,young\nu2,mi fa,old\n", "h.csv": REFERENCES}
+    assert score(files, "--by", "age_group") == 0

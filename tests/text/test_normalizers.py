@@ -66,3 +66,19 @@ def test_whispers_normaliser_keeps_a_sign_too():
 )
 def test_the_default_follows_the_references_language(rows, written, wanted):
     assert default_normalizer([Clip("", text, language=language) for text, language in rows], written) == wanted
+
+
+@pytest.mark.parametrize("letters", ["", "'"])
+def test_turkish_capitals_fold_to_their_own_small_letters(letters):
+    assert minasr.score(["İstanbul'da Işık YANDI"], ["istanbul'da ışık yandı"], letters=letters).wer == 0
+    assert minasr.score(["ışık"], ["işik"], letters=letters).wer == 1
+
+
+@pytest.mark.parametrize("text", ["そうですね（笑）", "【音楽】そうですね"])
+def test_a_tag_may_be_in_wide_brackets(text):
+    assert without_tags(text) == "そうですね"
+
+
+def test_each_corpus_has_its_own_language():
+    clips = [Clip("", "It is the one that we want to see."), Clip("", "Das kostet zwanzig Euro.", corpus=1)]
+    assert default_normalizer(clips, written=True) == "basic"
