@@ -4,7 +4,7 @@ import csv
 import io
 import mimetypes
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -28,7 +28,7 @@ def rows_of(segments: Sequence[Segment], words: Sequence[Word], seconds: float) 
     duration = max(seconds, segments[-1].end) if segments else seconds
     starts, rows = [word.start for word in words], []
     for segment, (start, end) in zip(segments, with_margins(segments, duration), strict=True):
-        first = bisect_left(starts, segment.start)
+        first = max(bisect_right(starts, segment.start) - 1, 0)  # without spaces, a word may span several segments
         own = words[first : max(bisect_left(starts, segment.end), first + 1)]
         rows.append(Row(start, end, segment.text, round(fmean(word.confidence for word in own), 3)))
     return _without_overlap(rows)

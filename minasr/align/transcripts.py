@@ -35,8 +35,9 @@ _NUMBER_WORDS = [*_UNITS.split(), *(tens + unit for tens in _TENS.split() for un
 # [music], (APPLAUSE), <unk>, a time such as 00:12:31, and ♪. Other words in round brackets may well be spoken.
 _TAG = r"\[[^\[\]]{0,80}\]|\(\p{Lu}[\p{Lu} ]{1,39}\)|<[^<>]{0,40}>|\b\d\d?:\d\d:\d\d(?:[.,]\d+)?\b|[♪♫]+"
 _ID = r"^[\w.-]*\d[\w.-]*[|\t]"  # as in "LJ001-0002|text", if most lines have one
-# At the start of a line: a dialogue dash, ">>", or up to three capitalised words and a colon, such as "Speaker 2:".
-_SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>(?:\p{Lu}[\w.'’-]*)(?: [\p{Lu}\d][\w.'’-]*){0,2} ?:(?=\s|$))?"
+# At the start of a line: a dialogue dash, ">>", or up to four words and a colon, such as "Speaker 2:".
+_SPEAKER = r"^\s*(?:[-–—]\s|>>+)?\s*(?P<name>[^\s:：]{1,20}(?: [^\s:：]{1,20}){0,3} ?(?::(?=\s|$)|：))?"
+_CAPITALISED = r"\p{Lu}[\w.'’-]*(?: [\p{Lu}\d][\w.'’-]*){0,2} ?[:：]"
 # Editors and translation programs turn a subtitle's colons, spaces and arrows into others that look like them.
 _TIME = r"(?:(\d{1,4})[:：] ?)?(\d\d?)[:：] ?(\d\d?)(?:[.,:．，：] ?(\d+))?"  # hours, minutes, seconds, fraction
 _ARROW = r"[\p{Pd}−]* ?(?:[>＞→⟶]|&gt;)"
@@ -287,7 +288,8 @@ def joined(words: Iterable[WrittenWord]) -> str:
 
 def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
     """The words, and the tags and speakers' names that were taken out. One of the `lines` may be a cue of several."""
-    numbered = [(number, part) for number, line in enumerate(lines) for part in line.split("\n")]
+    unwrapped = (regex.sub(r"\n(?<=\[[^][]{0,80})(?=[^][]{0,80}])", " ", line) for line in lines)  # inside a tag
+    numbered = [(number, part) for number, line in enumerate(unwrapped) for part in line.split("\n")]
     lines, tags = without_timestamps([line for _, line in numbered])
     has_ids = sum(bool(regex.match(_ID, line)) for line in lines) > len(lines) / 2
     pattern = f"{_ID}|{_TAG}" if has_ids else _TAG
@@ -295,8 +297,11 @@ def written_words(lines: Iterable[str]) -> tuple[list[WrittenWord], list[str]]:
     lines = [regex.sub(pattern, " ", line) for line in lines]
     openings = [regex.match(_SPEAKER, line) for line in lines]
     names = [opening["name"] for opening in openings if opening and opening["name"]]
-    # "Note:" at the start of one line is speech. A name is in capitals, or comes again.
-    speakers = {name for name, count in Counter(names).items() if name.isupper() or count > 1 or name[-2].isdigit()}
+    # "Note:" at the start of one line is speech. A name is in capitals, or comes again. "he said:" may come
+    # again too, so a name must also be capitalised, unless most lines have one.
+    is_dialogue = len(names) > len(list(filter(str.strip, lines))) / 2
+    counts = Counter(name for name in names if is_dialogue or regex.fullmatch(_CAPITALISED, name))
+    speakers = {name for name, count in counts.items() if name.isupper() or count > 1 or name[-2].isdigit()}
 
     words: list[WrittenWord] = []
     for (number, _), line, opening in zip(numbered, lines, openings, strict=True):

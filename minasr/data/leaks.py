@@ -21,6 +21,7 @@ from minasr.records import Clip, Spans
 from minasr.utils import digest
 
 TRAINED_ON = "trained-on.json"  # in a run's folder
+TRAINED_BEFORE = "trained-before.json"  # there too: a copy of that file from the run that it started from
 TOUCHING = 0.1  # seconds: neighbouring segments often overlap by this much
 SAME_LENGTH = 0.0015  # seconds: some containers give a length only to the millisecond
 END = 1e9  # stands for the end of a recording
@@ -34,7 +35,7 @@ def overlaps(clips: Corpus, held_out: Corpus, digests: Digests) -> list[tuple[in
     `digests` holds those that are known already, and gains those that are needed.
     """
     _digest_possible_copies(clips, held_out, digests)
-    return _found_in(_stretches(held_out, digests), clips, digests)
+    return _found_in(_joined(place for clip in held_out for place in _places(clip, digests)), clips, digests)
 
 
 def first_of_each_group(clips: Corpus, digests: Digests) -> list[int]:
@@ -53,20 +54,38 @@ def first_of_each_group(clips: Corpus, digests: Digests) -> list[int]:
 
 
 def record_trained_on(run: Path, clips: Iterable[Clip], digests: Digests) -> None:
-    write_atomically(run / TRAINED_ON, json.dumps({"format": FORMAT_VERSION, "audio": _stretches(clips, digests)}))
+    """With all that its starting model was trained on."""
+    before = _read(run / TRAINED_BEFORE)
+    earlier = ((key, start, end) for key, spans in before.items() for start, end in spans)
+    stretches = _joined(chain(earlier, (place for clip in clips for place in _places(clip, digests))))
+    write_atomically(run / TRAINED_ON, json.dumps({"format": FORMAT_VERSION, "audio": stretches}))
 
 
-def trained_on(model: str | os.PathLike, corpus: Corpus) -> list[int]:
-    """The indices of the clips that a run trained on. `model` is its folder, or a model folder in that."""
+def record_of(model: str | os.PathLike) -> Path:
+    """Where the record would be, if `model` is a run's folder or a model folder in that."""
     path = Path(model).expanduser().resolve()
     if path.parent.name == "checkpoints":
         path = path.parent
-    record = (path.parent if path.name in ("best", "last", "checkpoints") else path) / TRAINED_ON
-    if not record.is_file():
+    return (path.parent if path.name in ("best", "last", "checkpoints") else path) / TRAINED_ON
+
+
+def trained_on(model: str | os.PathLike, corpus: Corpus) -> list[int]:
+    """The indices of the clips that a run trained on."""
+    return listed_in(record_of(model), corpus)
+
+
+def listed_in(record: Path, corpus: Corpus, digests: Digests | None = None) -> list[int]:
+    """The indices of the clips that a record has. Unless their `digests` are given, they are all decoded."""
+    if not (stretches := _read(record)):
         return []
-    stretches, (_, digests) = read_json(record)["audio"], measure(Corpus(_sounds(corpus, set())), "all")
+    if digests is None:
+        _, digests = measure(Corpus(_sounds(corpus, set())), "all")
     # The run knew some recordings by their samples, and those that it had not decoded by their paths.
     return sorted({index for known in (digests, {}) for index, _ in _found_in(stretches, corpus, known)})
+
+
+def _read(record: Path) -> Stretches:
+    return read_json(record)["audio"] if record.is_file() else {}
 
 
 def _recording(clip: Clip) -> Clip:
@@ -85,9 +104,9 @@ def _places(clip: Clip, digests: Digests) -> Iterator[tuple[str, float, float]]:
         yield digests[identity(clip)].hex(), 0.0, END
 
 
-def _stretches(clips: Iterable[Clip], digests: Digests) -> Stretches:
+def _joined(places: Iterable[tuple[str, float, float]]) -> Stretches:
     joined: Stretches = {}
-    for key, start, end in sorted(place for clip in clips for place in _places(clip, digests)):
+    for key, start, end in sorted(places):
         spans = joined.setdefault(key, [])
         if spans and start <= spans[-1][1]:
             spans[-1] = spans[-1][0], max(end, spans[-1][1])

@@ -144,6 +144,7 @@ def test_a_rerun_that_would_lose_a_recordings_rows_is_refused(prepare_in, flags)
     "text",
     [
         "0:06 good day\n0:09 to you",
+        "0.000000\t1.500000\tgood day\n1.600000\t2.900000\tto you",
         "[00:00.000 --> 00:03.000]  good day to you",
         "Anna Lee  0:03\ngood day\n\nSpeaker 2  1:07\nto you",
         "1\n00:00:01,000 --> 00:00:02,000\ngood day\n\n2\n00:00:02,000 --> 00:00:03,000\nto you",
@@ -159,3 +160,13 @@ def test_timestamps_are_no_words_for_prepare_or_in_a_folder(text):
 def test_a_time_that_is_said_stays_in_a_label(text):
     Path("a.txt").write_text(text)
     assert read_transcript(Path("a.txt"), ReadOptions()) == text
+
+
+@pytest.mark.parametrize("name", ["张三：", "أحمد: ", "john smith: ", "Anna van Dijk: ", "Anna (Host): "])
+def test_in_a_dialogue_any_name_that_comes_again_is_taken_out(name):
+    assert joined(written_words([f"{name}good day", f"{name}to you"])[0]) == "good day to you"
+
+
+def test_prose_keeps_words_before_a_colon_and_loses_a_wrapped_tag():
+    lines = ["he said: go", "and so", "[door\nslams] we went", "he said: stop", "and so"]
+    assert joined(written_words(lines)[0]) == "he said: go and so we went he said: stop and so"

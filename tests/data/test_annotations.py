@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from minasr.align.editable import Row, as_csv, as_eaf, as_textgrid
+from minasr.align.editable import Row, as_csv, as_eaf, as_textgrid, rows_of
 from minasr.core.types import UserError
 from minasr.data.formats.sources import open_corpus
 from minasr.options import ReadOptions
+from minasr.records import Segment, Word
 
 from helpers import noise, read_jsonl, sung
 
@@ -188,13 +189,14 @@ def test_one_channels_transcript_is_scored_on_that_channel(tone_model, cli):
 
 
 @pytest.mark.parametrize("offset", ["500", "soon"])
-def test_an_offset_to_the_recording_is_named(offset):
+def test_an_offset_to_the_recording_is_named(offset, tone_model, cli):
     path = save_elan({"tx": INTERVALS})
     document = pympi.Eaf(path)
     document.add_linked_file("story.wav", mimetype="audio/x-wav", time_origin=offset)
     document.to_file(str(path))
     with pytest.raises(UserError, match=f"TIME_ORIGIN. of {offset}"):
         read(path)
+    assert "TIME_ORIGIN" in cli("prepare", "notes", "--checkpoint", tone_model, "--out", "p.jsonl")[2]
 
 
 def test_a_folder_of_transcribes_tables_is_one_corpus(tone_model, cli):
@@ -210,3 +212,26 @@ def test_a_folder_of_transcribes_tables_is_one_corpus(tone_model, cli):
     for path in Path("out").rglob("*.eaf"):
         path.unlink()
     assert "mi do" in [text for *_, text in read("out")] and len(read("out")) == len(rows)
+
+
+def test_a_tier_takes_its_speakers_tiers_with_it():
+    assert read(save_elan({"tx": INTERVALS[:1], "tx@B": INTERVALS[1:]}), tier="tx") == INTERVALS
+
+
+def test_transcribes_json_does_not_displace_the_corrected_file():
+    save_elan({"transcript": INTERVALS})
+    Path("notes/story.json").write_text(json.dumps({"audio": "story.wav", "text": "the model's", "words": []}))
+    assert read("notes") == INTERVALS
+
+
+def test_prepare_takes_a_video_and_its_sound_once_and_passes_over_a_long_tag(tone_model, cli):
+    save_elan({"tx": [*INTERVALS, (4.0, 35.0, "[music]")]})
+    for name in ("story.wav", "story.flac"):
+        soundfile.write(f"notes/{name}", np.pad(sung("do re mi"), (0, 35 * 16000)), 16000)
+    status, _, err = cli("prepare", "notes", "--checkpoint", tone_model, "--out", "p.jsonl")
+    assert status == 0 and read("p.jsonl") == INTERVALS and "Leaving out" in err and "story.flac" in err
+
+
+def test_segments_inside_one_long_word_become_rows():
+    segments = [Segment("今天天气很好", 0.0, 2.0), Segment("我们去公园", 2.0, 4.0)]
+    assert [row.score for row in rows_of(segments, [Word("今天天气很好我们去公园", 0.0, 4.0, 0.5)], 4)] == [0.5, 0.5]

@@ -73,10 +73,14 @@ def test_a_stray_table_does_not_displace_the_transcripts(caplog):
         (folder / f"{name}.txt").write_text(text)
     assert texts(folder) == TEXTS and "transcript files beside" in caplog.text
     stray = write_jsonl(folder / "output.jsonl", [{"audio": "a.wav", "text": "Thank you.", "words": []}])
-    with pytest.raises(UserError, match=r"output.jsonl and .*a.txt give different"):
+    with pytest.raises(UserError, match="a.txt: it and output.jsonl give different"):
         clips(folder)
     write_jsonl(stray, [{"audio": "a.wav", "text": "he said one"}])
-    assert len(clips(folder)) == 1 and "output.jsonl" in caplog.text
+    assert len(clips(folder)) == 1 and "b.txt: output.jsonl is read in its place" in caplog.text
+    stray.unlink()
+    (folder / "out.csv").write_text("audio,start,end,text,confidence\na.wav,0,1,He said,1\na.wav,1,2,two,1\n")
+    with pytest.raises(UserError, match="out.csv give different"):
+        clips(folder)
 
 
 def test_links_count_once_and_an_unreadable_folder_stops_the_command(monkeypatch):
@@ -182,3 +186,28 @@ def test_turkish_keeps_its_two_letters_apart(folders, init):
     config = minasr.TrainConfig(model="ctc", init=init if init == "scratch" else folders[init])
     tokenizer = starting_checkpoint(config, corpus).tokenizer
     assert tokenizer.encode("Ilık") == tokenizer.encode("ılık") != tokenizer.encode("ilik") == tokenizer.encode("İlik")
+
+
+def test_of_two_workbooks_neither_is_taken_unasked():
+    for name in ("train", "test"):
+        openpyxl.Workbook().save(recordings("c") / f"{name}.xlsx")
+    with pytest.raises(UserError, match="test.xlsx, train.xlsx"):
+        clips("c")
+
+
+@pytest.mark.parametrize("option", [{"tier": "tx"}, {"text_suffix": ".mb"}])
+def test_a_flag_for_another_folders_files_leaves_a_table_alone(option):
+    (recordings("c") / "metadata.csv").write_text("file_name,text\na.wav,do\n")
+    assert [clip.text for clip in clips("c", **option)] == ["do"]
+
+
+@pytest.mark.parametrize("names", ["onset,offset", "Start time (s),End time (s)"])
+def test_other_names_of_the_times(names):
+    (recordings("c") / "t.csv").write_text(f"audio,{names},text\na.wav,1,2,do\n")
+    assert [(clip.start, clip.end) for clip in clips("c/t.csv")] == [(1, 2)]
+
+
+def test_a_comma_in_a_table_with_no_header_cuts_no_text_unseen():
+    (recordings("c") / "t.csv").write_text("a.wav,This is the pharmacy speaking, hello\nb.wav,Good morning\n")
+    with pytest.raises(UserError, match="double quotes"):
+        clips("c/t.csv")

@@ -87,10 +87,9 @@ def _chosen_tiers(path: Path, tiers: Tiers, asked: str | None) -> list[str]:
     if not asked and len(kinds) <= 1:
         return filled
     wanted = unicodedata.normalize("NFC", asked or TEXT_TIER)
-    exact = [name for name, plain in names.items() if plain == wanted]
-    similar = [name for name, plain in names.items() if plain.partition("@")[0] == wanted or fnmatchcase(plain, wanted)]
-    if exact or similar:
-        return exact or similar
+    named = [name for name, plain in names.items() if wanted in (plain, plain.partition("@")[0])]
+    if found := named or [name for name, plain in names.items() if fnmatchcase(plain, wanted)]:
+        return found
     problem = f"has no tier {asked!r}" if asked else "has several tiers"
     raise UserError(f"{path} {problem}. Name the one with the transcript with --tier: {', '.join(filled)}.")
 
@@ -121,11 +120,18 @@ def _from_elan(path: Path, encoding: str | None) -> Tiers:
     return tiers
 
 
+def linked_media(path: Path) -> list[dict[str, str]]:
+    """What an ELAN file says of its recordings. Refuses an offset, since its times are then not the recording's."""
+    linked = _open_elan(path)[0].media_descriptors if format_suffix(path) == ".eaf" else []
+    for offset in (media.get("TIME_ORIGIN", "0") for media in linked):
+        if offset.strip("0. "):
+            raise UserError(f"{path} has an offset (TIME_ORIGIN) of {offset}. Undo it in ELAN's synchronisation mode.")
+    return linked
+
+
 def linked_recordings(path: Path) -> Iterator[Path]:
     """Where the recordings that an ELAN file links to may be: at either of their addresses, or beside it."""
-    for media in _open_elan(path)[0].media_descriptors if format_suffix(path) == ".eaf" else ():
-        if (offset := media.get("TIME_ORIGIN", "0")).strip("0. "):
-            raise UserError(f"{path} has an offset (TIME_ORIGIN) of {offset}. Undo it in ELAN's synchronisation mode.")
+    for media in linked_media(path):
         written = [media.get(key, "") for key in ("RELATIVE_MEDIA_URL", "MEDIA_URL")]
         addresses = [*written, *map(unquote, written)]  # ELAN does not percent-encode them, but other programs do
         names = [re.sub(r"^file:(//)?(/(?=[A-Za-z]:))?", "", address) for address in addresses]

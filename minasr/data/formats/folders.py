@@ -232,6 +232,7 @@ def read_kaldi(wav_scp: Path, options: ReadOptions) -> Findings:
             ) from None
         text, speaker = texts.get(name, (0, ""))[1], speakers.get(name, (0, None))[1]
         clip = Clip(audio, text, end and end - start, start, end, speaker, source=str(listing), line=line)
+        clip = clip._replace(columns={"id": name})
         yield clip._replace(channels=chosen_channels({"channel": channel[0]})) if channel else clip
 
 

@@ -27,8 +27,9 @@ SYNONYMS = {
     "wavfilename wavfile recording clip",
     "text": "sentence transcription transcript utterance label words",
     "duration": "seconds durations durationsec durationseconds",
-    "start": "offset starttime begin begintime starts startsec startseconds",
-    "end": "endtime stop ends endsec endseconds",
+    "start": "onset offset starttime begin begintime starts startsec startseconds starttimes starttimesec "
+    "starttimeseconds begintimes",
+    "end": "endtime stop ends endsec endseconds endtimes endtimesec endtimeseconds",
     "speaker": "speakerid clientid spk spkid speakername",
     "language": "lang locale",
 }
@@ -74,6 +75,9 @@ def find_columns(names: tuple[str, ...], options: ReadOptions) -> dict[str, str]
             raise ValueError(f"{matches} could each be the {role}. Rename one, or pick with --{role}-column")
         if matches:
             columns[role] = matches[0]
+    by_name = {simplified(name): name for name in names}
+    if {"onset", "offset"} <= by_name.keys():  # to a phonetician an offset is an end, and to NeMo a start
+        columns |= {"start": by_name["onset"], "end": by_name["offset"]}
     return columns
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, product
@@ -20,6 +20,7 @@ from minasr.data.formats.textfile import ascii_head, file_bytes, format_suffix, 
 from minasr.files import is_stream
 from minasr.options import ReadOptions
 from minasr.records import Clip
+from minasr.text.normalizers import join_texts
 from minasr.utils import log, quiet
 
 Sources = str | os.PathLike | Sequence[str | os.PathLike]
@@ -165,8 +166,12 @@ def _has_splits(folder: Path) -> bool:
     splits = find_splits(folder)
     if table_names := [name for name, paths in splits.items() if paths[0].is_file()]:
         return len(table_names) > 1 or bool(_SPLIT_NAME.fullmatch(table_names[0]))
-    with quiet():
-        return bool(splits) and not any(file.suffix.lower() in AUDIO_SUFFIXES for file in folders.walk(folder, splits))
+    return bool(splits) and not any(file.suffix.lower() in AUDIO_SUFFIXES for file in _files_in(folder, splits))
+
+
+def _files_in(folder: Path, skip: Container[str] = ()) -> list[Path]:
+    with quiet():  # the reader that is chosen says what it leaves out
+        return folders.walk(folder, skip)
 
 
 def _stem(table: Path) -> str:
@@ -186,11 +191,17 @@ def _lists_clips(path: Path) -> bool:
     return _has_standard_name(path) or bool(tables.AUDIO_NAME.search(ascii_head(file_bytes(path))))
 
 
+def _is_from_transcribe(table: Path) -> bool:
+    """Whether it is one recording's CSV file, or the JSON beside a transcript that may have been corrected."""
+    has_intervals = any(file.suffix.lower() in annotations.SUFFIXES for file, _ in folders.files_named_as(table, True))
+    return tables.is_transcript(table.with_suffix(".csv")) or (table.suffix == ".json" and has_intervals)
+
+
 def _tables_in(folder: Path) -> list[Path]:
     """Its tables of clips. There are none if each is only what `transcribe --out` wrote of one recording."""
     try:
         found = sorted(filter(_lists_clips, folder.iterdir()))
-        if any(_has_standard_name(table) or not tables.is_transcript(table.with_suffix(".csv")) for table in found):
+        if any(_has_standard_name(table) or not _is_from_transcribe(table) for table in found):
             return found
         return sorted(folder.glob("data/*.parquet"))
     except OSError as error:
@@ -199,8 +210,7 @@ def _tables_in(folder: Path) -> list[Path]:
 
 def has_manifest(folder: Path, options: ReadOptions) -> bool:
     """Whether a folder's labels are listed in some file, or divided into splits."""
-    with quiet():
-        files = folders.walk(folder)
+    files = _files_in(folder)
     has_clips = any(file.suffix.lower() in {*AUDIO_SUFFIXES, *FILE_READERS} or file.name == "wav.scp" for file in files)
     is_listed = _has_splits(folder) or _manifests_in(folder, options) or any(map(tables.is_transcript, files))
     return has_clips and bool(is_listed)
@@ -210,16 +220,21 @@ def _manifests_in(folder: Path, options: ReadOptions) -> list[Path]:
     """The files that list a folder's clips, of the first kind here that it has."""
     if found := [folder / name for name in ("wav.scp", "state.json") if (folder / name).exists()]:
         return found[:1]
-    if not (options.text_suffix or options.tier) and (found := _tables_in(folder)):
+    # --text-suffix and --tier say to read such files in place of a table. They may be meant for another folder.
+    endings = (folders.with_dot(options.text_suffix).lower(),) if options.text_suffix else annotations.SUFFIXES
+    files = _files_in(folder) if options.text_suffix or options.tier else []
+    if not any(file.name.lower().endswith(endings) for file in files) and (found := _tables_in(folder)):
         return [table for table in found if table.stem == "metadata"][:1] or found
-    with quiet():
-        files = folders.walk(folder)
+    files = files or _files_in(folder)
     for ending in (".trans.txt", ".stm") if options.needs_text else (".trans.txt",):
         if found := [file for file in files if file.name.lower().endswith(ending)]:
             return found
     # A workbook is often someone's copy of the transcripts, so it is used only where there are no others.
     has_transcripts = any(file.suffix.lower() in (".txt", *annotations.SUFFIXES) for file in files)
-    return sorted(folder.glob("[!~.]*.xlsx"))[:1] if options.needs_text and not has_transcripts else []
+    workbooks = sorted(folder.glob("[!~.]*.xlsx")) if options.needs_text and not has_transcripts else []
+    if len(workbooks) > 1:
+        raise UserError(f"{folder} has the workbooks {', '.join(path.name for path in workbooks)}. Name those to read.")
+    return workbooks
 
 
 def _read_folder(folder: Path, options: ReadOptions) -> Findings:
@@ -229,16 +244,26 @@ def _read_folder(folder: Path, options: ReadOptions) -> Findings:
         return folders.read_audio_files(folder, options)
     first, reader = manifests[0], _reader_of(manifests[0], options)
     log.info("Reading %s%s.", first, f" and {len(manifests) - 1} more" if len(manifests) > 1 else "")
-    # A table that happens to lie in the folder, such as a saved output of `transcribe`, may not be its corpus.
-    if options.needs_text and _lists_clips(first) and not _has_standard_name(first):
-        for clip in (each for each in islice(reader(first, options), 200) if isinstance(each, Clip)):
-            beside = None if clip.embedded or clip.end else folders.transcript_of(Path(clip.audio), (".txt",))
-            if beside and basic(folders.read_transcript(beside, options)) != basic(clip.text):
-                raise UserError(
-                    f"{first} and {beside} give different transcripts. To use the table, name it in place of the "
-                    "folder. To use the .txt files, move the table out of the folder."
-                )
+    if options.needs_text and _lists_clips(first) and not _has_standard_name(first) and len(manifests) == 1:
+        return _checked_against_transcripts(first, reader(first, options), options)
     return chain.from_iterable(_reader_of(manifest, options)(manifest, options) for manifest in manifests)
+
+
+def _checked_against_transcripts(table: Path, findings: Iterable[Clip | Unused], options: ReadOptions) -> Findings:
+    """A table that happens to lie in a folder, such as a saved output of `transcribe`, may not be its corpus."""
+    recordings = (file for file in _files_in(table.parent) if file.suffix.lower() in AUDIO_SUFFIXES)
+    beside = {os.path.realpath(file): text for file in recordings if (text := folders.transcript_of(file, (".txt",)))}
+    texts = defaultdict(list)  # a recording's rows may be its segments
+    for each in findings:
+        if beside and isinstance(each, Clip):
+            texts[os.path.realpath(each.audio)].append(each.text)
+        yield each
+    for audio, transcript in beside.items():
+        if audio not in texts:
+            yield Unused(str(transcript), f"{table.name} is read in its place, and does not list its recording")
+        elif basic(folders.read_transcript(transcript, options)) != basic(join_texts(texts[audio])):
+            cure = "To use the table, name it in place of the folder. To use the .txt files, move the table away"
+            yield Unused(str(transcript), f"it and {table.name} give different transcripts", cure)
 
 
 def _reader_of(path: Path, options: ReadOptions) -> Reader:

@@ -142,7 +142,9 @@ def read_delimited(path: Path, options: ReadOptions) -> Findings:
     header = _find_header(top, path, options)
     yield from _titles([line for line in top if line.delimiter == header.delimiter], header, path)
     roles, folders = [role_of(name, options) for name in header.cells], audio_folders(path)
-    last_needed = max((at for at, role in enumerate(roles) if role in ("audio", "text")), default=0)
+    fewest_cells = max((count for count, role in enumerate(roles, 1) if role in ("audio", "text")), default=1)
+    if header.delimiter == "," and not header.number:  # or a comma in the first row's text would pass for a column
+        fewest_cells = len(roles)
     body = lines[header.number :]
     if not lines[max(header.number - 1, 0)].lstrip().startswith('"'):  # or else every cell is in quotes
         body = [_quoted(line, header.delimiter) if _quotes_are_text(line, header) else line for line in body]
@@ -152,8 +154,8 @@ def read_delimited(path: Path, options: ReadOptions) -> Findings:
     try:
         for cells in reader:
             if row := _as_row(cells, header):
-                if any(cell.strip() for cell in cells[len(roles) :]) or len(cells) <= last_needed:
-                    raise csv.Error(f"{plural(len(cells), 'cell')} where the header has {len(roles)}")
+                if any(cell.strip() for cell in cells[len(roles) :]) or len(cells) < fewest_cells:
+                    raise csv.Error(f"{plural(len(cells), 'cell')} where the first row has {len(roles)}")
                 _refuse_doubtful_cells(cells, roles, header.delimiter)
                 yield row_to_clip(row, str(path), number, folders, options)
             number = header.number + reader.line_num + 1

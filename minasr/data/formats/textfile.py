@@ -25,7 +25,7 @@ USUAL_ENCODINGS = (
 _TIME = r"(?:\d\d?:)?\d\d?:\d\d(?:[.,]\d+)?"
 _STAMP = rf"[\[(]?{_TIME}(?:\s*-+>\s*{_TIME})?[\])]?"
 _ALONE = re.compile(rf"\s*{_STAMP}\s*$")
-_FIRST = re.compile(rf"\s*{_STAMP}(?=\s)")  # as in "0:06 text"
+_FIRST = re.compile(rf"\s*{_STAMP}(?=\s)|\d+[.,]\d+\t\d+[.,]\d+(?=\t)")  # as in "0:06 text", and Audacity's labels
 _NAME = r"[^\W_a-z][\w.'’-]*"  # which does not start with a small letter
 _HEADING = re.compile(rf"\s*{_NAME}(?:,? {_NAME}){{0,2}}\s+{_STAMP}\s*$")  # as in "Anna Lee  0:03"
 _from_pipe = lru_cache(maxsize=3)(Path.read_bytes)
