@@ -2,6 +2,7 @@
 
 import ast
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from minasr.exporting.export import export
 from minasr.exporting.proof import Proof, own_validation_set
 from minasr.models.registry import load_plugins
 
-from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, sung, write_jsonl
+from helpers import ROOT, SAMPLE, noise, read_jsonl, run_python, run_training, sung, tone, write_jsonl
 
 slow = pytest.mark.slow
 SPEECH_ROWS = [row | {"audio": str(SAMPLE / row["audio"])} for row in read_jsonl(SAMPLE / "test.jsonl")[:3]]
@@ -208,3 +209,11 @@ def test_only_a_loss_beyond_chance_fails(wrong_clips, on_sample, is_worse):
     exported = ["do re mi la"] * wrong_clips + references[wrong_clips:]
     proof = Proof(minasr.score(references, references), minasr.score(references, exported), 0, on_sample)
     assert proof.is_clearly_worse == is_worse
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(44100, 61.3), (8000, 30), (48000, 0.2)])
+def test_the_scripts_resampling_has_no_seams(tmp_path, rate, seconds):
+    exporting.render("transcribe.jinja", tmp_path / "script.py", {"target": exporting.TARGETS["onnx"]})
+    soundfile.write("tone.wav", tone(441.7, seconds, rate), rate, "FLOAT")
+    wave, wanted = runpy.run_path("script.py")["read"]("tone.wav"), tone(441.7, seconds)
+    assert len(wave) == len(wanted) and np.abs(wave - wanted)[200:-200].max() < 1e-3
