@@ -13,10 +13,11 @@ from typing import Any
 from minasr import files
 from minasr.align import rows, transcripts
 from minasr.align.passages import faults, passages_of
-from minasr.align.transcripts import LISTING
+from minasr.align.transcripts import LISTING, SUFFIXES
 from minasr.core.types import UserError
 from minasr.data import audio
 from minasr.data.formats import annotations
+from minasr.data.formats.folders import transcript_of, with_dot
 from minasr.data.formats.sources import FILE_READERS
 from minasr.data.formats.textfile import format_suffix
 from minasr.decoding.recognizer import Recognizer
@@ -50,6 +51,13 @@ def recordings_of(options: PrepareOptions) -> list[Path]:
                 f"{path} is a corpus, which `minasr check` and --train take as it is. If its recordings are too long, "
                 "name those here, with each one's text in a .txt file beside it."
             )
+    # A video's sound is often saved beside it. With one transcript for both, each row would be written twice.
+    by_transcript: dict[Path, Path] = {}
+    for path in sorted(paths, key=lambda path: path.suffix.lower() != ".wav"):
+        transcript = transcript_of(path, (with_dot(options.text_suffix),) if options.text_suffix else SUFFIXES)
+        if (first := by_transcript.setdefault(transcript or path, path)) != path:
+            log.warning("Leaving out %s: it has the same transcript as %s.", path, first.name)
+            paths.remove(path)
     return paths
 
 
@@ -137,8 +145,6 @@ def prepare(
     def cut(part: Recording, lines: Iterable[str], columns: dict[str, Any], offset: float = 0.0) -> None:
         """Add the rows of a part that starts `offset` seconds into the recording."""
         words, tags = transcripts.written_words(lines)
-        if transcript and not words:
-            raise UserError(f"{transcript} has no words. Remove it to let the model label the recording.")
         phrases, language = asr.phrases(part, decoding)
         passages = passages_of(phrases, words) if transcript else rows.model_labelled(phrases, options.min_confidence)
         duration = max(part.seconds, phrases[-1].end if phrases else 0.0)
@@ -150,9 +156,12 @@ def prepare(
         result.seconds = max(result.seconds, offset + duration)
 
     if not (transcript and annotations.has_intervals(transcript, options.encoding)):
-        lines = transcripts.read_lines(transcript, options.encoding) if transcript else ()
+        lines = list(transcripts.read_lines(transcript, options.encoding)) if transcript else []
+        if transcript and not transcripts.written_words(lines)[0]:
+            raise UserError(f"{transcript} has no words. Remove it to let the model label the recording.")
         cut(recording, lines, label | options.source_columns)
         return result
+    annotations.linked_media(transcript)  # which refuses a file whose times have an offset
     # Someone has timed these by ear, so only an interval that is too long for a row needs the model.
     for name, intervals in annotations.read_tiers(transcript, options.tier, options.encoding).items():
         source = annotations.source_columns(name) | options.source_columns  # a tier may be of one channel

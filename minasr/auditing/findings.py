@@ -19,7 +19,7 @@ from minasr.records import Clip
 from minasr.scoring.error_rates import aligned_words, numbered, sampling_of
 from minasr.scoring.terms import words_of
 from minasr.text.labels import looks_english
-from minasr.text.normalizers import scripts_of_letters
+from minasr.text.normalizers import characters_of, scripts_of_letters
 
 FINDINGS = {
     "shifted": "The text belongs to a row nearby.",
@@ -75,7 +75,7 @@ def trust_in(hypotheses: Sequence[Hypothesis], clips: Sequence[Clip]) -> list[fl
 
 def distance(label: str, hypothesis: str) -> float:
     """The share of their characters that differ, from 0 to 1. The start of a long text is enough to tell."""
-    return Levenshtein.normalized_distance(label[:1000], hypothesis[:1000])
+    return Levenshtein.normalized_distance(characters_of(label[:1000]), characters_of(hypothesis[:1000]))
 
 
 def word_distance(label: str, hypothesis: str) -> float:
@@ -99,7 +99,8 @@ def finding_for(label: str, hypothesis: str, confidence: float) -> str:
 
 def are_unrelated(label: str, hypothesis: str) -> bool:
     """They are far apart, and not because one is only a part of the other."""
-    return distance(label, hypothesis) >= UNRELATED and fuzz.partial_ratio(label[:1000], hypothesis[:1000]) < 70
+    label, hypothesis = characters_of(label[:1000]), characters_of(hypothesis[:1000])
+    return distance(label, hypothesis) >= UNRELATED and fuzz.partial_ratio(label, hypothesis) < 70
 
 
 def differ_in_language(label: str, hypothesis: str) -> bool:

@@ -126,6 +126,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     flags.add_flags(plugins, flags.PLUGIN)
     load_plugins(plugins.parse_known_args(words)[0].plugin or ())  # first, since they add choices to --model
     arguments, unknown = build_parser("--help-all" in words).parse_known_args(words)
+    if unknown and not unknown[0].startswith("-"):
+        raise UserError(f"{unknown[0]} is out of place. Name the inputs together, or after the flag that they are for.")
     if unknown:
         close = difflib.get_close_matches(unknown[0].partition("=")[0], map(flag, vars(arguments)), n=1)
         hint = f"Did you mean {close[0]}?" if close else f"See `minasr {arguments.command} --help`."

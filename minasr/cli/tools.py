@@ -53,9 +53,10 @@ def run_check(arguments: Namespace) -> int:
     if len(train):
         listed, test = checker.within_limits(train), read_test_set(config, checker)
         held_out = Corpus(chain(valid, test.clips if test else ()))
-        train = untagged(checker.without_held_out(listed, held_out, "the corpus"))
+        train = checker.without_held_out(listed, held_out, "the corpus")
         if shared := len(listed) - len(train):
             say(f"Training leaves out {plural(shared, 'clip')} whose audio is held out for validation or the test.")
+        train = untagged(train, config.keep_empty)
         checkpoint = starting_checkpoint(config, train)
         checkpoint.family.check(checkpoint, train, valid, config)
         if checker.needs_text:

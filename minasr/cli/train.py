@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from minasr.cli.flags import TuneFlags, parsed, train_config
 from minasr.config import TrainConfig
 from minasr.core.types import UserError
 from minasr.files import claimed, read_json
+from minasr.options import CorpusOptions
 from minasr.records import TrainingError
 from minasr.scoring.summary import loops, percent, span
 from minasr.training.request import completed
@@ -124,7 +125,8 @@ def conclude(report: Report, settings: dict[str, Any], given_corpus: bool) -> No
         suggest("transcribe", "--checkpoint", run, "AUDIO")
     else:
         corpus = ["--data", *map(short_path, data)] if given_corpus else []
-        suggest("eval", "--checkpoint", run, *corpus, "--report", "report.html")
+        reading = TrainConfig(**{each.name: settings[each.name] for each in fields(CorpusOptions)}).as_flags()
+        suggest("eval", "--checkpoint", run, *corpus, *reading, "--report", "report.html")
 
 
 def _print_scores(summary: Figures) -> None:

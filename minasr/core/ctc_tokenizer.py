@@ -5,7 +5,14 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from minasr.core.text import APOSTROPHES, INVISIBLE, MEANINGFUL_PUNCTUATION, CharacterMap, is_punctuation
+from minasr.core.text import (
+    APOSTROPHES,
+    INVISIBLE,
+    MEANINGFUL_PUNCTUATION,
+    CharacterMap,
+    is_punctuation,
+    with_turkish_i,
+)
 from minasr.core.types import UserError
 
 SPECIAL_TOKENS = ("<pad>", "<s>", "</s>", "<unk>", "|")
@@ -47,8 +54,8 @@ class CharacterTokenizer:
     def fold(self, text: str) -> str:
         """The label for a text: in the alphabet's case, and without punctuation that the alphabet lacks."""
         text = unicodedata.normalize("NFC", text)
-        if "İ" not in self.vocabulary and ("ı" in text or "İ" in text):
-            text = text.replace("I", "ı").replace("İ", "i")
+        if "İ" not in self.vocabulary:
+            text = with_turkish_i(text)
         parts = _NUMBER_PUNCTUATION.split(text)  # 2.5 keeps its point
         parts[::2] = [part.translate(self._folds) for part in parts[::2]]
         return " ".join("".join(parts).split())

@@ -38,8 +38,14 @@ def _without_punctuation(character: str) -> str:
 _WITHOUT_PUNCTUATION = CharacterMap(_without_punctuation)
 
 
+def with_turkish_i(text: str) -> str:
+    """Turkish's I is the capital of ı, and İ that of i. Where either letter shows that, both become small."""
+    return text.replace("I", "ı").replace("İ", "i") if "ı" in text or "İ" in text else text
+
+
 def basic(text: str) -> str:
     """The normaliser for any script: NFC, case folded, punctuation removed, combining marks kept."""
+    text = with_turkish_i(unicodedata.normalize("NFC", text))
     folded = unicodedata.normalize("NFD", text).casefold().translate(_WITHOUT_PUNCTUATION)
-    folded = folded.replace("i\u0307", "i")  # Turkish İ folds to an i with a second dot
+    folded = folded.replace("i\u0307", "i")  # as other programs put İ into lower case
     return " ".join(unicodedata.normalize("NFC", folded).split())

@@ -69,7 +69,7 @@ class TimedToken(NamedTuple):
 def words_of(timed: Sequence[TimedToken]) -> list[Word]:
     """Timed tokens -> timed words."""
     tokens = _whole_characters(timed)
-    pieces, words = [token.piece.decode(errors="replace") for token in tokens], []
+    pieces, words = [token.piece.decode(errors="ignore") for token in tokens], []
     for word in group_words(pieces):
         spoken = _spoken(word, pieces)
         start, end = tokens[spoken[0]].start, tokens[spoken[-1]].end

@@ -18,7 +18,7 @@ from minasr.models.surgery import hooks_of, replace_modules
 from minasr.models.wav2vec2 import mms, pretraining, wavlm
 from minasr.utils import log
 
-ENCODER_LAYERS = (layers.EncoderLayer, wav2vec2.Layer, mms.AdapterLayer, parakeet.Layer, w2v_bert.Layer)
+ENCODER_LAYERS = (layers.EncoderLayer, wav2vec2.Layer, mms.AdapterLayer, parakeet.Layer, granite.Layer, w2v_bert.Layer)
 KNOWN_TYPES = {
     *(nn.Linear, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.GroupNorm, nn.Dropout, nn.Identity),
     *(nn.GELU, nn.ReLU, nn.SiLU, nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.Conv2d, nn.ParameterDict),
@@ -32,7 +32,7 @@ KNOWN_TYPES = {
     *(conformer.FeedForward, conformer.FrozenBatchNorm, conformer.PointwiseConv, frozen.SplitEncoder),
     *(parakeet.ParakeetForCTC, parakeet.Encoder, parakeet.Subsampling),
     *(parakeet.SelfAttention, parakeet.ConvolutionBlock),
-    *(granite.GraniteForCTC, granite.Encoder, granite.Layer, granite.BlockAttention, granite.ConvolutionBlock),
+    *(granite.GraniteForCTC, granite.Encoder, granite.BlockAttention, granite.ConvolutionBlock),
     *(transducer.Transducer, transducer.PredictionNetwork, transducer.JointNetwork),
     *(w2v_bert.W2vBertForCTC, w2v_bert.W2vBert, w2v_bert.SelfAttention, w2v_bert.ConvolutionBlock),
     *(w2v_bert.Adapter, w2v_bert.AdapterLayer),

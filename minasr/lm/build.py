@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,14 @@ from minasr.records import Clip
 from minasr.scoring.error_rates import Evaluation
 from minasr.scoring.evaluation import score_corpus
 from minasr.scoring.terms import words_of
-from minasr.text.labels import commonest, in_style, style_of
+from minasr.text.labels import commonest, in_style, style_of, without_tags
+from minasr.text.normalizers import join_texts, written_without_spaces
 from minasr.training.activation_cache import with_cached_layers
 from minasr.utils import log, plural
 
 CHARACTER_ORDER, SUBWORD_ORDER = 7, 4  # the default lengths of n-grams
+Units = tuple[str, ...]
+FEWEST_WORDS, FEWEST_GRAPHEMES = 3, 6  # a shorter validation sentence is left out only where it is a whole line
 MOST_LISTED = 20  # of the validation sentences that the text holds
 SMALLEST_STEP, MOST_TRIALS = 0.1, 14  # where the search for the weight and the bonus stops
 
@@ -75,9 +78,23 @@ def _lines_in(path: Path, options: ReadOptions) -> Iterator[str]:
     return iter(())
 
 
-def _units(text: str) -> list[str]:
+@lru_cache(maxsize=2**16)
+def _units_of_word(word: str) -> list[str]:
+    return basic(word).split()
+
+
+def _units(text: str) -> Units:
     """Its normalised words, or the graphemes of a script without spaces."""
-    return words_of(basic(text))
+    return tuple(unit for word in words_of(without_tags(text)) for unit in _units_of_word(word))
+
+
+def _places_of_units(line: str) -> list[tuple[int, int]]:
+    """For each of a line's units, the start and the end of the word that it comes from."""
+    places, end = [], 0
+    for word in words_of(line):
+        end = line.index(word, end) + len(word)
+        places += [(end - len(word), end)] * len(_units_of_word(word))
+    return places
 
 
 class Sentences:
@@ -87,10 +104,10 @@ class Sentences:
         self.checkpoint, self.sources, self.options, self.valid = checkpoint, sources, options, valid
         self.lines_read = 0
         self.unspellable = Counter[str]()  # words that the model cannot write
-        self.leaked = set[str]()  # normalised validation sentences that the texts hold
-        self._valid_by_start = defaultdict[tuple[str, ...], set[str]](set)
+        self.leaked = set[Units]()  # the validation sentences that the texts hold
+        self._valid_by_start = defaultdict[Units, set[Units]](set)
         for units in filter(None, (_units(clip.text) for clip in valid)):
-            self._valid_by_start[tuple(units[:3])].add(" ".join(units))
+            self._valid_by_start[units[:FEWEST_WORDS]].add(units)
 
     def __iter__(self) -> Iterator[list[int]]:
         for source in self.sources:
@@ -98,13 +115,13 @@ class Sentences:
         if words := self.unspellable:
             count = plural(words.total(), "word")
             log.warning("Leaving out %s that the model cannot write, such as %s.", count, commonest(words))
-        if leaked := [clip for clip in self.valid if " ".join(_units(clip.text)) in self.leaked]:
+        if leaked := [clip for clip in self.valid if _units(clip.text) in self.leaked]:
             count = plural(len(leaked), "validation sentence")
             listed = "".join(f"\n  {clip.where}: {clip.text[:100]}" for clip in leaked[:MOST_LISTED])
             log.warning("Leaving out of the text %s, which would flatter the score, such as:%s", count, listed)
 
     def _tokens(self, source: str) -> Iterator[list[int]]:
-        lines = filter(None, (" ".join(line.split()) for line in lines_of(source, self.options)))
+        lines = filter(None, (" ".join(without_tags(line).split()) for line in lines_of(source, self.options)))
         first = list(islice(lines, 2000))
         style, letters = self.checkpoint.meta.label_style or "written", self.checkpoint.meta.orthography.letters
         restyles = self.checkpoint.has_own_style and first and style_of(first, letters) != style
@@ -116,22 +133,20 @@ class Sentences:
             for part in self._without_leaks(line):
                 yield from filter(None, self._encoded(in_style(part, style, letters) if restyles else part))
 
-    def _leaks_in(self, line: str) -> set[str]:
-        """The validation sentences inside a line. One of under three words counts only if it is the whole line."""
-        words = _units(line) if self._valid_by_start else []
-        starts = {tuple(words[:3]), *zip(words, words[1:], words[2:], strict=False)} & self._valid_by_start.keys()
-        padded = f" {' '.join(words)} "
-        return {each for start in starts for each in self._valid_by_start[start] if f" {each} " in padded}
-
     def _without_leaks(self, line: str) -> list[str]:
         """The parts of a line around its validation sentences, whatever their case and punctuation there."""
-        if not (leaks := self._leaks_in(line)):
+        units, parts, kept_from = _units(line) if self._valid_by_start else (), [], 0
+        for first in range(len(units)):
+            for sentence in self._valid_by_start.get(units[first : first + FEWEST_WORDS], ()):
+                fewest = FEWEST_GRAPHEMES if written_without_spaces("".join(sentence)) else FEWEST_WORDS
+                if units[first : first + len(sentence)] == sentence and len(sentence) >= min(fewest, len(units)):
+                    self.leaked.add(sentence)
+                    places = _places_of_units(line)[first : first + len(sentence)]
+                    parts.append(line[kept_from : places[0][0]])
+                    kept_from = max(kept_from, places[-1][1])
+        if not parts:
             return [line]
-        self.leaked |= leaks
-        longest_first = sorted(leaks, key=lambda each: (-len(each), each))
-        spelt = "|".join(r"\W*".join(map(re.escape, each.replace(" ", ""))) for each in longest_first)
-        parts = re.split(rf"\b(?:{spelt})\b\W*", line, flags=re.IGNORECASE)
-        return [part.strip() for part in parts if basic(part) and not self._leaks_in(part)]
+        return [re.sub(r"^\W+", "", part).strip() for part in (*parts, line[kept_from:]) if basic(part)]
 
     def _encoded(self, line: str) -> list[list[int]]:
         """A word that the model cannot write ends a sentence, and the words after it begin another."""
@@ -139,14 +154,14 @@ class Sentences:
         with suppress(UserError):
             return [encode(line)]
         parts: list[list[str]] = [[]]
-        for word in line.split():
+        for word in words_of(line):
             try:
                 encode(word)
                 parts[-1].append(word)
             except UserError:
                 self.unspellable[word] += 1
                 parts.append([])
-        return [encode(" ".join(part)) for part in parts]
+        return [encode(join_texts(part)) for part in parts]
 
 
 @dataclass
@@ -209,13 +224,13 @@ def tune(
     checkpoint.model.to(device)
     # Every trial decodes the same clips, so the encoder's output is cached.
     asr = Recognizer(with_cached_layers(checkpoint, 0, device, hardware.fast), device, fast=hardware.fast)
-    before = score_corpus(asr, valid, asr.options(language=decoding.get("language")), None)
+    before = score_corpus(asr, valid, asr.options(language=decoding.get("language")), None, max_unusable=1.0)
     log.info("No language model: WER %.2f%%, CER %.2f%%", 100 * before.wer, 100 * before.cer)
 
     @cache
     def scores(weight: float, bonus: float) -> Evaluation:
         options = asr.options(lm=draft, lm_weight=weight, lm_bonus=bonus, **decoding)
-        result = score_corpus(asr, valid, options, before.normalizer, warn=False)
+        result = score_corpus(asr, valid, options, before.normalizer, max_unusable=1.0, warn=False)
         log.info("Weight %g, bonus %g: WER %.2f%%, CER %.2f%%", weight, bonus, 100 * result.wer, 100 * result.cer)
         return result
 

@@ -79,6 +79,8 @@ class SubwordTokenizer:
         return encoding.ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self.has_byte_fallback:  # the library would spoil a whole run of characters for one wrong byte
+            return b"".join(self.pieces.get(index, b"") for index in ids).decode(errors="ignore").strip()
         return self.bpe.decoder.decode([self.names[index] for index in ids if index in self.names]).strip()
 
 

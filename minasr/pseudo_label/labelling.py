@@ -104,7 +104,8 @@ def label_recordings(
 
 def teacher_options(teacher: Recognizer, config: TrainConfig) -> DecodeOptions:
     language = config.language if teacher.checkpoint.takes_language else None
-    return teacher.options(lm=config.lm, hotwords=config.hotwords, language=language)
+    task = config.task if config.task == "translate" else None  # which any teacher but Whisper refuses
+    return teacher.options(lm=config.lm, hotwords=config.hotwords, language=language, task=task)
 
 
 def _file_version(clip: Clip) -> tuple:

@@ -51,7 +51,9 @@ SCORED_CLIPS = 50  # of the validation set, on which the teacher is scored
 def train_with_teacher(request: Request) -> Generator[Report, None, None]:
     """Yields the reports of both rounds, except the first round's "end"."""
     with held_folder(request.config) as folder:
-        has_begun = folder.recover() is not None
+        has_begun = (stored := folder.recover()) is not None
+        if stored and not stored["settings"].get("unlabelled"):
+            raise different_run_error(request.config, "it had no --unlabelled")
         first_best = folder.path / FIRST_ROUND / "best" if request.config.train or "train" in request.rows else None
         if first_best and not has_begun:
             yield from _first_round(request, folder)
@@ -152,7 +154,8 @@ def _read_human_labels(request: Request, first_best: Path | None, folder: RunFol
     config, empty, world, listing = request.config, Corpus(()), folder.world, folder.listing("unusable.jsonl")
     if first_best:
         first = RunFolder(first_best.parent).stored()
-        data = read_corpora(config, request.rows, listing, world, bool(first and first["state"]["split_by_row"]))
+        by_row = bool(first and first["state"]["split_by_row"])
+        data = read_corpora(config, request.rows, listing, world, by_row, first_best.parent)
         clips, valid, test, checker = data.train, data.valid, data.test, data.checker
     else:
         checker, sources = Checker(config, listing, world=world), request.rows.get("valid", config.valid)
@@ -176,6 +179,7 @@ def _write_teachers_labels(request: Request, human: HumanLabels, folder: RunFold
     hotwords = config.hotwords and read_hotwords(config.hotwords)
     options = config.lm and digest(Path(config.lm).read_bytes()), hotwords, config.language, config.trust
     teacher_key = digest((name, ModelFiles.read(locate(name), name).contents, options, config.max_seconds))
+    teacher_key += config.task or ""
     fingerprints = [corpus.fingerprint() for corpus in (clips, *known.values())]
     key = digest((teacher_key, fingerprints, audio_checksums([clips])))
     record = folder.path / LABELLING_RECORD

@@ -155,11 +155,17 @@ def validation_sources(config: TrainConfig) -> list[str]:
 
 
 def read_corpora(
-    config: TrainConfig, rows: dict[str, Any], listing: Path | None, world: World | None = None, by_row: bool = False
+    config: TrainConfig,
+    rows: dict[str, Any],
+    listing: Path | None,
+    world: World | None = None,
+    by_row: bool = False,
+    run: Path | None = None,
 ) -> Data:
     """The clips whose audio can be used. `rows` may hold "train" and "valid" rows, in place of the config's.
 
     With no validation set some clips are held out: `by_row` with no regard to their audio, or to who labelled them.
+    The `run`'s folder says what its starting model was trained on, and those clips are never scored.
     """
     checker = Checker(config, listing, world=world)
     if listing:
@@ -174,8 +180,13 @@ def read_corpora(
     test = read_test_set(config, checker)  # now, since a wrong path should not wait until the run's end to be noticed
     if valid is None:
         total = plural(len(train), "clip")
-        train, valid, how = hold_out(train, config.valid_share, config.seed) if by_row else _split(train, test, checker)
+        if by_row:
+            train, valid, how = hold_out(train, config.valid_share, config.seed)
+        else:
+            train, valid, how = _split(train, test, checker, run)
         log.info("With no --valid, holding out %d of %s for validation: %s.", len(valid), total, how)
+    valid = _not_trained_before(valid, "validation", checker, run)
+    test = test and test._replace(clips=_not_trained_before(test.clips, "test", checker, run))
 
     fingerprint = f"training: {train.fingerprint()}, validation: {valid.fingerprint()}"
     noises = _read_noises(config, checker.digests) if config.noise else None
@@ -191,19 +202,34 @@ def read_corpora(
     return Data(train, valid, valid_names, loss_clips, train, noises, fingerprint, channels, checker, rows_read, test)
 
 
-def _split(corpus: Corpus, test: TestSet | None, checker: Checker) -> tuple[Corpus, Corpus, str]:
+def _split(corpus: Corpus, test: TestSet | None, checker: Checker, run: Path | None) -> tuple[Corpus, Corpus, str]:
     """Hold out people's labels, if there are any, and no audio of the test set. Keep each clip with its copies."""
+    config, on_rank_zero, digests = checker.config, checker.world.on_rank_zero, checker.digests
     eligible = np.array([not is_model_labelled(clip) for clip in corpus])
     eligible |= not eligible.any()
     if test:
-        tested = checker.world.on_rank_zero(
-            lambda: [at for at, _ in leaks.overlaps(corpus, test.clips, checker.digests)]
-        )
-        eligible[tested] = False
-    firsts = checker.world.on_rank_zero(lambda: leaks.first_of_each_group(corpus, checker.digests))
-    return hold_out(
-        corpus, checker.config.valid_share, checker.config.seed, eligible if eligible.any() else None, firsts
-    )
+        eligible[on_rank_zero(lambda: [at for at, _ in leaks.overlaps(corpus, test.clips, digests)])] = False
+    firsts = on_rank_zero(lambda: leaks.first_of_each_group(corpus, digests))
+
+    def split() -> tuple[Corpus, Corpus, str]:
+        return hold_out(corpus, config.valid_share, config.seed, eligible if eligible.any() else None, firsts)
+
+    # The same corpus splits as it did for the starting model. One that has changed must avoid what that has learnt.
+    if run and on_rank_zero(lambda: leaks.listed_in(run / leaks.TRAINED_BEFORE, split()[1])):
+        eligible[on_rank_zero(lambda: leaks.listed_in(run / leaks.TRAINED_BEFORE, corpus, digests))] = False
+    return split()
+
+
+def _not_trained_before(clips: Corpus, use: str, checker: Checker, run: Path | None) -> Corpus:
+    """Without those that the starting model was trained on, which would flatter it."""
+    known = checker.world.on_rank_zero(lambda: leaks.listed_in(run / leaks.TRAINED_BEFORE, clips)) if run else []
+    if not known:
+        return clips
+    if len(known) == len(clips):
+        flag = "--test" if use == "test" else "--valid"
+        raise UserError(f"{checker.config.init} was trained on every {use} clip. Give other recordings as {flag}.")
+    log.info("Leaving out %s that the starting model was trained on.", plural(len(known), f"{use} clip"))
+    return clips.select(np.delete(np.arange(len(clips)), known))
 
 
 def read_validation_set(sources: Any, checker: Checker) -> Corpus:
@@ -224,18 +250,23 @@ def for_training(data: Data) -> Data:
     if noises is not None:
         noises = data.checker.without_held_out(noises, data.held_out, "--noise")
         shared += len(data.noises or ()) - len(noises)
-    train, loss_clips = untagged(train), untagged(data.loss_clips, quietly=True)
+    train, loss_clips = untagged(train, data.checker.config.keep_empty), untagged(data.loss_clips, True, quietly=True)
     return replace(
         data, train=train, vocabulary_source=train, loss_clips=loss_clips, noises=noises, shared_clips=shared
     )
 
 
-def untagged(corpus: Corpus, quietly: bool = False) -> Corpus:
+def untagged(corpus: Corpus, keep_empty: bool = False, quietly: bool = False) -> Corpus:
+    """A row with only a tag goes whole: [inaudible] is speech, and an empty label would say that it is not."""
     if not (tags := sum(count_tags(clip.text) for clip in corpus)):
         return corpus
+    plain = Corpus(clip._replace(text=without_tags(clip.text)) for clip in corpus)
+    keep = np.array([keep_empty or bool(clip.text) for clip in plain])
+    keep |= not keep.any()  # which is refused later, with its cause
     if not quietly:
-        log.info("Leaving %s, such as [noise] or <unk>, out of the labels.", plural(tags, "tag"))
-    return Corpus(clip._replace(text=without_tags(clip.text)) for clip in corpus)
+        rows = "" if keep.all() else f", and {plural(int((~keep).sum()), 'row')} with no other text"
+        log.info("Leaving %s, such as [noise] or <unk>, out of the labels%s.", plural(tags, "tag"), rows)
+    return plain.select(keep)
 
 
 def labelled_sample(corpus: Corpus, count: int) -> list[int]:
@@ -267,7 +298,7 @@ def usable_by(checkpoint: Checkpoint, data: Data, config: TrainConfig) -> Data:
     checker.enforce_limit("training", len(train))
     if checker.needs_text and not any(clip.text for clip in train):
         raise UserError("No training row has a transcript. Check the text column.")
-    if config.weights:
+    if config.weights and not config.unlabelled:  # a second round's weights are not the user's
         _check_each_corpus_has_rows(config, train)
     # Validation decodes every clip, but only those with a usable label have a loss.
     has_loss = np.array([not label_problem(checkpoint, clip, config.max_seconds) for clip in data.loss_clips])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from minasr import devices, migrate
 from minasr.core.hf_files import SMALL_FILES
 from minasr.core.types import UserError
+from minasr.data import leaks
 from minasr.data.corpus import Corpus
 from minasr.distributed import World
 from minasr.files import (
@@ -159,6 +160,16 @@ class RunFolder:
             copy_model(self.last, self.path / "checkpoints" / f"step-{state.step:08}")
             for old in sorted((self.path / "checkpoints").glob("step-" + "[0-9]" * 8))[:-keep]:
                 shutil.rmtree(old)
+
+    def note_trained_before(self, init: str | None) -> None:
+        """Keep a copy of what the starting model was trained on, since its own run may be deleted."""
+
+        def copy() -> None:
+            (self.path / leaks.TRAINED_BEFORE).unlink(missing_ok=True)
+            if init and (record := leaks.record_of(init)).is_file():
+                write_atomically(self.path / leaks.TRAINED_BEFORE, record.read_bytes())
+
+        self.on_rank_zero(copy)
 
     # A corpus's fingerprint covers only its rows, so its recordings get checksums of their own.
 

@@ -1,6 +1,7 @@
 """Restyling gives a corpus's labels the case and punctuation that the model writes. The run stores the result."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -24,7 +25,7 @@ from minasr.text.labels import foreign_style, looks_english, restyle, restyle_to
 from minasr.training.activation_cache import CachedLayers
 from minasr.training.corpora import Data
 from minasr.training.folder import Part, RunFolder
-from minasr.utils import digest, human_time, log
+from minasr.utils import digest, human_time, log, plural
 
 LABELS = "labels.jsonl"
 WINDOWS_IN_A_PART = 200  # the work is stored after each part. Without packing, a window is one clip
@@ -45,7 +46,7 @@ def restyled(
     # A model that has learnt from labels in some style keeps to it. A run that has stored labels keeps to those.
     learnt_style = None if folder.on_rank_zero(path.exists) else checkpoint.meta.label_style
     may_restyle = config.restyle and not checkpoint.meta.orthography
-    if may_restyle and (foreign := _in_foreign_style(clips, data.train, learnt_style)):
+    if may_restyle and (foreign := _in_foreign_style(clips, len(data.train), learnt_style)):
         key = f"{config.init}, {config.language}, {config.task}, {data.fingerprint}, {len(data.train)} usable"
         key += ", packed" if config.packing else ""
         labels = folder.on_rank_zero(lambda: _stored_labels(path, key, len(clips)))
@@ -69,15 +70,20 @@ def restyled(
     return replace(data, label_style=style_of(texts, checkpoint.meta.orthography.letters))
 
 
-def _in_foreign_style(clips: list[Clip], train: Corpus, learnt_style: str | None) -> list[int]:
-    """The indices of the clips to restyle. People's labels and a model's are judged apart."""
-    sample, foreign = list(train.sample(2000)), []
-    for by_model, whose in ((False, "The labels"), (True, "The teacher's labels")):
-        texts = [clip.text for clip in sample if clip.text and is_model_labelled(clip) == by_model]
+def _in_foreign_style(clips: list[Clip], train_count: int, learnt_style: str | None) -> list[int]:
+    """The indices of the clips to restyle. Each corpus is judged alone, and people's labels apart from a model's."""
+    groups = defaultdict(list)
+    for index, clip in enumerate(clips):
+        groups[index < train_count, clip.corpus, is_model_labelled(clip)].append(index)
+    foreign = []
+    for (is_trained_on, _, by_model), indices in groups.items():
+        texts = [clips[index].text for index in indices[:: len(indices) // 2000 + 1] if clips[index].text]
         if (style := foreign_style(texts)) and style_of(texts) != learnt_style:
-            log.info("%s are %s, which is not how this model writes and would make it worse.", whose, style)
-            foreign += [index for index, clip in enumerate(clips) if is_model_labelled(clip) == by_model]
-    return foreign
+            foreign += indices
+            if is_trained_on:
+                whose = "The teacher's labels" if by_model else f"The labels of {plural(len(indices), 'clip')}"
+                log.info("%s are %s, which is not how this model writes and would make it worse.", whose, style)
+    return sorted(foreign) if min(foreign, default=train_count) < train_count else []  # not for the logged loss alone
 
 
 def _store_labels(folder: RunFolder, key: str, clips: list[Clip], labels: list[str]) -> None:

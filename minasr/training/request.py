@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from minasr.config import CORPORA, FIELDS, PATH_LISTS, TrainConfig
+from minasr.config import FIELDS, PATH_LISTS, TrainConfig
 from minasr.core.types import UserError
 from minasr.data import leaks
 from minasr.data.corpus import Corpus
@@ -127,7 +127,8 @@ def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
                 f"minasr.train({argument}=...). Resume it in the same way, or choose another --out."
             )
 
-    asked = {name: value for name, value in asdict(config).items() if value is not None or name in CORPORA}
+    asked = {name: value for name, value in asdict(config).items() if value is not None}
+    asked |= {"train": config.train, "valid": config.valid}  # a --test that is left off stays held out
     if "epochs" in asked or "max_steps" in asked:  # either limit replaces both
         asked |= {"epochs": config.epochs, "max_steps": config.max_steps}
 
@@ -149,6 +150,8 @@ def resumed_settings(request: Request, stored: dict[str, Any]) -> TrainConfig:
             refused.append(description)
     if refused:
         raise different_run_error(config, "; ".join(refused))
+    if changes.keys() & {"epochs", "max_steps"} and not (config.eval_every or stored["given"].get("eval_every")):
+        changes["eval_every"] = None  # it follows the run's length
     if allowed:
         log.info("Continuing the run with %s.", "; ".join(allowed))
     return TrainConfig(**settings | changes)

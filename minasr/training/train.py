@@ -41,6 +41,7 @@ def train_in(folder: RunFolder, request: Request) -> Generator[Report, None, Non
     # See that the heaviest batch fits in memory, and what the run will cost.
     if not trainer.is_finished:
         memory.split_batches_to_fit(trainer)
+    if not trainer.is_finished and trainer.checkpoint.family.needs_text:  # audio alone gives no label away
         clips = chain(trainer.data.train, trainer.replay.replayed if trainer.replay else ())
         folder.on_rank_zero(lambda: leaks.record_trained_on(folder.path, clips, trainer.data.checker.digests))
     if not trainer.is_finished or not trainer.state.step:
@@ -61,8 +62,10 @@ def set_up(folder: RunFolder, request: Request) -> Trainer:
     config = resumed_settings(request, stored) if stored else request.config
 
     # 1. Read the corpora, and leave out the rows whose audio cannot be used or is held out.
+    if not stored:
+        folder.note_trained_before(config.init)
     by_row = bool(stored and stored["state"]["split_by_row"])
-    data = read_corpora(config, request.rows, folder.listing("unusable.jsonl"), world, by_row)
+    data = read_corpora(config, request.rows, folder.listing("unusable.jsonl"), world, by_row, folder.path)
     if stored:
         check_same_corpus(config, data, stored, folder)
     else:

@@ -15,7 +15,6 @@ from minasr.data.leaks import TRAINED_ON
 from minasr.distributed import World
 from minasr.files import FORMAT_VERSION, finish_swap, read_json, write_json, writing_to
 from minasr.models.loading import starting_checkpoint
-from minasr.models.registry import family_named
 from minasr.options import flag
 from minasr.training.corpora import for_training, read_corpora, usable_by
 from minasr.training.folder import copy_model
@@ -79,7 +78,7 @@ class Search:
     def __init__(self, config: TrainConfig, space: dict[str, Any], backend: str) -> None:
         """`config` has absolute paths, and its `out` is the search's folder, which the caller holds."""
         assert config.out is not None
-        self.path, family = Path(config.out), family_named(config.model)
+        self.path = Path(config.out)
         stored = migrate.search(read_json(self.path / MARKER), self.path / MARKER)
         self.config = config
         asked = {"backend": backend, "space": checked_space(space)} | {
@@ -88,8 +87,7 @@ class Search:
         if self.trials() and (changed := [key for key in stored["asked"] if stored["asked"][key] != asked.get(key)]):
             raise UserError(f"{self.path} holds a search with another {changed[0]}. Choose a new --out.")
         # Bad data is the user's to mend, and would fail every trial, so it is found now.
-        lr = _default_lr(config, self.path / "unusable.jsonl")
-        default = {"lr": {"low": lr / 5, "high": lr * 5, "log": True}} | family.space
+        default = _default_space(config, self.path / "unusable.jsonl")
         default = stored["space"] if self.trials() else default  # a search keeps the space that it began with
         self.space = space or {name: options for name, options in default.items() if getattr(config, name) is None}
         if not self.space:
@@ -131,14 +129,15 @@ class Search:
         log.info("Trial %d, %s: %s, %s", trial.number, trial.params, trial.status, outcome)
 
 
-def _default_lr(config: TrainConfig, listing: Path) -> float:
+def _default_space(config: TrainConfig, listing: Path) -> dict[str, Any]:
     data = for_training(read_corpora(config, {}, listing))
     checkpoint = starting_checkpoint(config, data.train)
     checkpoint.family.check(checkpoint, data.train, data.valid, config)
     data = usable_by(checkpoint, data, config)
     error_rate = cache(partial(starting_error_rate, partial(probe, config, checkpoint, data.train, World())))
     recipe = checkpoint.family.recipe(checkpoint, data.train, config, error_rate)
-    return with_defaults(config, recipe, checkpoint, data, World(), error_rate).lr or 0.0
+    lr = with_defaults(config, recipe, checkpoint, data, World(), error_rate).lr or 0.0
+    return {"lr": {"low": lr / 5, "high": lr * 5, "log": True}} | checkpoint.family.space
 
 
 def run_trial(settings: dict[str, Any], trial: Trial) -> Iterator[tuple[int, float]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import minasr
-from minasr.auditing.findings import FINDINGS, Hypothesis, trust_in
+from minasr.auditing.findings import FINDINGS, Hypothesis, differ_in_language, distance, trust_in
 from minasr.data.formats.sources import open_corpus
 from minasr.options import ReadOptions
 from minasr.records import Clip
@@ -148,3 +148,8 @@ def test_one_speakers_clips_share_their_trust():
 
 def test_a_row_keeps_a_sound_track_that_no_column_named():
     assert corpus_row(Clip("film.mkv", "text", track=1), {})["track"] == 1
+
+
+def test_spaces_and_kana_say_nothing_of_a_label():
+    assert distance("今 天 天 气 很 好", "今天天气很好") == 0
+    assert not differ_in_language("東京都内交通情報", "ありがとうございます")

@@ -203,3 +203,8 @@ def test_a_config_files_shards_and_hotwords_start_from_its_folder():
     Path("project/run.toml").write_text('train = "train-{0..1}.tar"\nhotwords = "terms.txt"\n')
     wanted = {"train": str(Path("project/train-{0..1}.tar")), "hotwords": str(Path("project/terms.txt"))}
     assert read_toml(Path("project/run.toml")) == wanted
+
+
+def test_the_suggested_eval_reads_the_corpus_as_training_did(quick, cli):
+    out = cli("train", *flags_of(**quick | {"max_steps": 0, "text_column": "text"}))[1]
+    assert "--text-column text" in out.splitlines()[-1]

@@ -290,3 +290,11 @@ def test_a_conformer_layers_training_parts_give_its_gradients(monkeypatch, exact
     )
     for own, plain in zip(found, wanted, strict=True):
         assert (own - plain).norm() <= (1e-5 if exact else 0.03) * (plain.norm() + 1)
+
+
+@pytest.mark.slow
+def test_granites_layers_are_compiled_too(folders):
+    model = load_checkpoint(folders["granite"]).model
+    compiled = for_inference(model, CPU, "fp32", compiled=True)
+    torch.testing.assert_close(logits_of(compiled), logits_of(model), atol=1e-4, rtol=1e-4)
+    assert [layer.failures for layer in compiled.encoder.layers] == [[], []]

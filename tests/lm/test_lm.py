@@ -103,6 +103,9 @@ def test_valid_chooses_the_settings_and_names_leaked_sentences(tone_model, tones
         ("do re mi", "Fa so. Do, re-mi! La ti.\ndo re mi\ndo re", ["Fa so.", "La ti.", "do re"]),
         ("do", "Do!\ndo re", ["do re"]),
         ("今天天气很好", "你好。今天天气很好。再见", ["你好。", "再见"]),
+        ("对不起", "对不起。\n对不起我来晚了", ["对不起我来晚了"]),
+        ("यह बहुत अच्छा है", "मैं घर जा रहा हूँ। यह बहुत अच्छा है। कल", ["मैं घर जा रहा हूँ।", "कल"]),
+        ("die [noise] Straße ist lang", "Ja. Die Straße ist lang. Nein (inaudible)", ["Ja.", "Nein"]),
     ],
 )
 def test_validation_sentences_are_left_out_of_the_text_and_counted(valid, text, rest, caplog):
@@ -155,3 +158,14 @@ def test_a_loop_under_a_language_model_gives_way_to_greedy_search(folders, cli, 
     assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text != greedy
     monkeypatch.setattr("minasr.decoding.seq2seq.is_loop", lambda text: True)
     assert asr.transcribe(wave, 16000, guards=False, lm="lm.arpa", lm_weight=30).text == greedy
+
+
+def test_one_unknown_character_costs_an_unspaced_line_only_that_character():
+    def encode(text):
+        if "鲸" in text:
+            raise UserError("not in the alphabet")
+        return text
+
+    Path("text.txt").write_text("我们去看鲸明天再见", encoding="utf-8")
+    checkpoint = mock.Mock(has_own_style=False, **{"tokenizer.encode": encode})
+    assert list(build.Sentences(checkpoint, ["text.txt"], ReadOptions(), [])) == ["我们去看", "明天再见"]

@@ -235,7 +235,7 @@ def test_every_command_and_option_takes_the_conformers(folders, quick, cli, nois
         ["transcribe", "--checkpoint", "mean", "long.wav", "--format", "srt,json", "--out", "."],
         ["transcribe", "--checkpoint", folders[name], "general/g0.wav", "--align", "script.txt"],
         ["prepare", "long.wav", "--checkpoint", "mean", "--min-confidence", 0, "--out", "rows.jsonl"],
-        ["tune", "--trials", 1, *flags_of(**settings | {"out": "search"})],
+        ["tune", "--trials", 1, *flags_of(**settings | {"out": "search", "lr": None})],
     ]
     for command in commands:
         status, _, err = cli(*command)

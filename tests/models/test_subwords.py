@@ -50,7 +50,11 @@ def test_any_text_is_spelt_as_transformers_spells_it(both, text):
 @given(st.lists(st.integers(0, len(TOKENS) - 1), max_size=12))
 def test_any_tokens_are_read_as_transformers_reads_them(both, ids):
     ours, theirs = both
-    assert ours.decode(ids) == theirs.decode(ids, group_tokens=False, skip_special_tokens=True).strip()
+    expected = theirs.decode(ids, group_tokens=False, skip_special_tokens=True).strip()
+    if "\ufffd" in expected:  # Transformers' mark for a byte that spells no character, which minasr leaves out
+        assert "\ufffd" not in ours.decode(ids)
+    else:
+        assert ours.decode(ids) == expected
 
 
 def frames_of(tokenizer, text, rival=None):
@@ -80,3 +84,8 @@ def test_fusion_reaches_words_spelt_in_bytes(folder, cli, option):
     assert asr.decoder._search(frames, asr.options(beam=4)).text == "Do лук do."
     options = asr.options(**{option: {"hotwords": ["жук"], "lm": "lm.arpa"}[option]})
     assert asr.decoder._search(frames, options).text == "Do жук do."
+
+
+def test_a_lost_byte_costs_only_its_own_character(folders):
+    tokenizer = minasr.load_checkpoint(folders["granite"]).tokenizer
+    assert tokenizer.decode(tokenizer.encode("do 薔薇と檸檬")[:-1]) == "do 薔薇と檸"

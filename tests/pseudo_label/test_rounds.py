@@ -192,3 +192,20 @@ def test_a_whisper_labels_rows_whose_language_it_lacks(taught, folders, tmp_path
     changes = {"teacher": folders["whisper-3s"], "language": "en", "max_steps": 0}
     reports = run_training(**taught | changes | {"unlabelled": write_jsonl(tmp_path / "raw.jsonl", rows)})
     assert reports[-1].metrics["unlabelled"]["seconds"] > 0
+
+
+def test_adding_unlabelled_audio_to_a_finished_run_is_named(taught, tones):
+    run_training(**taught | {"train": tones["train"], "unlabelled": None, "teacher": None, "max_steps": 1})
+    with pytest.raises(minasr.UserError, match="it had no --unlabelled"):
+        run_training(**taught | {"train": tones["train"]})
+
+
+def test_a_student_that_translates_needs_a_teacher_that_does(taught, folders):
+    with pytest.raises(minasr.UserError, match="--task does not apply to a CTC model"):
+        run_training(**taught | {"init": folders["whisper-3s"], "language": "de", "task": "translate"})
+
+
+def test_a_corpus_that_is_held_out_whole_does_not_stop_the_second_round(taught, tones):
+    rows = [row | {"audio": str(tones["train"].parent / row["audio"])} for row in read_jsonl(tones["train"])]
+    corpora = [write_jsonl(Path(f"{at}.jsonl"), [row | {"speaker": at} for row in rows[at::8]]) for at in range(8)]
+    assert run_training(**taught | {"train": corpora, "valid": None, "max_steps": 1})[-1].step == 1

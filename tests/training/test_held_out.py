@@ -143,3 +143,40 @@ def test_a_position_beyond_the_clips_that_are_left_goes_on_with_the_next_epoch(q
     with set_up_trainer(**quick) as trainer:
         for batch_seconds in (2, 3):
             assert next(trainer.loaders.sampler.steps(Position(0, [[batch_seconds, 99]]))).epoch == 1
+
+
+def test_a_run_is_never_scored_on_what_its_starting_run_trained_on(quick, tones):
+    def valid_of(**changes):
+        with set_up_trainer(**settings | changes) as trainer:
+            return {clip.audio for clip in trainer.data.valid}
+
+    rows = rows_of(tones["train"])
+    settings = quick | {"train": write_jsonl(Path("t.jsonl"), rows), "valid": None, "valid_share": 0.25, "max_steps": 1}
+    run_training(**settings)
+    held_out = valid_of()
+    settings |= {"init": quick["out"], "out": "second"}
+    assert valid_of() == held_out
+    with pytest.raises(UserError, match="trained on every test clip"):
+        valid_of(test=write_jsonl(Path("test.jsonl"), [row for row in rows if row["audio"] not in held_out]))
+
+    assert valid_of(train=tones["valid"], valid=tones["train"]) == held_out
+    new = rows_of(tones["valid"])
+    settings["train"] = write_jsonl(Path("more.jsonl"), rows[3:] + new)
+    assert valid_of() <= held_out | {row["audio"] for row in new}
+    run_training(**settings)
+    first_three = Corpus(Clip(row["audio"]) for row in rows[:3] if row["audio"] not in held_out)
+    assert len(leaks.trained_on("second", first_three)) == len(first_three) > 0
+    shutil.rmtree(quick["out"])
+    assert run_training(**settings | {"max_steps": 2})[0].step == 1
+
+
+def test_a_test_set_that_is_left_off_stays_held_out(quicker):
+    test = write_jsonl(Path("test.jsonl"), rows_of(quicker["train"])[:4])
+    left_out = run_training(**quicker | {"max_steps": 1}, test=test)[-1].metrics["shared_clips"]
+    assert run_training(**quicker | {"max_steps": 2})[-1].metrics["shared_clips"] == left_out >= 4
+
+
+def test_a_row_with_only_a_tag_is_not_taught_as_silence(tones, one_clip):
+    rows = rows_of(tones["train"])[:3]
+    train = write_jsonl(Path("t.jsonl"), [rows[0] | {"text": "[inaudible]"}, *rows[1:]])
+    assert [len(data_of(train=train, valid=one_clip, keep_empty=keep).train) for keep in (False, True)] == [2, 3]

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 import minasr
 from minasr.core.text import basic
+from minasr.records import Clip
 from minasr.text.labels import foreign_style, in_style, restyle, restyle_together
+from minasr.training.labels import _in_foreign_style
 
 from helpers import read_jsonl, run_training
 
@@ -71,3 +73,12 @@ def test_a_model_keeps_to_the_style_that_it_has_learnt(quicker, folders):
 
 def test_text_for_a_language_model_keeps_marks_that_are_letters():
     assert in_style("'A'ole 'o ia, ma'.", "lower", letters="'") == "'a'ole 'o ia ma'"
+
+
+def test_each_corpus_is_judged_by_its_own_labels():
+    clips = [Clip("", "Do re, mi.")] * 6 + [Clip("", "DO RE MI", corpus=1)] * 4
+    assert _in_foreign_style(clips, len(clips), None) == [6, 7, 8, 9]
+
+
+def test_turkish_capitals_keep_their_spelling():
+    assert restyle("İYİ BİR KIZ", "İyi bir kız.") == "İyi bir kız."

@@ -20,6 +20,7 @@ from helpers import (
     edit_json,
     flags_of,
     noise,
+    plan_of,
     posix_only,
     read_jsonl,
     run_python,
@@ -199,3 +200,8 @@ def test_another_channel_is_another_corpus(quicker):
     run_training(**on_channel(0) | {"max_steps": 1})
     with pytest.raises(UserError, match="other channels"):
         run_training(**on_channel(1))
+
+
+def test_a_longer_run_gets_a_longer_interval_between_validations(quicker):
+    run_training(**quicker | {"max_steps": 2, "eval_every": None})
+    assert plan_of(**quicker | {"max_steps": 5000, "eval_every": None}).schedule.eval_every == 500

@@ -98,3 +98,8 @@ def test_on_a_models_labels_the_highest_agreement_wins(monkeypatch):
         monkeypatch.setattr(search, "train", lambda request, report=report: (each for each in [report]))
         list(search.run_trial({}, trial))
     assert search.best_of(trials).value == 0.9
+
+
+def test_the_default_space_is_that_of_the_starting_models_family(folders, quick, cli):
+    cli("tune", "--trials", 1, *flags_of(**quick | {"init": folders["granite"], "lr": None, "max_steps": 1}))
+    assert list(trials_in(quick["out"])[0]["params"]) == ["lr"]
