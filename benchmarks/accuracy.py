@@ -43,7 +43,7 @@ def joined(asr: minasr.Recognizer, rows: list[dict], options: argparse.Namespace
             np.concatenate([wave, next(noises)]) if at % 4 == 3 else wave for at, wave in enumerate(waves)
         ]
     text = " ".join(row["text"] for row in rows)
-    runs = [("clip by clip", options.manifest, "auto")]
+    runs = [("clip by clip", options.manifest, "pauses")]
     for name, parts in recordings.items():
         whole = [{"audio": np.concatenate(parts), "sample_rate": 16000, "text": text}]
         runs += [(f"{name}, {method}", whole, method) for method in options.long_form]

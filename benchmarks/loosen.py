@@ -39,9 +39,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", type=float, default=5)
     options = parser.parse_args()
-    options.folder.mkdir(parents=True)
     rows, random, truth = read_manifest(options.manifest), np.random.default_rng(0), []
     places = np.cumsum([row["duration"] + 0.8 for row in rows]) // (60 * options.minutes)  # each clip's recording
+    if places[0] == places[-1]:
+        parser.error("The unspoken sentences come from another recording, so two are needed. Lower --minutes.")
+    options.folder.mkdir(parents=True)
     for place in np.unique(places):
         own = [row for row, at in zip(rows, places, strict=True) if at == place]
         others = [row for row, at in zip(rows, places, strict=True) if at != place]
