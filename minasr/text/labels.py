@@ -22,8 +22,8 @@ by but what we can out were all there when up your how said an she which their i
 has more could my not do me our its been who now please yes no stop go left right down off thank hello
 zero one two three four five six seven eight nine ten"""
 _COMMON_WORDS = frozenset(_COMMON_ENGLISH.split())
-_BRACKETS = ("<>", "[]", "{}", "()", "（）", "【】", "［］")
-_BRACKETED = re.compile(" ?(" + "|".join(rf"\{a}[^\{a}\{b}]{{1,40}}\{b}" for a, b in _BRACKETS) + ")")
+_BRACKETS = {"<": ">", "[": "]", "{": "}", "(": ")", "（": "）", "【": "】", "［": "］"}
+_BRACKETED = re.compile(" ?(" + "|".join(rf"\{a}[^\{a}\{b}]{{1,40}}\{b}" for a, b in _BRACKETS.items()) + ")")
 # How transcribers' words for a sound, or for speech that they could not make out, begin.
 _SOUNDS = """applau beep breath cheer chuckl clap cough crosstalk exhal gasp giggl groan inaudib indistin inhal laugh
 lipsmack musi nois overlap pause sigh silen sneez sniff speech static throat unclear unintellig yawn
