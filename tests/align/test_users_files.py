@@ -109,6 +109,18 @@ def test_a_transcript_that_is_saved_while_transcribe_runs_is_kept(prepare_in, to
     assert status == 2 and Path("talk.txt").read_text() == "mine" and "is kept" in err
 
 
+def test_two_recordings_share_a_transcript_only_if_they_are_copies(prepare_in):
+    Path("in/talk.txt").write_text("do re mi fa")
+    soundfile.write("in/talk.flac", np.pad(sung("do re mi fa"), 32000), 16000)
+    status, _, err = prepare_in()
+    assert status == 2 and "talk.wav or of talk.flac" in err
+
+    soundfile.write("in/talk.flac", *soundfile.read("in/talk.wav"))
+    status, _, err = prepare_in()
+    assert status == 0 and "Leaving out" in err
+    assert [row["audio"] for row in read_jsonl(Path("p.jsonl"))] == ["in/talk.wav"]
+
+
 def test_a_second_prepare_with_the_same_out_is_refused(prepare_in):
     with files.locked(Path(".p.jsonl.lock"), Path("p.jsonl")):
         status, _, err = prepare_in()

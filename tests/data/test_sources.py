@@ -201,9 +201,21 @@ def test_a_flag_for_another_folders_files_leaves_a_table_alone(option):
     assert [clip.text for clip in clips("c", **option)] == ["do"]
 
 
-@pytest.mark.parametrize("names", ["onset,offset", "Start time (s),End time (s)"])
-def test_other_names_of_the_times(names):
-    (recordings("c") / "t.csv").write_text(f"audio,{names},text\na.wav,1,2,do\n")
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [
+        ("onset,offset", "1,2"),
+        ("Start time (s),End time (s)", "1,2"),
+        ("start_sec,end_seconds", "1,2"),
+        ("start_ms,end_ms", "1000,2000"),
+        ("Begin Time - msec,End Time - msec", "1000,2000"),
+        ("onset_ms,offset_ms", "1000,2000"),
+        ("offset_ms,duration", "1000,1"),
+        ("start,duration[ms]", "1,1000"),
+    ],
+)
+def test_other_names_and_units_of_the_times(names, times):
+    (recordings("c") / "t.csv").write_text(f"audio,{names},text\na.wav,{times},do\n")
     assert [(clip.start, clip.end) for clip in clips("c/t.csv")] == [(1, 2)]
 
 

@@ -191,7 +191,7 @@ def _from_export(path: Path, encoding: str | None) -> Tiers:
     for number, cells in rows:
         names, texts = header[text_column:] if first == 0 else cells[:1], cells[text_column:]
         try:
-            start, end = (parse_seconds(int(cells[at]) / unit if unit > 1 else cells[at]) for at in (first, second))
+            start, end = (parse_seconds(int(cells[at]) if unit > 1 else cells[at], unit) for at in (first, second))
             if start is None or end is None or not cells[text_column - 1] or any(texts[len(names) :]):
                 raise ValueError
         except (ValueError, IndexError):

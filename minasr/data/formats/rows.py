@@ -26,14 +26,17 @@ SYNONYMS = {
     "audio": "audiofilepath audiopath audiofile audiofilename filename filepath file path wav wavpath "
     "wavfilename wavfile recording clip",
     "text": "sentence transcription transcript utterance label words",
-    "duration": "seconds durations durationsec durationseconds",
-    "start": "onset offset starttime begin begintime starts startsec startseconds starttimes starttimesec "
-    "starttimeseconds begintimes",
-    "end": "endtime stop ends endsec endseconds endtimes endtimesec endtimeseconds",
+    "duration": "seconds durations",
+    "start": "onset offset starttime begin begintime starts starttimes begintimes",
+    "end": "endtime stop ends endtimes",
     "speaker": "speakerid clientid spk spkid speakername",
     "language": "lang locale",
 }
 _ROLES = {name: role for role, names in SYNONYMS.items() for name in (role, *names.split())}
+TIMES = ("duration", "start", "end")
+UNITS = {"": 1, "sec": 1, "seconds": 1, "ms": 1000, "msec": 1000, "milliseconds": 1000}  # how many make a second
+# A time's name may end in its unit, as in start_ms.
+_ROLES |= {name + unit: role for name, role in _ROLES.items() if role in TIMES for unit in UNITS}
 ID_NAMES = ("id", "key", "utt", "uttid", "utteranceid")
 CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 NO_AUDIO = "no audio"  # in place of the path, for a row that is only scored and has no id either
@@ -76,8 +79,9 @@ def find_columns(names: tuple[str, ...], options: ReadOptions) -> dict[str, str]
         if matches:
             columns[role] = matches[0]
     by_name = {simplified(name): name for name in names}
-    if {"onset", "offset"} <= by_name.keys():  # to a phonetician an offset is an end, and to NeMo a start
-        columns |= {"start": by_name["onset"], "end": by_name["offset"]}
+    for unit in UNITS:  # to a phonetician an offset is an end, and to NeMo a start
+        if (onset := by_name.get(f"onset{unit}")) and (offset := by_name.get(f"offset{unit}")):
+            return columns | {"start": onset, "end": offset}
     return columns
 
 
@@ -88,7 +92,7 @@ def row_to_clip(row: Row, source: str, line: int, folders: Sequence[str], option
         cells = {role: row[name] for role, name in columns.items()}
         audio = _audio_path(cells["audio"], folders, options) if "audio" in cells else NO_AUDIO
         text = _transcript(cells["text"]) if options.needs_text else ""
-        seconds, start, end = _times(cells)
+        seconds, start, end = _times(row, columns)
     except ValueError as error:
         raise UserError(f"{source}, line {line}: {error}.") from None
     used = [name for role, name in columns.items() if role != "text" or not options.text_names]
@@ -125,21 +129,27 @@ def _transcript(cell: Any) -> str:
     return _as_text(cell).encode().decode()  # encoding raises a ValueError at half a character, which JSON can spell
 
 
-def _times(cells: Row) -> tuple[float | None, float, float | None]:
+def _times(row: Row, columns: dict[str, str]) -> tuple[float | None, float, float | None]:
     """The clip's length, start and end, in seconds."""
-    seconds, start, end = (parse_seconds(cells.get(role)) for role in ("duration", "start", "end"))
+    names = (columns.get(role) for role in TIMES)
+    seconds, start, end = (parse_seconds(row[name], _per_second(name)) if name else None for name in names)
     if end is None and start is not None and seconds:  # NeMo's offset and duration
         end = start + seconds
     if end is None:
         return seconds or None, start or 0.0, None
-    if start is None and "start" in cells:
+    if start is None and "start" in columns:
         raise ValueError("the row has an end but no start. Write 0 if it starts with the file")
     if end <= (start := start or 0.0):
         raise ValueError(f"the end ({end:g} s) is not after the start. Correct the times")
     return end - start, start, end
 
 
-def parse_seconds(cell: Any) -> float | None:
+@lru_cache(maxsize=64)
+def _per_second(column: str) -> int:
+    return max(count for unit, count in UNITS.items() if simplified(column).endswith(unit))
+
+
+def parse_seconds(cell: Any, per_second: int = 1) -> float | None:
     """Such as 1.5, "1,5", "1 234,5", "0:01.5" or "1.5 s". None for an empty cell."""
     if cell is None:
         return None
@@ -154,6 +164,7 @@ def parse_seconds(cell: Any) -> float | None:
         seconds = sum(float(part) * 60**place for place, part in enumerate(text.replace(",", ".").split(":")[::-1]))
     except ValueError:
         raise ValueError(f"{cell!r} is not a time. Write seconds, such as 1.5") from None
+    seconds /= per_second
     if not 0 <= seconds <= MAX_CLIP_SECONDS:
         raise ValueError(f"{cell!r} is not a time from 0 to {MAX_CLIP_SECONDS} seconds. Write it in seconds")
     return seconds
