@@ -10,6 +10,10 @@ from minasr.text.normalizers import written_without_spaces
 
 MAX_REWARDED_LETTERS = 8  # of a hotword, or a long one would be written whatever is said
 APOSTROPHE = ord("'")  # it does not begin a word, but may end one, as in "Ada's"
+# The first byte of a character in UTF-8 shows its script.
+CHINESE_OR_JAPANESE = frozenset(range(0xE3, 0xEA))  # a Latin word may touch these on either side
+KOREAN = frozenset(range(0xEA, 0xEE))  # whose particles follow a word with no space
+LATER_BYTES = range(0x80, 0xC0)  # of any character
 
 # The bytes since a match began, which are a node of the trie; or None in the middle of some other word.
 State = bytes | None
@@ -21,8 +25,9 @@ class HotwordScorer:
     def __init__(self, phrases: Iterable[str], pieces: Sequence[bytes], weight: float, letters: str = "") -> None:
         """`letters` are marks that this language spells with."""
         self.pieces, self.weight, self.letters = pieces, weight, letters
-        self.word_ends = frozenset((string.whitespace + string.punctuation).encode()) - set(letters.encode())
-        self.separators = self.word_ends - {APOSTROPHE}
+        marks = frozenset((string.whitespace + string.punctuation).encode()) - set(letters.encode())
+        self.word_ends = marks | CHINESE_OR_JAPANESE | KOREAN
+        self.separators = (marks - {APOSTROPHE}) | CHINESE_OR_JAPANESE
         # A capital that comes as two tokens cannot be put into lower case, so such spellings are listed too.
         phrases = map(self._with_ascii_marks, phrases)
         forms = {form for phrase in phrases for form in (phrase.lower(), phrase.capitalize(), phrase) if form}
@@ -60,17 +65,23 @@ class HotwordScorer:
 
     def _add(self, state: State, byte: int) -> tuple[State, float]:
         if state is None and byte not in self.unspaced_starts:
-            return b"" if byte in self.separators else None, 0.0
+            return self._unmatched(byte), 0.0
         state = state or b""
         longer = state + bytes([byte])
         if begins_one_of(self.in_order, longer):
-            return None if longer in self.unspaced else longer, self.bonus(longer) - self.bonus(state)
-        if not state or (state in self.phrases and byte in self.word_ends):
-            return b"" if byte in self.separators else None, 0.0
+            return b"" if longer in self.unspaced else longer, self.bonus(longer) - self.bonus(state)
+        if not state:
+            return b"" if byte in LATER_BYTES else self._unmatched(byte), 0.0
+        if state in self.phrases and byte in self.word_ends:
+            return self._add(None, byte)
         # The match has failed. Its first words may be a hotword themselves, and its later ones may begin another.
         whole = next((state[:at] for at in range(len(state) - 1, 0, -1) if self._is_whole(state, at)), b"")
-        after, score = self._add_all(None, longer[len(whole) or 1 :])
+        after, score = self._add_all(None if whole else self._unmatched(state[0]), longer[len(whole) or 1 :])
         return after, self.bonus(whole) - self.bonus(state) + score
+
+    def _unmatched(self, byte: int) -> State:
+        """The state after a byte that is in no hotword."""
+        return b"" if byte in self.separators else None
 
     def _is_whole(self, state: bytes, length: int) -> bool:
         return state[length] in self.word_ends and state[:length] in self.phrases
