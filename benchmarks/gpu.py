@@ -70,13 +70,13 @@ def write_shard(path: Path, clips: int) -> str:
     return str(path)
 
 
-def peak_gb() -> float:
-    """Since it was last asked."""
+def peak_memory() -> str:
+    """The GPU's, since it was last asked."""
     if not torch.cuda.is_initialized():
-        return float("nan")
+        return "no GPU memory"
     peak = torch.cuda.max_memory_allocated() / 1e9
     torch.cuda.reset_peak_memory_stats()
-    return peak
+    return f"{peak:.1f} GB"
 
 
 def decoding_speed(folder: Path, clips: int, device: str, **settings: object) -> str:
@@ -89,7 +89,7 @@ def decoding_speed(folder: Path, clips: int, device: str, **settings: object) ->
 
 def training_speed(settings: dict) -> str:
     """It stops before the last step, which would validate and save."""
-    peak_gb()
+    peak_memory()
     with tempfile.TemporaryDirectory() as scratch:
         config, times, seconds = minasr.TrainConfig(**{"out": f"{scratch}/run"} | settings), [], []
         with closing(minasr.train(config)) as reports:
@@ -97,7 +97,7 @@ def training_speed(settings: dict) -> str:
                 times.append(time.perf_counter()), seconds.append(report.metrics["audio_seconds"])
                 if report.step == STEPS:
                     break
-    return f"{np.sum(seconds[WARM_STEPS:]) / (times[-1] - times[WARM_STEPS - 1]):.0f}, in {peak_gb():.1f} GB"
+    return f"{np.sum(seconds[WARM_STEPS:]) / (times[-1] - times[WARM_STEPS - 1]):.0f}, in {peak_memory()}"
 
 
 def on_ranks(ranks: int, settings: dict) -> str:
