@@ -276,7 +276,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     lines = [line for _, line in numbered_lines(path)]
     try:
         table = tomllib.loads("\n".join(lines))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. A setting takes a value, or one list of values.") from None
+    except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}. Write Windows paths in 'single quotes'.") from None
     settings = {}
     for key, value in table.items():

@@ -215,7 +215,7 @@ def _split(corpus: Corpus, test: TestSet | None, checker: Checker, run: Path | N
         return hold_out(corpus, config.valid_share, config.seed, eligible if eligible.any() else None, firsts)
 
     # The same corpus splits as it did for the starting model. One that has changed must avoid what that has learnt.
-    if run and on_rank_zero(lambda: leaks.listed_in(run / leaks.TRAINED_BEFORE, split()[1])):
+    if run and on_rank_zero(lambda: leaks.listed_in(run / leaks.TRAINED_BEFORE, split()[1], digests)):
         eligible[on_rank_zero(lambda: leaks.listed_in(run / leaks.TRAINED_BEFORE, corpus, digests))] = False
     return split()
 

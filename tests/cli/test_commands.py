@@ -205,6 +205,12 @@ def test_a_config_files_shards_and_hotwords_start_from_its_folder():
     assert read_toml(Path("project/run.toml")) == wanted
 
 
+def test_a_config_file_that_is_nested_too_deeply_is_refused_for_that(cli):
+    Path("run.toml").write_text("train = " + "[" * 5000)
+    status, _, err = cli("train", "--config", "run.toml")
+    assert status == 2 and "run.toml is nested too deeply" in err
+
+
 def test_the_suggested_eval_reads_the_corpus_as_training_did(quick, cli):
     out = cli("train", *flags_of(**quick | {"max_steps": 0, "text_column": "text"}))[1]
     assert "--text-column text" in out.splitlines()[-1]
