@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
-from minasr.cli.main import main
+from minasr.cli.main import keep_freed_memory, main
 from minasr.decoding import guards, vad
 from minasr.models.wav2vec2.family import PRESETS
 from minasr.utils import log
@@ -35,6 +35,7 @@ settings.load_profile("seeded")
 # Tiny models gain nothing from more threads, and the other core runs another test.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+keep_freed_memory()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -61,6 +62,20 @@ def clean_slate(tmp_path, monkeypatch):
 def no_waiting_for_the_disk(monkeypatch):
     """Flushing a tiny checkpoint takes longer than training it, and only a power cut would show the difference."""
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
+def no_trimming_of_the_heap(monkeypatch):
+    """A tiny model has nothing to give back, and each trim walks through all that Transformers has allocated."""
+    for module in ("decoding.ctc", "decoding.decoder", "decoding.recognizer", "fast.inference"):
+        monkeypatch.setattr(f"minasr.{module}.return_freed_memory", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def no_seeding_of_absent_gpus(monkeypatch):
+    """Each step sets the seed, and torch formats the whole call stack for every kind of GPU that it has not started."""
+    if not torch.accelerator.is_available():
+        monkeypatch.setattr(torch, "manual_seed", torch.default_generator.manual_seed)
 
 
 @pytest.fixture(autouse=True)
@@ -189,9 +204,8 @@ def tone_model(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch):
+def cli(capsys):
     """Runs the command line in this process -> (exit status, stdout, stderr)."""
-    monkeypatch.setattr("minasr.cli.main.keep_freed_memory", lambda: None)
 
     def run(*arguments):
         capsys.readouterr()

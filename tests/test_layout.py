@@ -4,6 +4,7 @@ import ast
 import graphlib
 import re
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ ORDER += ["pseudo_label", "lm", "tuning", "exporting", "cli"]
 GUIDE = (ROOT / "docs" / "reading-guide.md").read_text(encoding="utf-8")
 
 
+@cache
 def nodes_of(module):
     return list(ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))))
 
@@ -125,7 +127,7 @@ def test_every_file_that_the_docs_name_exists():
 
 
 def test_the_package_never_imports_transformers():
-    for path in (ROOT / "minasr").rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for module in MODULES:
+        for node in nodes_of(module):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                assert "transformers" not in ast.unparse(node), path
+                assert "transformers" not in ast.unparse(node), module
