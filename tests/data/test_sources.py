@@ -210,6 +210,9 @@ def test_a_flag_for_another_folders_files_leaves_a_table_alone(option):
         ("start_ms,end_ms", "1000,2000"),
         ("Begin Time - msec,End Time - msec", "1000,2000"),
         ("onset_ms,offset_ms", "1000,2000"),
+        ("Onset (s),Offset (s)", "1,2"),
+        ("start,end", "1000 ms,2 s"),
+        ("start_ms,end_ms", "0:01,2 s"),
         ("offset_ms,duration", "1000,1"),
         ("start,duration[ms]", "1,1000"),
     ],
@@ -217,6 +220,12 @@ def test_a_flag_for_another_folders_files_leaves_a_table_alone(option):
 def test_other_names_and_units_of_the_times(names, times):
     (recordings("c") / "t.csv").write_text(f"audio,{names},text\na.wav,{times},do\n")
     assert [(clip.start, clip.end) for clip in clips("c/t.csv")] == [(1, 2)]
+
+
+def test_a_bad_time_is_asked_for_in_its_columns_unit():
+    (recordings("c") / "t.csv").write_text("audio,start_ms,end_ms,text\na.wav,soon,2000,do\n")
+    with pytest.raises(UserError, match="line 2: 'soon' is not a time. Write milliseconds"):
+        clips("c/t.csv")
 
 
 def test_a_comma_in_a_table_with_no_header_cuts_no_text_unseen():

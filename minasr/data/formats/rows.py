@@ -26,22 +26,23 @@ SYNONYMS = {
     "audio": "audiofilepath audiopath audiofile audiofilename filename filepath file path wav wavpath "
     "wavfilename wavfile recording clip",
     "text": "sentence transcription transcript utterance label words",
-    "duration": "seconds durations",
-    "start": "onset offset starttime begin begintime starts starttimes begintimes",
-    "end": "endtime stop ends endtimes",
+    "duration": "seconds",
+    "start": "onset offset starttime begin begintime",
+    "end": "endtime stop",
     "speaker": "speakerid clientid spk spkid speakername",
     "language": "lang locale",
 }
 _ROLES = {name: role for role, names in SYNONYMS.items() for name in (role, *names.split())}
 TIMES = ("duration", "start", "end")
-UNITS = {"": 1, "sec": 1, "seconds": 1, "ms": 1000, "msec": 1000, "milliseconds": 1000}  # how many make a second
+# A unit -> how many of it make a second.
+UNITS = dict.fromkeys(("", "s", "sec", "seconds"), 1) | dict.fromkeys(("ms", "msec", "milliseconds"), 1000)
 # A time's name may end in its unit, as in start_ms.
 _ROLES |= {name + unit: role for name, role in _ROLES.items() if role in TIMES for unit in UNITS}
 ID_NAMES = ("id", "key", "utt", "uttid", "utteranceid")
 CHANNEL_NAMES = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
 NO_AUDIO = "no audio"  # in place of the path, for a row that is only scored and has no id either
 _JSON_LIST = re.compile(r'(?s)\s*\[\s*(".*",\s*".*"|{.*})\s*]\s*')  # in a cell of Label Studio's CSV export
-_SPACES_AND_UNIT = re.compile(r"[\s'’]|(?<=\d)\s*(s|sec|seconds)$")
+_UNIT_AT_END = re.compile(rf"(?<=\d)({'|'.join(filter(None, UNITS))})$")
 FORMULA = r"'*[=+\-@]"  # a spreadsheet would run a cell that starts so, unless an apostrophe comes before it
 
 
@@ -150,23 +151,30 @@ def _per_second(column: str) -> int:
 
 
 def parse_seconds(cell: Any, per_second: int = 1) -> float | None:
-    """Such as 1.5, "1,5", "1 234,5", "0:01.5" or "1.5 s". None for an empty cell."""
+    """Such as 1.5, "1,5", "1 234,5", "0:01.5" or "1500 ms". None for an empty cell.
+
+    `per_second` is the unit of a bare number.
+    """
     if cell is None:
         return None
-    text = _SPACES_AND_UNIT.sub("", unicodedata.normalize("NFKC", _as_text(cell)).lower())
+    text = re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", _as_text(cell)).lower())
     if text in ("", "-", "na", "nan", "n/a", "#n/a", "null", "none"):
         return None
+    cure = "Write seconds, such as 1.5" if per_second == 1 else "Write milliseconds, such as 1500"
+    if unit := _UNIT_AT_END.search(text):
+        text, per_second = text[: unit.start()], UNITS[unit[0]]
     if "," in text and "." in text:  # the earlier mark groups thousands
         text = text.replace(min(",.", key=text.index), "")
     if text.count(":") > 2:
-        raise ValueError(f"{cell!r} counts frames, whose rate is unknown. Write seconds, such as 1.5")
+        raise ValueError(f"{cell!r} counts frames, whose rate is unknown. {cure}")
     try:
-        seconds = sum(float(part) * 60**place for place, part in enumerate(text.replace(",", ".").split(":")[::-1]))
+        parts = [float(part) for part in text.replace(",", ".").split(":")]
     except ValueError:
-        raise ValueError(f"{cell!r} is not a time. Write seconds, such as 1.5") from None
-    seconds /= per_second
+        raise ValueError(f"{cell!r} is not a time. {cure}") from None
+    is_clock = len(parts) > 1
+    seconds = sum(part * 60**place for place, part in enumerate(parts[::-1])) if is_clock else parts[0] / per_second
     if not 0 <= seconds <= MAX_CLIP_SECONDS:
-        raise ValueError(f"{cell!r} is not a time from 0 to {MAX_CLIP_SECONDS} seconds. Write it in seconds")
+        raise ValueError(f"{cell!r} is not a time from 0 to {MAX_CLIP_SECONDS} seconds. {cure}")
     return seconds
 
 
