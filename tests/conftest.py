@@ -18,7 +18,7 @@ from minasr.models.wav2vec2.family import PRESETS
 from minasr.utils import log
 
 import helpers
-from helpers import noise
+from helpers import noise, read_jsonl, write_jsonl
 
 FEW_BUCKETS = {"num_buckets": 16, "max_bucket_distance": 30}  # so that short clips reach the last one
 NARROW_ADAPTERS = {
@@ -35,6 +35,7 @@ settings.load_profile("seeded")
 # Tiny models gain nothing from more threads, and the other core runs another test.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = "20000"  # making a kernel for a tiny shape takes longer than running it
 keep_freed_memory()
 
 
@@ -151,7 +152,7 @@ def folders(tmp_path_factory):
         "whisper-3s": lambda folder: helpers.save_whisper(folder, max_source_positions=150),
         "whisper-deep": helpers.save_whisper,
         "whisper-448": lambda folder: helpers.save_whisper(folder, max_target_positions=448, **THIN_ENCODER),
-        "whisper-448-deep": lambda folder: helpers.save_whisper(folder, max_target_positions=448),
+        "whisper-64-deep": lambda folder: helpers.save_whisper(folder, max_target_positions=64),
         "whisper-en": lambda folder: helpers.save_whisper(folder, multilingual=False, **THIN_ENCODER),
         "whisper-turbo": lambda folder: helpers.save_whisper(
             folder, num_mel_bins=128, decoder_layers=1, **THIN_ENCODER
@@ -185,6 +186,17 @@ def quick(folders, tones, tmp_path):
         "batch_seconds": 2,
         "lr": 1e-3,
     }
+
+
+@pytest.fixture(scope="session")
+def one_clip(tones):
+    """A validation set for tests that do not look at its scores, since decoding is most of a tiny run's time."""
+    return write_jsonl(tones["valid"].with_name("one-clip.jsonl"), read_jsonl(tones["valid"])[:1])
+
+
+@pytest.fixture
+def quicker(quick, one_clip):
+    return quick | {"valid": one_clip}
 
 
 @pytest.fixture(scope="session")

@@ -50,12 +50,12 @@ def test_the_minimal_example_trains_and_gives_evals_wer(folders, tones, monkeypa
         assert line.endswith(f"{scored.wer:.1%}")
 
 
-def test_intermediate_ctc_lowers_the_middle_layers_loss(quick, monkeypatch, capsys):
-    write_toml(quick)
+def test_intermediate_ctc_lowers_the_middle_layers_loss(quicker, monkeypatch, capsys):
+    write_toml(quicker)
     run_example("intermediate_ctc.py", monkeypatch, "run.toml")
     first, _, last = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
-    run_training(**quick | {"out": "plain"})
-    assert last < first and not same_weights("plain/last", quick["out"] / "last")
+    run_training(**quicker | {"out": "plain"})
+    assert last < first and not same_weights("plain/last", quicker["out"] / "last")
 
 
 def test_a_new_encoder_trains_resumes_evaluates_and_transcribes(tones, cli, tmp_path):

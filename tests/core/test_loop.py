@@ -31,8 +31,8 @@ def gradient_of(settings, grouping):
 
 
 @pytest.mark.parametrize(("model", "name"), MODELS)
-def test_accumulation_equals_one_large_batch(folders, quick, model, name):
-    settings = quick | NO_RANDOMNESS | {"model": model, "init": folders[name], "freeze": "none", "language": "en"}
+def test_accumulation_equals_one_large_batch(folders, quicker, model, name):
+    settings = quicker | NO_RANDOMNESS | {"model": model, "init": folders[name], "freeze": "none", "language": "en"}
     settings |= {"ctc_weight": 0.3} if model == "s2t" else {}
     whole = gradient_of(settings, [8])
     assert whole.abs().max() > 0.01
@@ -86,8 +86,9 @@ LETTERS = CharacterTokenizer({token: index for index, token in enumerate(["<s>",
 def test_a_ctc_model_with_transformer_layers_learns_from_scratch():
     sizes = {key: value for key, value in PRESETS["small"].items() if hasattr(Wav2Vec2Config, key)}
     sizes |= {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "apply_spec_augment": False}
+    sizes["conv_dim"] = [24] * 5
     model = Wav2Vec2ForCTC(Wav2Vec2Config(**sizes, vocab_size=12, pad_token_id=LETTERS.blank))
-    waves, texts = learn_tones(model, LETTERS.encode, steps=300, lr=3e-3)
+    waves, texts = learn_tones(model, LETTERS.encode, steps=150, lr=6e-3)
     for beam in (1, 4):
         assert word_error_rate(texts, ctc_decoding.decode(model, LETTERS, waves, beam)) < 0.1
 
@@ -96,7 +97,7 @@ def test_an_encoder_decoder_learns_from_scratch():
     words = ["<s>", "<pad>", "</s>", *WORDS]
     tokenizer = SimpleNamespace(end=2, decode=lambda ids: " ".join(words[index] for index in ids))
     sizes = {"d_model": 64, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128, "encoder_layers": 1, "decoder_layers": 1}
-    model = Speech2Text(Speech2TextConfig(len(words), **sizes, conv_channels=64, max_target_positions=8))
-    waves, texts = learn_tones(model, lambda text: [2, *map(words.index, text.split()), 2], steps=500, lr=3e-3)
+    model = Speech2Text(Speech2TextConfig(len(words), **sizes, conv_channels=64, max_target_positions=8, dropout=0.0))
+    waves, texts = learn_tones(model, lambda text: [2, *map(words.index, text.split()), 2], steps=250, lr=3e-3)
     for beam in (1, 4):
         assert word_error_rate(texts, seq2seq_decoding.decode(model, tokenizer, waves, [2], beam)) < 0.1

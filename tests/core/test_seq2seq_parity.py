@@ -122,12 +122,12 @@ def test_greedy_and_beam_tokens(folders, name, beam, penalty):
     ids=["prompt", "translation"],
 )
 def test_whispers_prompt_and_translation(folders, options, context):
-    _, theirs, processor = both(folders["whisper-448-deep"])
+    _, theirs, processor = both(folders["whisper-64-deep"])
     extra = {"prompt_ids": processor.get_prompt_ids(context, return_tensors="pt")} if context else {}
     task = options.get("task", "transcribe")
     tokens = theirs.generate(features(processor, WAVES[0]), language="de", task=task, max_new_tokens=30, **extra)[0]
     wanted = processor.decode(tokens, skip_special_tokens=True).replace("\ufffd", "").strip()
-    asr = minasr.load(folders["whisper-448-deep"])
+    asr = minasr.load(folders["whisper-64-deep"])
     found, plain = (asr.transcribe(WAVES[0], 16000, guards=False, language="de", **each) for each in (options, {}))
     assert wanted and found.text.startswith(wanted) and not plain.text.startswith(wanted)
 
@@ -159,7 +159,7 @@ def test_timestamp_decoding_of_a_long_recording(folders):
 @pytest.mark.parametrize(
     ("model", "init"), [("s2t", "s2t"), ("s2t", "scratch"), ("whisper", "whisper"), ("whisper", "whisper-en")]
 )
-def test_transformers_loads_what_training_saves(folders, quick, model, init):
+def test_transformers_loads_what_training_saves(folders, quicker, model, init):
     settings = {
         "model": model,
         "init": init if init == "scratch" else folders[init],
@@ -167,8 +167,8 @@ def test_transformers_loads_what_training_saves(folders, quick, model, init):
         "batch_seconds": 60,
     }
     language = {"whisper": "de", "whisper-en": "en"}.get(init)
-    run_training(**quick | settings, ctc_weight=0.3, restyle=False, language=language)
-    saved = quick["out"] / "last"
+    run_training(**quicker | settings, ctc_weight=0.3, restyle=False, language=language)
+    saved = quicker["out"] / "last"
     theirs, report = hf.AutoModelForSpeechSeq2Seq.from_pretrained(saved, output_loading_info=True)
     assert not any(report.values())
     processor = hf.AutoProcessor.from_pretrained(saved)

@@ -59,9 +59,9 @@ def test_time_masks_insert_the_embedding(folders, monkeypatch):
 
 
 @pytest.mark.parametrize("init", ["group", "pretrained", "scratch"])
-def test_transformers_loads_what_training_saves(folders, quick, init):
-    run_training(**quick | {"init": init if init == "scratch" else folders[init], "max_steps": 2, "lr": 1e-5})
-    saved = quick["out"] / "last"
+def test_transformers_loads_what_training_saves(folders, quicker, init):
+    run_training(**quicker | {"init": init if init == "scratch" else folders[init], "max_steps": 2, "lr": 1e-5})
+    saved = quicker["out"] / "last"
     theirs, report = hf.AutoModelForCTC.from_pretrained(saved, output_loading_info=True)
     assert not any(report.values())
     processor = hf.AutoProcessor.from_pretrained(saved)

@@ -49,15 +49,15 @@ def test_forced_alignment(tone_model, folders):
     assert [word.text for word in minasr.load(folders["s2t"]).align(wave, "do re", 16000)] == ["do", "re"]
 
 
-def test_a_whisper_without_timestamps_transcribes_all_of_two_minutes(folders, quick, monkeypatch):
+def test_a_whisper_without_timestamps_transcribes_all_of_two_minutes(folders, quicker, monkeypatch):
     run_training(
-        **quick | {"init": folders["whisper"], "max_steps": 1},
+        **quicker | {"init": folders["whisper"], "max_steps": 1},
         model="whisper",
         language="en",
         restyle=False,
         packing=False,
     )
-    asr, seen = minasr.load(quick["out"] / "last"), []
+    asr, seen = minasr.load(quicker["out"] / "last"), []
     encode = asr.checkpoint.model.encode
     monkeypatch.setattr(
         asr.checkpoint.model, "encode", lambda audio, lengths: seen.extend(lengths.tolist()) or encode(audio, lengths)

@@ -18,10 +18,10 @@ from helpers import (
 
 
 @pytest.mark.parametrize(("model", "name"), [("ctc", "layer"), ("whisper", "whisper")])
-def test_average_mixes_a_fine_tune_with_its_start(folders, quick, cli, model, name):
-    run_training(**quick | {"init": folders[name]}, model=model, language="de", restyle=False)
-    assert cli("average", folders[name], quick["out"] / "last", "--weights", 1, 3, "--out", "mean")[0] == 0
-    start, tuned = minasr.load_checkpoint(folders[name]).model.state_dict(), weights_of(quick["out"] / "last")
+def test_average_mixes_a_fine_tune_with_its_start(folders, quicker, cli, model, name):
+    run_training(**quicker | {"init": folders[name]}, model=model, language="de", restyle=False)
+    assert cli("average", folders[name], quicker["out"] / "last", "--weights", 1, 3, "--out", "mean")[0] == 0
+    start, tuned = minasr.load_checkpoint(folders[name]).model.state_dict(), weights_of(quicker["out"] / "last")
     for key, tensor in weights_of("mean").items():
         torch.testing.assert_close(tensor, 0.25 * start[key] + 0.75 * tuned[key])
     assert minasr.load("mean").transcribe(sung("do"), 16000).language == ("de" if model == "whisper" else None)

@@ -51,9 +51,9 @@ def test_logits_loss_and_gradients_equal_transformers_alone_and_padded(folders):
 
 
 @pytest.mark.parametrize("settings", [{}, {"train_layers": 3}, {"lora": 2}])
-def test_transformers_gives_the_same_text_from_a_fine_tune(folders, quick, settings):
-    run_training(**quick | {"init": folders["granite-deep"], "max_steps": 2, "lr": 1e-3} | settings)
-    folder = quick["out"] / "last"
+def test_transformers_gives_the_same_text_from_a_fine_tune(folders, quicker, settings):
+    run_training(**quicker | {"init": folders["granite-deep"], "max_steps": 2, "lr": 1e-3} | settings)
+    folder = quicker["out"] / "last"
     assert not same_weights(folder, folders["granite-deep"])
     assert weights_of(folder).keys() == weights_of(folders["granite-deep"]).keys()
     theirs, processor = theirs_of(folder)

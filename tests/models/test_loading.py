@@ -144,16 +144,16 @@ def test_a_busy_hub_is_an_error_and_not_a_missing_file(folders, monkeypatch, sta
         minasr.load("someone/something")
 
 
-def test_weights_that_are_not_contiguous_train_the_same(quick):
-    folder = copy_of(quick["init"])
+def test_weights_that_are_not_contiguous_train_the_same(quicker):
+    folder = copy_of(quicker["init"])
     weights = load_file(folder / "model.safetensors")
     torch.save(
         {name: each.mT.contiguous().mT if each.dim() > 1 else each for name, each in weights.items()},
         folder / "pytorch_model.bin",
     )
     (folder / "model.safetensors").unlink()
-    run_training(**quick), run_training(**quick | {"init": folder, "out": "other"})
-    assert same_weights(quick["out"] / "last", "other/last")
+    run_training(**quicker), run_training(**quicker | {"init": folder, "out": "other"})
+    assert same_weights(quicker["out"] / "last", "other/last")
 
 
 def test_a_processor_with_a_language_model_is_saved_as_one_without(quick):

@@ -117,9 +117,9 @@ def test_training_mode_leaves_batch_norm_alone(folders, name):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_transformers_gives_the_same_text_from_a_fine_tune(folders, quick, name):
-    run_training(**quick | {"init": folders[name], "max_steps": 2, "lr": 1e-4})
-    folder = quick["out"] / "last"
+def test_transformers_gives_the_same_text_from_a_fine_tune(folders, quicker, name):
+    run_training(**quicker | {"init": folders[name], "max_steps": 2, "lr": 1e-4})
+    folder = quicker["out"] / "last"
     assert not same_weights(folder, folders[name])
     assert {name: each.dtype for name, each in weights_of(folder).items()} == {
         name: each.dtype for name, each in weights_of(folders[name]).items()
@@ -181,9 +181,9 @@ def with_labels(corpus, name, old, new):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_the_vocabulary_grows_by_what_the_labels_need(folders, quick, cli, name):
-    train = with_labels(quick["train"], "new.jsonl", "do", "Ðé&")
-    settings = quick | {"init": folders[name], "train": train, "max_steps": 2, "start_share": 0.25, "max_unusable": 0}
+def test_the_vocabulary_grows_by_what_the_labels_need(folders, quicker, cli, name):
+    train = with_labels(quicker["train"], "new.jsonl", "do", "Ðé&")
+    settings = quicker | {"init": folders[name], "train": train, "max_steps": 2, "start_share": 0.25, "max_unusable": 0}
     run_training(**settings | {"max_steps": 0, "out": "untrained"})
     run_training(**settings)
     run_training(**settings | {"max_steps": 3})  # which resumes

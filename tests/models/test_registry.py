@@ -37,7 +37,7 @@ def test_the_model_follows_from_init(folders, tones, cli, name, model):
 
 
 @pytest.mark.parametrize("name", ["group", "mms", "s2t", "whisper"])
-def test_a_folder_with_only_a_config_starts_from_random_weights_and_says_so(folders, quick, name, caplog):
+def test_a_folder_with_only_a_config_starts_from_random_weights_and_says_so(folders, quicker, name, caplog):
     folder = copy_of(folders[name])
     for path in folder.iterdir():
         if path.suffix == ".safetensors" or (name != "whisper" and path.name != "config.json"):
@@ -45,8 +45,8 @@ def test_a_folder_with_only_a_config_starts_from_random_weights_and_says_so(fold
     with pytest.raises(UserError, match="has no model.safetensors"):  # its config was saved with weights
         minasr.load_checkpoint(folder)
     edit_json(folder / "config.json", architectures=None)
-    assert run_training(**quick | {"init": folder, "max_steps": 1}, restyle=False)[-1].step == 1
-    assert "starts from random weights" in caplog.text and minasr.load(quick["out"] / "last")
+    assert run_training(**quicker | {"init": folder, "max_steps": 1}, restyle=False)[-1].step == 1
+    assert "starts from random weights" in caplog.text and minasr.load(quicker["out"] / "last")
     with pytest.raises(UserError, match="has no model.safetensors"):
         minasr.load(folder)
 

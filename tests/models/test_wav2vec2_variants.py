@@ -71,9 +71,9 @@ def assert_transformers_agrees(folder, **options):
 
 
 @every_variant
-def test_a_fine_tune_loads_in_transformers(folders, quick, name):
-    run_training(**quick | {"init": folders[name], "max_steps": 2, "lr": 1e-4}, augment=True, layerdrop=0.5)
-    assert_transformers_agrees(quick["out"] / "last")
+def test_a_fine_tune_loads_in_transformers(folders, quicker, name):
+    run_training(**quicker | {"init": folders[name], "max_steps": 2, "lr": 1e-4}, augment=True, layerdrop=0.5)
+    assert_transformers_agrees(quicker["out"] / "last")
 
 
 @pytest.mark.parametrize("name", ["hubert", "wavlm"])
@@ -108,10 +108,10 @@ def test_a_language_picks_its_mms_adapter(folders, cli):
 
 
 @pytest.mark.parametrize("language", ["fra", "tur"])
-def test_mms_trains_only_the_adapter_and_head_of_a_known_or_new_language(folders, quick, language, caplog):
-    settings = quick | {"init": folders["mms"], "max_steps": 1, "lr": 1e-4, "language": language, "layerdrop": 0.0}
+def test_mms_trains_only_the_adapter_and_head_of_a_known_or_new_language(folders, quicker, language, caplog):
+    settings = quicker | {"init": folders["mms"], "max_steps": 1, "lr": 1e-4, "language": language, "layerdrop": 0.0}
     run_training(**settings), run_training(**settings | {"max_steps": 2})
-    saved, start = quick["out"] / "last", minasr.load_checkpoint(folders["mms"]).model.state_dict()
+    saved, start = quicker["out"] / "last", minasr.load_checkpoint(folders["mms"]).model.state_dict()
     changed = {name for name, tensor in weights_of(saved).items() if not torch.equal(tensor, start[name])}
     assert changed == {name for name in start if "adapter_layer" in name or "lm_head" in name}
     assert ("A new adapter" in caplog.text) == (language == "tur")
@@ -119,13 +119,13 @@ def test_mms_trains_only_the_adapter_and_head_of_a_known_or_new_language(folders
     assert_transformers_agrees(saved, target_lang=language)
 
 
-def test_mms_can_be_tuned_with_lora_and_averaged_with_its_start(folders, quick, cli):
-    settings = quick | {"init": folders["mms"], "max_steps": 2, "language": "fra", "lora": 2}
+def test_mms_can_be_tuned_with_lora_and_averaged_with_its_start(folders, quicker, cli):
+    settings = quicker | {"init": folders["mms"], "max_steps": 2, "language": "fra", "lora": 2}
     run_training(**settings)
     start = minasr.load_checkpoint(folders["mms"], language="fra").model.state_dict()
-    tuned = weights_of(quick["out"] / "last")
+    tuned = weights_of(quicker["out"] / "last")
     assert any("attention" in name and not torch.equal(tensor, start[name]) for name, tensor in tuned.items())
-    assert cli("average", folders["mms"], quick["out"] / "last", "--out", "mean")[0] == 0
+    assert cli("average", folders["mms"], quicker["out"] / "last", "--out", "mean")[0] == 0
     name = next(name for name in start if "adapter_layer" in name)
     torch.testing.assert_close(weights_of("mean")[name], (start[name] + tuned[name]) / 2)
     assert "nothing to adapt" in cli("train", *flags_of(**settings | {"out": "frozen"}, freeze="all-but-adapter"))[2]

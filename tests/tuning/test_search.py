@@ -100,6 +100,6 @@ def test_on_a_models_labels_the_highest_agreement_wins(monkeypatch):
     assert search.best_of(trials).value == 0.9
 
 
-def test_the_default_space_is_that_of_the_starting_models_family(folders, quick, cli):
-    cli("tune", "--trials", 1, *flags_of(**quick | {"init": folders["granite"], "lr": None, "max_steps": 1}))
-    assert list(trials_in(quick["out"])[0]["params"]) == ["lr"]
+def test_the_default_space_is_that_of_the_starting_models_family(folders, quicker, cli):
+    cli("tune", "--trials", 1, *flags_of(**quicker | {"init": folders["granite"], "lr": None, "max_steps": 1}))
+    assert list(trials_in(quicker["out"])[0]["params"]) == ["lr"]
