@@ -228,6 +228,12 @@ def test_a_bad_time_is_asked_for_in_its_columns_unit():
         clips("c/t.csv")
 
 
+def test_a_time_that_could_be_thousands_is_offered_both_spellings():
+    (recordings("c") / "t.csv").write_text('audio,start_ms,end_ms,text\na.wav,0,"1,200",do\n')
+    with pytest.raises(UserError, match=r"write 1200 or 1\.200"):
+        clips("c/t.csv")
+
+
 def test_a_comma_in_a_table_with_no_header_cuts_no_text_unseen():
     (recordings("c") / "t.csv").write_text("a.wav,This is the pharmacy speaking, hello\nb.wav,Good morning\n")
     with pytest.raises(UserError, match="double quotes"):

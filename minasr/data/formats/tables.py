@@ -245,7 +245,8 @@ def _refuse_doubtful_cells(cells: list[str], roles: list[str | None], delimiter:
         if "\n" in cell and len(AUDIO_NAME.findall(" ".join(cells))) > 1:  # it has swallowed the next row
             raise csv.Error("a quotation mark is opened and not closed")
         if delimiter == "," and role in ("start", "end") and re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell.strip()):
-            raise csv.Error(f"{cell} could be thousands or a decimal; write the time with a point")
+            whole, decimal = cell.replace(",", ""), cell.replace(",", ".")
+            raise csv.Error(f"{cell} could be thousands or a decimal; write {whole} or {decimal}")
 
 
 def is_transcript(path: Path) -> bool:
