@@ -27,7 +27,7 @@ from minasr.records import Recording
 from minasr.utils import digest, log, plural, printable
 
 TAG = "a tag or a speaker's name"
-SAME_LENGTH = 1.0  # seconds: by so much may a video and its extracted sound differ
+MAX_LENGTH_GAP = 1.0  # seconds: by so much may a video and its extracted sound differ
 
 
 @dataclass
@@ -57,7 +57,7 @@ def recordings_of(options: PrepareOptions) -> list[Path]:
     for path in sorted(paths, key=lambda path: path.suffix.lower() != ".wav"):
         transcript = transcript_of(path, (with_dot(options.text_suffix),) if options.text_suffix else SUFFIXES)
         if (first := by_transcript.setdefault(transcript or path, path)) != path:
-            if abs(as_recording(path, None).seconds - as_recording(first, None).seconds) > SAME_LENGTH:
+            if abs(as_recording(path, None).seconds - as_recording(first, None).seconds) > MAX_LENGTH_GAP:
                 raise UserError(
                     f"{transcript} could be the transcript of {first.name} or of {path.name}, which differ in length. "
                     "Rename the recording that it does not belong to."
